@@ -1,0 +1,1 @@
+"""Compile a frozen parallel plan for a PyTorch model into readable Python."""

@@ -1,0 +1,1 @@
+"""What runs on the ranks: install, collectives, transports and checkpoints."""

@@ -1,0 +1,36 @@
+"""What a transport offers: three collectives, each as one named route."""
+
+from collections.abc import Callable
+
+import attrs
+from torch import Tensor
+
+
+@attrs.frozen
+class Route:
+    """One way to run one collective. Dispatch calls `run`, and the route lines print the other fields."""
+
+    collective: str
+    transport: str
+    algorithm: str
+    group_size: int
+    run: Callable[..., Tensor] = attrs.field(eq=False, repr=False)
+
+
+@attrs.frozen
+class Transport:
+    """Collectives over one process group, in the group's rank order and outside autograd.
+
+    None changes its argument, and each returns a new contiguous tensor. `dim` is not negative, and
+    `sizes[r]` is rank r's extent along it, possibly zero.
+
+        all_reduce.run(tensor)
+        all_gather.run(tensor, dim, sizes)
+        reduce_scatter.run(tensor, dim, sizes)
+    """
+
+    rank: int
+    all_reduce: Route
+    all_gather: Route
+    reduce_scatter: Route
+    note: str = ""  # why a faster transport is not in use
