@@ -1,0 +1,41 @@
+"""Chooses how the collectives of a process group travel. See docs/transports.md."""
+
+import os
+from weakref import WeakKeyDictionary
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from codegen.runtime.transport.base import Route, Transport
+from codegen.runtime.transport.channel import Channel, TransportError
+from codegen.runtime.transport.process_group import process_group_transport
+from codegen.runtime.transport.rendezvous import Unavailable, connect
+from codegen.runtime.transport.shared_memory import shared_memory_transport
+
+__all__ = ["Route", "Transport", "TransportError", "open_transport"]
+
+_channels: WeakKeyDictionary[ProcessGroup, Channel] = WeakKeyDictionary()
+
+
+def open_transport(group: ProcessGroup, device_type: str, *, shared_memory: bool | None = None) -> Transport:
+    """The fastest transport that all ranks of `group` can use. Every one of them must call this."""
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    if device_type not in backends:
+        raise ValueError(f"the process group has no backend for {device_type} tensors, only for {', '.join(backends)}")
+    backend = backends[device_type]
+    if (device_type, backend) != ("cpu", "gloo"):
+        return process_group_transport(group, device_type, backend)
+
+    if shared_memory is None:
+        off = os.environ.get("CODEGEN_SHARED_MEMORY", "").strip().lower() in ("0", "false", "no", "off")
+        refusal = "turned off by CODEGEN_SHARED_MEMORY" if off else ""
+    else:
+        refusal = "" if shared_memory else "turned off by shared_memory=False"
+    try:
+        with torch.inference_mode(False), torch.device("cpu"):
+            channel = _channels[group] = connect(group, _channels.get(group), refusal)
+    except Unavailable as reason:
+        return attrs.evolve(process_group_transport(group, device_type, backend), note=f"no shared memory: {reason}")
+    return shared_memory_transport(channel)

@@ -1,0 +1,58 @@
+"""The local half of a collective, which all transports share: argument checks, shapes and sums."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# torch cannot add these, but two's complement addition gives the same bits.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def require_cpu(tensor: Tensor) -> None:
+    if not tensor.is_cpu:
+        raise ValueError(f"this transport was opened for CPU tensors, but got one on {tensor.device}")
+
+
+def resized(shape: Sequence[int], dim: int, extent: int) -> tuple[int, ...]:
+    return (*shape[:dim], extent, *shape[dim + 1 :])
+
+
+def check_pieces(shape: Sequence[int], dim: int, sizes: Sequence[int], group_size: int, rank: int | None) -> None:
+    """`shape` must be that of `rank`'s piece, or with None that of the whole."""
+    fits = len(sizes) == group_size and min(sizes) >= 0 and 0 <= dim < len(shape)
+    if not fits or shape[dim] != (sum(sizes) if rank is None else sizes[rank]):
+        raise ValueError(f"shape {list(shape)} does not fit sizes {list(sizes)} along dim {dim} on {group_size} ranks")
+
+
+def _accumulator(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        return torch.float32
+    return torch.complex64 if dtype == torch.complex32 else dtype
+
+
+def is_one_add(dtype: torch.dtype, count: int) -> bool:
+    """Whether `torch.add` equals `ordered_sum`. For half precision it too adds in fp32 and rounds once."""
+    native = dtype in (torch.float16, torch.bfloat16) or (_accumulator(dtype) == dtype and dtype not in _SIGNED)
+    return count == 2 and native
+
+
+def ordered_sum(parts: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+    """Add from left to right, so that every rank gets the same bits, and in no less than fp32."""
+    dtype = parts[0].dtype
+    if out is None:
+        out = parts[0].new_empty(parts[0].shape)
+    if len(parts) == 1:
+        out.copy_(parts[0])
+    elif dtype in _SIGNED:
+        ordered_sum([part.view(_SIGNED[dtype]) for part in parts], out.view(_SIGNED[dtype]))
+    elif (wide := _accumulator(dtype)) == dtype or is_one_add(dtype, len(parts)):
+        torch.add(parts[0], parts[1], out=out)
+        for part in parts[2:]:
+            out.add_(part)
+    else:
+        total = parts[0].to(wide)
+        for part in parts[1:]:
+            total.add_(part.to(wide))
+        out.copy_(total)
+    return out
