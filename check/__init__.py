@@ -1,0 +1,1 @@
+"""The preflight, which needs no torch, and `verify` and `trace`, which do."""

@@ -1,0 +1,32 @@
+"""The errors that a user's mistake raises. Each carries one message, fit to print as it is."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CodegenError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class PlanError(CodegenError, ValueError):
+    """A plan, a model or another input cannot be read."""
+
+
+class UnsoundPlanError(CodegenError, ValueError):
+    """A plan can be read, but would not equal the single-process model."""
+
+
+class InstallError(CodegenError, RuntimeError):
+    """The model, the mesh or the generated folder does not fit. The model is unchanged."""
+
+
+def suggestion(word: str, valid: Iterable[str]) -> str:
+    """The end of a message about a misspelt `word`."""
+    nearest = difflib.get_close_matches(word[:200], list(valid), n=1, cutoff=0.4)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Somebody else's exception, short enough to quote."""
+    text = next(iter(str(error).strip().splitlines()), "")
+    return text[:300] if isinstance(error, CodegenError) else f"{type(error).__name__}: {text[:300]}"

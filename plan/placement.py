@@ -1,0 +1,153 @@
+"""How one tensor lies on one mesh axis."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import attrs
+
+from codegen.plan.errors import PlanError
+
+Span = tuple[int, int]
+Spans = tuple[Span, ...]
+
+
+@attrs.frozen
+class Replicate:
+    def __str__(self) -> str:
+        return "R"
+
+
+@attrs.frozen
+class Partial:
+    reduction: str = "sum"
+
+    def __str__(self) -> str:
+        return f"P({self.reduction})"
+
+
+@attrs.frozen
+class Shard:
+    """Consecutive pieces in rank order, cut like `torch.chunk`."""
+
+    dim: int
+
+    def __str__(self) -> str:
+        return f"S({self.dim})"
+
+    def spans(self, extent: int, ranks: int) -> tuple[Spans, ...]:
+        step = -(-extent // ranks)
+        return tuple(((min(rank * step, extent), min((rank + 1) * step, extent)),) for rank in range(ranks))
+
+
+@attrs.frozen
+class StridedShard:
+    """`factor` equal parts, each sharded on its own: a fused gate and up matrix, for one."""
+
+    dim: int
+    factor: int
+
+    def __str__(self) -> str:
+        return f"SS({self.dim},{self.factor})"
+
+    def spans(self, extent: int, ranks: int) -> tuple[Spans, ...]:
+        if extent % self.factor:
+            raise PlanError(f"{self} cannot cut {extent} into {self.factor} equal parts")
+        return _repeated(Shard(self.dim).spans(extent // self.factor, ranks), extent // self.factor, self.factor)
+
+
+@attrs.frozen
+class Cut:
+    """Each rank's index ranges, written out. Ranks that list the same range hold copies of it.
+
+    A longer dimension repeats the pattern, as batch-times-heads does.
+    """
+
+    dim: int
+    pieces: tuple[Spans, ...]
+
+    def __str__(self) -> str:
+        ranks = ("+".join(f"{start}:{stop}" for start, stop in piece) for piece in self.pieces)
+        return f"C({self.dim},{'|'.join(ranks)})"
+
+    @property
+    def period(self) -> int:
+        return max(stop for piece in self.pieces for _, stop in piece)
+
+    def spans(self, extent: int, ranks: int) -> tuple[Spans, ...]:
+        if ranks != len(self.pieces):
+            raise PlanError(f"{self} lists {len(self.pieces)} ranks, but its axis has {ranks}")
+        if extent % self.period:
+            raise PlanError(f"{self} covers {self.period} indices, which does not fit {extent}")
+        return _repeated(self.pieces, self.period, extent // self.period)
+
+
+Sharded = Shard | StridedShard | Cut
+Placement = Replicate | Partial | Sharded
+R = Replicate()
+P = Partial()
+
+_DIM = r"(-?[0-9]{1,2})"
+_PIECE = r"[0-9]{1,12}:[0-9]{1,12}(?:\+[0-9]{1,12}:[0-9]{1,12})*"
+SYNTAX = rf"R|P\((sum|avg|max|min)\)|S\({_DIM}\)|SS\({_DIM},([1-9][0-9]{{0,3}})\)|C\({_DIM},({_PIECE}(?:\|{_PIECE})*)\)"
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_placement(text: str) -> Placement:
+    match = re.fullmatch(SYNTAX, "".join(text.split()))
+    if not match:
+        raise PlanError(f"{text[:80]!r} is no placement; write R, S(d), P(sum), SS(d,factor) or C(d,0:4|4:6)")
+    reduction, dim, strided_dim, factor, cut_dim, ranks = match.groups()
+    if reduction:
+        return Partial(reduction)
+    if dim:
+        return Shard(int(dim))
+    if factor:
+        return StridedShard(int(strided_dim), int(factor))
+    if not ranks:
+        return R
+    pieces = tuple(
+        tuple((int(start), int(stop)) for start, stop in re.findall(r"(\d+):(\d+)", rank)) for rank in ranks.split("|")
+    )
+    for piece in pieces:
+        if any(start >= stop for start, stop in piece) or any(a[1] > b[0] for a, b in pairwise(piece)):
+            raise PlanError(f"the ranges of one rank in {text[:80]!r} must rise, and none may be empty")
+    covered = merged(span for piece in pieces for span in piece)
+    if len(covered) > 1 or covered[0][0]:
+        raise PlanError(f"{text[:80]!r} leaves indices that no rank holds")
+    return Cut(int(cut_dim), pieces)
+
+
+def simplest_placement(dim: int, pieces: Sequence[Spans]) -> Sharded:
+    """The shortest spelling of these ranges."""
+    cut = Cut(dim, tuple(map(merged, pieces)))
+    factor = len(cut.pieces[0])
+    for short in (Shard(dim), StridedShard(dim, factor)):
+        if cut.period % factor == 0 and short.spans(cut.period, len(pieces)) == cut.pieces:
+            return short
+    return cut
+
+
+def merged(spans: Iterable[Span]) -> Spans:
+    """The same indices as rising ranges that do not touch."""
+    result: list[Span] = []
+    for start, stop in sorted(spans):
+        if result and start <= result[-1][1]:
+            result[-1] = (result[-1][0], max(stop, result[-1][1]))
+        elif start < stop:
+            result.append((start, stop))
+    return tuple(result)
+
+
+def length(spans: Iterable[Span]) -> int:
+    return sum(stop - start for start, stop in spans)
+
+
+def has_copies(placement: Placement) -> bool:
+    return isinstance(placement, Cut) and sum(map(length, placement.pieces)) > placement.period
+
+
+def _repeated(pieces: Sequence[Spans], period: int, times: int) -> tuple[Spans, ...]:
+    offsets = [period * turn for turn in range(times)]
+    return tuple(tuple((at + start, at + stop) for at in offsets for start, stop in piece) for piece in pieces)

@@ -1,0 +1,193 @@
+"""The plan as frozen records. Field names are the keys of plan.json."""
+
+from typing import Any, Literal, NewType
+
+import attrs
+
+from codegen.plan.errors import PlanError
+from codegen.plan.placement import Placement, R
+
+FORMAT_VERSION = 1
+AXES = ("cp", "ep", "tp")
+MAX_RANKS = 4096
+
+Axis = NewType("Axis", str)
+Pattern = NewType("Pattern", str)
+Layout = dict[Axis, Placement]
+TP = Axis("tp")
+
+# The writer leaves other fields out while they hold their default.
+ALWAYS = {"always_written": True}
+
+
+def placement_on(layout: Layout | None, axis: str) -> Placement:
+    return (layout or {}).get(Axis(axis), R)
+
+
+@attrs.frozen
+class Entry:
+    """What the plan says about one module."""
+
+    params: dict[str, Layout] = attrs.field(factory=dict, metadata=ALWAYS)
+    in_src: dict[str, Layout] = attrs.field(factory=dict, metadata=ALWAYS)
+    in_dst: dict[str, Layout] = attrs.field(factory=dict, metadata=ALWAYS)
+    out_src: dict[str, Layout] = attrs.field(factory=dict, metadata=ALWAYS)
+    out_dst: dict[str, Layout] = attrs.field(factory=dict, metadata=ALWAYS)
+    out_names: tuple[str, ...] = attrs.field(metadata=ALWAYS)
+    is_boundary: bool | None = None
+    deferred_bias_params: tuple[str, ...] = attrs.field(default=(), metadata=ALWAYS)
+    tp_divide_attrs: tuple[str, ...] = attrs.field(default=(), metadata=ALWAYS)
+    tp_local_attrs: dict[str, tuple[Any, ...]] = attrs.field(factory=dict)
+    split_bias_params: tuple[str, ...] = ()
+    out_on_request: dict[str, str] = attrs.field(factory=dict)
+    returns: Literal["tensor", "fields"] | None = None
+    rank_local: bool = False
+
+    # The writer sorts keys, so their order has to be kept here.
+    @out_names.default
+    def _order_of_out_src(self) -> tuple[str, ...]:
+        return tuple(self.out_src)
+
+    def __attrs_post_init__(self) -> None:
+        if not self.out_names:
+            object.__setattr__(self, "out_names", tuple(self.out_src))
+        if len(set(self.out_names)) < len(self.out_names):
+            raise PlanError("out_names holds a name twice")
+
+    @property
+    def boundary(self) -> bool:
+        if self.is_boundary is not None:
+            return self.is_boundary
+        return any((self.in_src, self.in_dst, self.out_src, self.out_dst, self.out_names))
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(sorted({*self.in_src, *self.in_dst})) if self.boundary else ()
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return (self.out_names or tuple(self.out_dst)) if self.boundary else ()
+
+
+@attrs.frozen
+class Target:
+    """A function named by a plan. A name without a dot is a built-in."""
+
+    path: str
+    keywords: dict[str, Any] = attrs.field(factory=dict, hash=False)
+
+
+@attrs.frozen
+class Injection:
+    match: tuple[Pattern, ...] = ()
+    local_compute_fn: Target | None = None
+    inner_wrapper: Target | None = None
+    inner_target: str | None = None
+
+
+@attrs.frozen
+class ParallelDims:
+    tp_size: int = attrs.field(default=1, metadata=ALWAYS)
+    cp_size: int = attrs.field(default=1, metadata=ALWAYS)
+    ep_size: int = attrs.field(default=1, metadata=ALWAYS)
+    sequence_parallel: bool = attrs.field(default=False, metadata=ALWAYS)
+    loss_parallel: bool = attrs.field(default=False, metadata=ALWAYS)
+    dp_size: int = 1
+    pp_size: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        for axis in AXES:
+            if not 1 <= self.size(axis) <= MAX_RANKS:
+                raise PlanError(f"{axis}_size must be from 1 to {MAX_RANKS}, not {self.size(axis)}")
+
+    def size(self, axis: str) -> int:
+        size: int = getattr(self, f"{axis}_size")
+        return size
+
+
+@attrs.frozen
+class ClassRecord:
+    """Where a class lives, and what its source looked like."""
+
+    module: str
+    qualname: str
+    signature: str
+    fingerprint: str | None = None
+
+
+@attrs.frozen
+class ExampleInput:
+    """Enough to make up an input: integers are drawn from `low` to `high`, both included."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    low: int | None = None
+    high: int | None = None
+
+
+@attrs.frozen
+class Source:
+    """What freeze saw of the model. A hand-written plan may leave all of it out."""
+
+    module_name: str | None = None
+    model_type: str | None = None
+    architecture: str | None = None
+    structure: dict[str, Any] = attrs.field(factory=dict)
+    config: dict[str, Any] = attrs.field(factory=dict)
+    factory: str | None = None
+    inputs: dict[str, ExampleInput] = attrs.field(factory=dict)
+    arguments: dict[str, Any] = attrs.field(factory=dict)
+    modules: dict[Pattern, str] = attrs.field(factory=dict)
+    shapes: dict[Pattern, tuple[int, ...]] = attrs.field(factory=dict)
+    units: dict[Pattern, tuple[int, ...]] = attrs.field(factory=dict)
+    attributes: dict[Pattern, Any] = attrs.field(factory=dict)
+    classes: dict[str, ClassRecord] = attrs.field(factory=dict)
+    derived: str | None = None
+    other: dict[str, Any] = attrs.field(factory=dict)
+
+
+@attrs.frozen
+class Edge:
+    """A tensor on its way from one boundary to the next, with the placement that the code between them needs.
+
+    The two patterns pair up in order. `output` or `input` is null at the model's own input or result.
+    """
+
+    producer: Pattern
+    consumer: Pattern
+    output: str | None = None
+    input: str | None = None
+    sent: Layout | None = None
+    received: Layout | None = None
+
+
+@attrs.frozen
+class Plan:
+    mesh_dim_names: tuple[Axis, ...] = attrs.field(metadata=ALWAYS)
+    parallel_dims: ParallelDims = attrs.field(metadata=ALWAYS)
+    param_plan: dict[Pattern, Entry] = attrs.field(metadata=ALWAYS)
+    injections: tuple[Injection, ...] = attrs.field(default=(), metadata=ALWAYS)
+    boundary_classes: dict[Pattern, str] = attrs.field(factory=dict, metadata=ALWAYS)
+    tied_pairs: tuple[tuple[str, ...], ...] = attrs.field(default=(), metadata=ALWAYS)
+    source: Source = attrs.field(factory=Source, metadata=ALWAYS)
+    dataflow: tuple[Edge, ...] = ()
+    replicated: dict[Pattern, str] = attrs.field(factory=dict)
+    format_version: int = attrs.field(default=FORMAT_VERSION, metadata=ALWAYS)
+    # HyperParallel's own bookkeeping: kept, and never acted on.
+    codegen_version: str | None = None
+    model_class: str | None = None
+    model_name: str | None = None
+    signature: str | None = None
+    special_handlers: dict[str, Any] = attrs.field(factory=dict)
+    yaml_path: str | None = None
+    yaml_sha256: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if len(set(self.mesh_dim_names)) < len(self.mesh_dim_names):
+            raise PlanError("mesh_dim_names holds an axis twice")
+        if any(len(pair) != 2 for pair in self.tied_pairs):
+            raise PlanError("each of tied_pairs must hold two parameter names")
+
+    @property
+    def axis_sizes(self) -> dict[str, int]:
+        return {axis: self.parallel_dims.size(axis) for axis in self.mesh_dim_names}
