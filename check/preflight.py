@@ -1,0 +1,121 @@
+"""What `emit` and `check` do with a plan: soundness first, then the generated folder. No torch is needed."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+import attrs
+
+from codegen.check.drift import find_drift, stored_manifest
+from codegen.check.soundness import find_unsound
+from codegen.emitter import render, resolve_classes, write
+from codegen.emitter.source import is_gone, parse_signature
+from codegen.plan import files
+from codegen.plan.errors import PlanError, UnsoundPlanError
+from codegen.plan.findings import Finding
+from codegen.plan.records import ClassRecord, Plan
+
+PathLike = str | os.PathLike[str]
+
+
+@attrs.frozen
+class Report:
+    """`findings` fail the check, `not_checked` fails a strict one, and `notes` never do."""
+
+    plan: str
+    folder: str
+    findings: tuple[Finding, ...]
+    not_checked: tuple[Finding, ...]
+    notes: tuple[Finding, ...]
+
+    def passed(self, strict: bool = False) -> bool:
+        return not self.findings and not (strict and self.not_checked)
+
+
+def default_folder(plan_path: PathLike) -> Path:
+    return Path(plan_path).parent / "generated"
+
+
+def emit_checked(plan: files.PlanLike, folder: PathLike) -> Path:
+    """Write the plan's generated folder, unless the plan is unsound."""
+    target, loaded = Path(folder), files.load(plan)
+    if isinstance(plan, str | os.PathLike) and Path(plan).resolve().parent == target.resolve():
+        raise PlanError(f"{folder} holds the plan itself; generated code needs a folder of its own")
+    manifest = stored_manifest(target)
+    classes, unread = resolve_classes(loaded, manifest.classes if manifest else None)
+    if findings := [*_gone(classes, unread), *find_unsound(loaded, signatures=_signatures(classes))]:
+        raise UnsoundPlanError("\n".join(["the plan is unsound, so nothing was written:", *map(str, findings)]))
+    write(render(loaded, classes), target)
+    return target
+
+
+def check_plan(plan_path: PathLike, folder: PathLike | None = None) -> Report:
+    """Everything that is wrong with a plan and its generated folder. Nothing is written."""
+    plan = files.load(plan_path)
+    target = default_folder(plan_path) if folder is None else Path(folder)
+    manifest = stored_manifest(target)
+    classes, unread = resolve_classes(plan, manifest.classes if manifest else None)
+    gone = _gone(classes, unread)
+    findings = [*gone, *find_unsound(plan, signatures=_signatures(classes))]
+    try:
+        expected = render(plan, classes)
+    except PlanError as error:
+        expected = None
+        if not findings:
+            findings.append(Finding("cannot-emit", os.fspath(plan_path), str(error), "mend that, then emit again"))
+    words = ["python", "-m", "codegen", "emit", _argument(plan_path), "-o", _argument(target)]
+    findings += find_drift(plan, classes, expected, target, shlex.join(words))
+    unread = [name for name in unread if name not in {finding.where for finding in gone}]
+    notes = [] if findings else _frozen_from_older_source(plan, classes, plan_path)
+    return Report(
+        os.fspath(plan_path), str(target), tuple(findings), tuple(_not_checked(plan, classes, unread)), tuple(notes)
+    )
+
+
+def _argument(path: PathLike) -> str:
+    text = os.fspath(path)
+    return os.path.join(os.curdir, text) if text.startswith("-") else text
+
+
+def _signatures(classes: Mapping[str, ClassRecord]) -> dict[str, str]:
+    for name, record in classes.items():
+        try:
+            parse_signature(record.signature)
+        except PlanError as error:
+            raise PlanError(f"class {name[:80]!r}: {error}") from None
+    return {name: record.signature for name, record in classes.items()}
+
+
+def _gone(classes: Mapping[str, ClassRecord], unread: list[str]) -> list[Finding]:
+    return [
+        Finding("changed-source", name, f"{record.module} no longer defines {record.qualname}", "freeze the plan again")
+        for name, record in classes.items()
+        if name in unread and is_gone(record)
+    ]
+
+
+def _not_checked(plan: Plan, classes: Mapping[str, ClassRecord], unread: list[str]) -> list[Finding]:
+    by_module: dict[str, list[str]] = {}
+    for name in unread:
+        module = classes[name].module if name in classes else plan.source.module_name or "boundary_classes"
+        by_module.setdefault(module, []).append(name)
+    return [
+        Finding(
+            "not-checked",
+            module,
+            f"cannot read the source of {', '.join(names)}, so a change there would go unseen",
+            "run check where these classes can be imported: with the model's package installed, or on PYTHONPATH",
+        )
+        for module, names in by_module.items()
+    ]
+
+
+def _frozen_from_older_source(plan: Plan, classes: Mapping[str, ClassRecord], plan_path: PathLike) -> list[Finding]:
+    changed = [
+        name
+        for name, record in sorted(plan.source.classes.items())
+        if record.fingerprint and record.fingerprint != classes[name].fingerprint
+    ]
+    cause = f"the source of {', '.join(changed)} changed after this plan was frozen"
+    return [Finding("older-plan", os.fspath(plan_path), cause, "freeze the plan again, then emit")] if changed else []
