@@ -14,6 +14,7 @@ from codegen.emitter.source import is_gone, parse_signature
 from codegen.plan import files
 from codegen.plan.errors import PlanError, UnsoundPlanError
 from codegen.plan.findings import Finding
+from codegen.plan.folder import PLAN
 from codegen.plan.records import ClassRecord, Plan
 
 PathLike = str | os.PathLike[str]
@@ -42,8 +43,7 @@ def emit_checked(plan: files.PlanLike, folder: PathLike) -> Path:
     target, loaded = Path(folder), files.load(plan)
     if isinstance(plan, str | os.PathLike) and Path(plan).resolve().parent == target.resolve():
         raise PlanError(f"{folder} holds the plan itself; generated code needs a folder of its own")
-    manifest = stored_manifest(target)
-    classes, unread = resolve_classes(loaded, manifest.classes if manifest else None)
+    classes, unread = _classes(loaded, target)
     if findings := [*_gone(classes, unread), *find_unsound(loaded, signatures=_signatures(classes))]:
         raise UnsoundPlanError("\n".join(["the plan is unsound, so nothing was written:", *map(str, findings)]))
     write(render(loaded, classes), target)
@@ -54,8 +54,7 @@ def check_plan(plan_path: PathLike, folder: PathLike | None = None) -> Report:
     """Everything that is wrong with a plan and its generated folder. Nothing is written."""
     plan = files.load(plan_path)
     target = default_folder(plan_path) if folder is None else Path(folder)
-    manifest = stored_manifest(target)
-    classes, unread = resolve_classes(plan, manifest.classes if manifest else None)
+    classes, unread = _classes(plan, target)
     gone = _gone(classes, unread)
     findings = [*gone, *find_unsound(plan, signatures=_signatures(classes))]
     try:
@@ -71,6 +70,17 @@ def check_plan(plan_path: PathLike, folder: PathLike | None = None) -> Report:
     return Report(
         os.fspath(plan_path), str(target), tuple(findings), tuple(_not_checked(plan, classes, unread)), tuple(notes)
     )
+
+
+def _classes(plan: Plan, folder: Path) -> tuple[dict[str, ClassRecord], list[str]]:
+    manifest = stored_manifest(folder)
+    classes, unread = resolve_classes(plan, manifest.classes if manifest else None)
+    # If the folder was emitted from this very plan, it saw the source more recently than freeze did.
+    if unread and manifest and manifest.files.get(PLAN) == files.digest(files.dumps(plan)):
+        for name in manifest.classes.keys() & unread:
+            seen = manifest.classes[name]
+            classes[name] = attrs.evolve(classes[name], signature=seen.signature, fingerprint=seen.fingerprint)
+    return classes, unread
 
 
 def _argument(path: PathLike) -> str:

@@ -72,15 +72,16 @@ def _module(plan: Plan, classes: Mapping[str, ClassRecord]) -> str:
             )
         blocks.append(text)
         boundaries.update({pattern: name for patterns, _ in members for pattern in patterns})
-    if notes := _identity_notes(groups):
-        blocks.append(_templates.get_template("identity.py.jinja").render(notes=notes))
+    notes = _identity_notes(groups)
 
     entries = [f"{INDENT}{string(pattern)}: {name}," for pattern, name in boundaries.items()]
     parts = {
         "header": HEADER,
         "mesh": ", ".join(f"{axis}={size}" for axis, size in plan.axis_sizes.items()) or "no axis",
         "preamble": namespace.blocks(),
-        "blocks": blocks,
+        "classes": blocks,
+        "gap": "\n" if blocks else "",  # two blank lines follow a class, and one a docstring
+        "comments": [_templates.get_template("identity.py.jinja").render(notes=notes)] if notes else [],
         "boundaries": ["BOUNDARIES = {", *entries, "}"] if entries else ["BOUNDARIES = {}"],
     }
     template = _templates.get_template("module.py.jinja")
@@ -139,4 +140,5 @@ def _pragmas(text: str, arguments: set[str]) -> list[str]:
     """Excuses for what the model's own names force on the file."""
     too_long = max(map(len, text.splitlines())) > WIDTH
     rules = ["E501"] * too_long + ["E741"] * bool(arguments & {"l", "I", "O"})
-    return [f"# ruff: noqa: {', '.join(rules)}"] * bool(rules) + ["# fmt: off"] * too_long
+    # RUF100 would object to the excuse itself wherever those rules are switched off.
+    return [f"# ruff: noqa: {', '.join(rules)}, RUF100"] * bool(rules) + ["# fmt: off"] * too_long

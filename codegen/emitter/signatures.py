@@ -3,6 +3,7 @@
 import ast
 import inspect
 import math
+import tokenize
 import types
 from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature
@@ -107,7 +108,7 @@ def _computed_defaults(function: types.FunctionType) -> set[str]:
     try:
         text = inspect.getsource(function.__code__)
         tree = ast.parse(f"if 1:\n{text}" if text[0].isspace() else text)
-    except (OSError, SyntaxError):
+    except (OSError, SyntaxError, tokenize.TokenError):
         return set()
     headers = (node.args for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     header = ast.unparse(next(headers, ast.Name("")))
