@@ -17,6 +17,8 @@ from codegen.plan.placement import merged
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 
+MAX_LENGTH = 300
+
 _INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 _SET = re.compile(r"\{[0-9]{1,9}(-[0-9]{1,9})?(,[0-9]{1,9}(-[0-9]{1,9})?)*\}")
 
@@ -42,6 +44,8 @@ def shown(path: str) -> str:
 
 def count(pattern: str) -> int:
     """How many paths `expand` gives, without building them."""
+    if len(pattern) > MAX_LENGTH and len(_SET.sub("0", pattern)) > MAX_LENGTH:
+        raise PlanError(f"a path is longer than the limit of {MAX_LENGTH} characters")
     return math.prod(sum(map(len, _ranges(part))) for part in pattern.split(".") if part.startswith("{"))
 
 

@@ -20,13 +20,14 @@ def find(subject: Subject) -> Iterator[Finding]:
         yield from _heads(subject)
 
 
-def _is_attention(site: Site) -> bool:
-    names = f"{site.contract.class_name} {site.path.rpartition('.')[2]}"
-    return bool(_ATTENTION.search(names)) and "norm" not in names.lower() and site.contract.class_name not in OUTPUT_DIM
+def _is_attention(subject: Subject, site: Site) -> bool:
+    class_name = subject.class_of(site.path)
+    names = f"{class_name} {site.path.rpartition('.')[2]}"
+    return bool(_ATTENTION.search(names)) and "norm" not in names.lower() and class_name not in OUTPUT_DIM
 
 
 def _context(subject: Subject) -> Iterator[Finding]:
-    attention = [site for site in subject.boundaries if _is_attention(site)]
+    attention = [site for site in subject.boundaries if _is_attention(subject, site)]
     bare = [site for site in attention if _sees_part_of_sequence(subject, site) and not _is_wrapped(subject, site)]
     for site in bare:
         cause = "attention gets only this rank's part of the sequence on cp, and has no wrapper"
@@ -56,8 +57,7 @@ def _heads(subject: Subject) -> Iterator[Finding]:
             continue
         key = "num_key_value_heads" if module.endswith(("k_proj", "v_proj")) else "num_attention_heads"
         heads = structure.get(key) or structure.get("num_attention_heads")
-        weight = f"{module}.weight"
-        if type(heads) is int and heads % ranks and "norm" not in module.rpartition(".")[2].lower():
-            if not (subject.is_self_contained(weight, "tp") or subject.is_injected(name)):
-                cause = f"{ranks} equal shards cut a head: {key} is {heads}"
-                yield Finding("cut-head", name, cause, "use a tp_size that divides it, or whole heads with C(...)")
+        exempt = subject.is_self_contained(f"{module}.weight", "tp") or subject.is_injected(name)
+        if type(heads) is int and heads % ranks and not exempt and "norm" not in module.lower():
+            cause = f"{ranks} equal shards cut a head: {key} is {heads}"
+            yield Finding("cut-head", name, cause, "use a tp_size that divides it, or whole heads with C(...)")

@@ -29,14 +29,12 @@ def find(subject: Subject) -> Iterator[Finding]:
 @functools.lru_cache(maxsize=256)
 def one_period(placement: Sharded, extent: int, ranks: int) -> tuple[tuple[Spans, ...], int]:
     """Each rank's ranges in the shortest stretch that repeats, and how often it does. Cheap for any extent."""
-    if isinstance(placement, Shard):
-        return placement.spans(extent, ranks), 1
-    repeats = placement.factor if isinstance(placement, StridedShard) else extent // placement.period
-    if isinstance(placement, StridedShard) and extent % repeats == 0:
-        return Shard(0).spans(extent // repeats, ranks), repeats
+    if isinstance(placement, StridedShard) and extent % placement.factor == 0:
+        return Shard(0).spans(extent // placement.factor, ranks), placement.factor
+    if isinstance(placement, Cut) and extent % placement.period == 0:
+        return placement.spans(placement.period, ranks), extent // placement.period
     # Where the extent does not fit, `spans` raises and says why.
-    fits = isinstance(placement, Cut) and extent % placement.period == 0
-    return placement.spans(placement.period if isinstance(placement, Cut) and fits else extent, ranks), repeats
+    return placement.spans(extent, ranks), 1
 
 
 @functools.lru_cache(maxsize=256)

@@ -21,11 +21,11 @@ def find(subject: Subject) -> Iterator[Finding]:
 def is_layer(subject: Subject, site: Site) -> bool:
     # An injection around it may call it in any way, or not at all.
     injected = site.contract.injection or subject.is_injected(site.path)
-    return site.contract.class_name in OUTPUT_DIM and not injected
+    return subject.class_of(site.path) in OUTPUT_DIM and not injected
 
 
 def _problem(subject: Subject, site: Site, axis: str) -> str | None:
-    layer, name = site.contract.class_name or "", paths.join(site.path, "weight")
+    layer, name = subject.class_of(site.path) or "", paths.join(site.path, "weight")
     weight, ranks = subject.placement(name, axis), subject.sizes[axis]
     (in_src, given), *_ = *subject.moves(site.contract.inputs, axis), (R, R)
     (result, out_dst), *_ = *subject.moves(site.contract.outputs, axis), (R, R)

@@ -41,7 +41,8 @@ def _modules(subject: Subject, modules: Collection[str]) -> Iterator[Finding]:
                 yield Finding("no-match", path, cause, "correct the path, or freeze the model again")
     # Install compares live classes itself, by more than their names.
     for path, site in () if subject.is_live else subject.sites.items():
-        if (named := site.contract.class_name) != (recorded := subject.class_of(path)):
+        named, recorded = site.contract.class_name or "", subject.class_of(path) or ""
+        if named.rpartition(".")[2] != recorded:
             cause = f"boundary_classes says {named!r}, but the model has {recorded!r} here"
             yield Finding("wrong-class", path, cause, "correct boundary_classes, or freeze the model again")
 

@@ -57,11 +57,12 @@ class Subject:
         return self.declared[parameter][self.axes.index(axis)] if parameter in self.declared else R
 
     def class_of(self, module: str) -> str | None:
+        """The class's bare name, though a plan may give it with its module."""
         if self.inventory:
-            return self.inventory.classes.get(module)
+            return self.inventory.classes.get(module, "").rpartition(".")[2] or None
         # Every `*_proj` of transformers is a Linear, but for GPT-2's `c_proj`.
         by_name = self.is_transformer and module.endswith("_proj") and not module.endswith(".c_proj")
-        return self._class_names.get(module) or ("Linear" if by_name else None)
+        return (self._class_names.get(module) or "").rpartition(".")[2] or ("Linear" if by_name else None)
 
     def rank_of(self, parameter: str) -> int | None:
         if parameter in self.shapes:

@@ -1,0 +1,44 @@
+"""The report as one self-contained page, beside the generated code."""
+
+import keyword
+import re
+from pathlib import Path
+
+import jinja2
+
+from codegen.check.explain import drawing
+from codegen.check.explain.report import Report
+from codegen.check.explain.sizes import shown
+from codegen.check.explain.table import printable
+from codegen.plan.records import Plan
+
+_TOKEN = re.compile(
+    r'(?P<comment>#.*)|(?P<string>"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*")|(?P<call>self\.(?:tp|cp|ep)\.\w+)'
+    rf"|(?P<keyword>\b(?:{'|'.join(keyword.kwlist)})\b)|(?P<plain>\w+|[\s\S])"
+)
+
+
+def render_page(plan: Plan, report: Report, code: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parents[2] / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"size": shown, "printable": printable}
+    # One section for each class, so that a card can link to the one that names its modules.
+    sections = re.split(r"^(?=class )", code, flags=re.MULTILINE)
+
+    def section_of(card: drawing.Card) -> int | None:
+        name = re.compile(rf"(?<![\w.]){re.escape(card.group.patterns[0])}(?![\w.])") if card.group else None
+        return next((at for at, text in enumerate(sections) if at and name and name.search(text)), None)
+
+    return environment.get_template("explain.html.jinja").render(
+        report=report,
+        drawing=drawing.draw(plan, report),
+        card_width=drawing.CARD_WIDTH,
+        line=drawing.LINE,
+        sections=[[(token.lastgroup, token[0]) for token in _TOKEN.finditer(text)] for text in sections],
+        section_of=section_of,
+    )

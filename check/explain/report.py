@@ -1,0 +1,149 @@
+"""The facts that `explain` shows. The table, the page and the JSON all print this one record."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from codegen.check.explain import sizes
+from codegen.check.soundness import find_unsound
+from codegen.check.soundness.subject import Subject
+from codegen.plan import paths
+from codegen.plan.contracts import Site, group_sites
+from codegen.plan.findings import Finding
+from codegen.plan.placement import Placement, R
+from codegen.plan.records import Pattern, Plan
+
+
+@attrs.frozen
+class Transition:
+    side: str
+    tensor: str
+    axis: str
+    src: str
+    dst: str
+    collective: str
+    on_request: str | None
+    bytes_per_token: int | None
+
+    def __str__(self) -> str:
+        asked = f", if {self.on_request}" if self.on_request else ""
+        return f"{self.side} {self.tensor}: {self.src} -> {self.dst}, {self.collective} on {self.axis}{asked}"
+
+
+@attrs.frozen
+class Group:
+    """Modules that the plan treats alike. Bytes are for all of them together."""
+
+    patterns: list[str]
+    modules: list[str]
+    class_name: str | None
+    form: str
+    injected: list[str]
+    parameters: dict[str, str]
+    transitions: list[Transition]
+    gradient_sums: list[str]
+    parameter_bytes_per_rank: int | None
+    bytes_per_token: int | None
+
+
+@attrs.frozen
+class Report:
+    """Sizes are None where the plan does not record the shapes. `replicated` maps each reason to its modules."""
+
+    model: str | None
+    mesh: dict[str, int]
+    dtype: str
+    boundaries: list[Group]
+    parameter_bytes_outside_boundaries: int | None
+    parameter_bytes_per_rank: int | None
+    parameter_bytes: int | None
+    bytes_per_token: int | None
+    replicated: dict[str, list[str]]
+    findings: list[Finding]
+    method: str = sizes.METHOD
+
+    @property
+    def title(self) -> str:
+        mesh = ", ".join(f"{axis}={size}" for axis, size in self.mesh.items()) or "no active axis"
+        return f"{self.model or 'plan'}: {mesh}, {self.dtype}"
+
+
+def build_report(plan: Plan) -> Report:
+    subject = Subject(plan, None, {})
+    held = sizes.parameter_bytes(subject)
+    by_site: dict[str | None, int] = defaultdict(int)
+    for name, (_, local) in held.items():
+        by_site[next((site.path for site in subject.around(name)), None)] += local
+
+    groups = []
+    for patterns, first in group_sites(plan, subject.sites):
+        members = [subject.sites[path] for path in _members(subject, patterns)] or [first]
+        # With no inventory, nobody knows how many layers a `*` stands for.
+        countable = not any("*" in site.path for site in members) and not first.contract.injection
+        moved = (sizes.total(t.bytes_per_token for t in _transitions(subject, site)) for site in members)
+        injection = first.contract.injection
+        targets = (injection.local_compute_fn, injection.inner_wrapper) if injection else ()
+        transitions = list(_transitions(subject, first))
+        groups.append(
+            Group(
+                patterns=[paths.shown(pattern) for pattern in patterns],
+                modules=[site.path for site in members],
+                class_name=first.contract.class_name,
+                form=str(first.contract.form),
+                injected=[target.path for target in targets if target],
+                parameters={p.name: layout_text(subject.axes, p.placements) for p in first.parameters if p.sharded},
+                transitions=transitions,
+                gradient_sums=list(_gradient_sums(first)),
+                parameter_bytes_per_rank=sum(by_site[site.path] for site in members) if held else None,
+                bytes_per_token=sizes.total(moved) if countable or not (transitions or injection) else None,
+            )
+        )
+    replicated: dict[str, list[str]] = defaultdict(list)
+    for pattern, reason in plan.replicated.items():
+        replicated[reason].append(paths.shown(pattern))
+    source = plan.source
+    return Report(
+        model=source.architecture or source.model_type or source.factory or source.modules.get(Pattern("")),
+        mesh=plan.axis_sizes,
+        dtype=sizes.dtype_of(subject),
+        boundaries=groups,
+        parameter_bytes_outside_boundaries=by_site[None] if held else None,
+        parameter_bytes_per_rank=sum(local for _, local in held.values()) if held else None,
+        parameter_bytes=sum(whole for whole, _ in held.values()) if held else None,
+        bytes_per_token=sizes.total(group.bytes_per_token for group in groups),
+        replicated=dict(replicated),
+        findings=find_unsound(plan),
+    )
+
+
+def layout_text(axes: Sequence[str], placements: Sequence[Placement]) -> str:
+    placed = [(axis, placement) for axis, placement in zip(axes, placements, strict=True) if placement != R]
+    return ", ".join(f"{axis} {placement}" if len(axes) > 1 else str(placement) for axis, placement in placed) or "R"
+
+
+def _members(subject: Subject, patterns: list[str]) -> list[str]:
+    if not subject.inventory:
+        return [path for pattern in patterns for path in paths.expand(pattern) if path in subject.sites]
+    # Here a `*` stands for indices only, though as a pattern it would match named children too.
+    selected = ((pattern, path) for pattern in patterns for path in paths.select(pattern, subject.sites))
+    return [path for pattern, path in selected if "*" not in pattern or paths.family(path) == pattern]
+
+
+def _transitions(subject: Subject, site: Site) -> Iterator[Transition]:
+    for side, ports in (("in", site.contract.inputs), ("out", site.contract.outputs)):
+        for port in ports:
+            for axis, src, dst in zip(subject.axes, port.src, port.dst, strict=True):
+                if src != dst:
+                    moved = sizes.bytes_per_token(subject, site, port, side == "in", axis)
+                    kind = sizes.collective(src, dst)
+                    yield Transition(side, port.name, axis, str(src), str(dst), kind, port.on_request, moved)
+
+
+def _gradient_sums(site: Site) -> Iterator[str]:
+    """One line for each set of axes, naming the tensors and parameters whose gradients are summed over it."""
+    names: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name, axes in [(p.name, p.summed) for p in site.contract.ports] + [(p.name, p.summed) for p in site.parameters]:
+        if axes:
+            names[axes].append(name)
+    return (f"{'+'.join(axes)}: {', '.join(summed)}" for axes, summed in names.items())

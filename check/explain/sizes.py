@@ -1,0 +1,124 @@
+"""Bytes held and bytes sent, from the shapes that a plan records."""
+
+import math
+from collections.abc import Iterable
+
+from codegen.check.soundness.cuts import one_period
+from codegen.check.soundness.subject import OUTPUT_DIM, Subject
+from codegen.plan import paths
+from codegen.plan.contracts import Port, Site
+from codegen.plan.errors import PlanError
+from codegen.plan.placement import Partial, Placement, R, Sharded, length
+
+METHOD = (
+    "Parameter bytes count the largest shard of each parameter, and tied weights once. Bytes per token are what one "
+    "rank sends in one forward pass over a ring of N ranks, for a tensor of T bytes per token: 2T(N-1)/N to "
+    "all_reduce, T(N-1)/N to all_gather or reduce_scatter, T(N-1)/N/N for all_to_all. T is read from the weights next "
+    "to the tensor. Gradient sums and outputs gathered on request are not counted. A dash means unknown."
+)
+_ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+
+
+def dtype_of(subject: Subject) -> str:
+    config = subject.plan.source.config
+    name = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
+    return name if name in _ITEM_BYTES else "float32"
+
+
+def total(values: Iterable[int | None]) -> int | None:
+    """The sum, if every term is known."""
+    terms = list(values)
+    return None if None in terms else sum(filter(None, terms))
+
+
+def shown(size: int | None) -> str:
+    if size is None:
+        return "-"
+    if size >= 1024**5:
+        return "over 1 PiB"
+    power = max(size.bit_length() - 1, 0) // 10
+    return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{size} B"
+
+
+def parameter_bytes(subject: Subject) -> dict[str, tuple[int, int]]:
+    """For each parameter, its bytes in one process and on a rank. Of tied ones only the first is listed."""
+    first: dict[str, str] = {}
+    for one, other in subject.plan.tied_pairs:
+        kept, dropped = (_first(first, name) for name in (one, other))
+        if kept != dropped:
+            first[dropped] = kept
+    item = _ITEM_BYTES[dtype_of(subject)]
+    return {
+        name: (math.prod(shape) * item, math.prod(_local_shape(subject, name)) * item)
+        for name, shape in subject.shapes.items()
+        if name not in first
+    }
+
+
+def _first(first: dict[str, str], name: str) -> str:
+    while name in first:
+        name = first[name]
+    return name
+
+
+def _local_shape(subject: Subject, name: str) -> list[int]:
+    shape = list(subject.shapes[name])
+    for axis in subject.axes:
+        if isinstance(placement := subject.placement(name, axis), Sharded):
+            try:
+                pieces, repeats = one_period(placement, shape[placement.dim], subject.sizes[axis])
+            except (IndexError, PlanError):
+                continue  # the report lists this among its findings
+            shape[placement.dim] = max(map(length, pieces)) * repeats
+    return shape
+
+
+def collective(src: Placement, dst: Placement) -> str:
+    if isinstance(src, Partial):
+        return "all_reduce" if dst == R else "reduce_scatter"
+    if isinstance(dst, Partial):
+        return "local"
+    return "slice" if src == R else "all_gather" if dst == R else "all_to_all"
+
+
+def bytes_per_token(subject: Subject, site: Site, port: Port, entering: bool, axis: str) -> int | None:
+    ((src, dst),), ranks = subject.moves([port], axis), subject.sizes[axis]
+    passes = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1 / ranks}.get(collective(src, dst))
+    if not passes or port.on_request:
+        return 0
+    if (width := _width(subject, site, port, entering)) is None or not 0 <= width < 2**53:
+        return None
+    # Another axis that shards the tensor leaves this one less to send.
+    others = math.prod(
+        subject.sizes[other]
+        for other, placement in zip(subject.axes, port.src, strict=True)
+        if other != axis and isinstance(placement, Sharded)
+    )
+    return round(width * _ITEM_BYTES[dtype_of(subject)] * passes * (ranks - 1) / ranks / others)
+
+
+def _width(subject: Subject, site: Site, port: Port, entering: bool) -> int | None:
+    """The features per token of a block's first output or only input, where its weights agree on them."""
+    ports = site.contract.inputs if entering else site.contract.outputs[:1]
+    if port not in ports or (len(ports) > 1 and port.name != "hidden_states"):
+        return None
+    role = "column" if entering else "row"
+    names = [paths.join(site.path, parameter.name) for parameter in site.parameters]
+    weights = [name for name in names if any(subject.role(name, axis) == role for axis in subject.axes)]
+    if is_layer := subject.class_of(site.path) in OUTPUT_DIM:
+        weights = [paths.join(site.path, "weight")]
+    widths = {
+        subject.shapes[name][OUTPUT_DIM[layer] ^ entering]
+        for name in weights
+        if len(subject.shapes.get(name, ())) == 2
+        and (layer := subject.class_of(name.rpartition(".")[0]) or "") in OUTPUT_DIM
+    }
+    if entering and subject.class_of(site.path) == "Embedding":
+        return None
+    if len(widths) == 1:
+        return widths.pop()
+    # Stacked experts and hand-written plans have no such weights, but blocks of a transformer keep its width.
+    source = subject.plan.source
+    keeps_width = any(isinstance(placement, Partial) for placement in port.src) and not is_layer
+    hidden = {**source.config, **source.structure}.get("hidden_size")
+    return hidden if type(hidden) is int and (keeps_width or subject.class_of(site.path) == "Embedding") else None
