@@ -3,9 +3,10 @@ import json
 from html.parser import HTMLParser
 
 import pytest
+from rich.console import Console
 from test_soundness import ATTN, FUNCTION, MLP, edited, entry, frozen, hyperparallel, toy
 
-from codegen.check.explain import build_report
+from codegen.check.explain import build_report, print_report
 from codegen.check.explain.drawing import draw
 from codegen.cli import explain
 from codegen.plan import load
@@ -80,6 +81,13 @@ def test_the_table(run):
     assert code == 0
     assert out.count(ATTN) == 1
     for text in ("tp_collective", "P(sum) -> R, all_reduce", "q_norm.weight", "144.0 KiB", "norm: it needs every"):
+        assert text in out
+
+
+def test_a_narrow_terminal_breaks_no_line(capsys):
+    print_report(build_report(load(frozen())), Console(width=80))
+    out = capsys.readouterr().out
+    for text in (ATTN, "exit output: P(sum) -> R, all_reduce on tp", "weight S(0), tied to model.embed_tokens.weight"):
         assert text in out
 
 

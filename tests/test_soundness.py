@@ -261,6 +261,14 @@ CUT = "C(-1,0:4|4:6)"
         toy({"m.down": entry("R>S(-1)", f"{P}>S(1)", {"weight": "S(1)"})}, LINEARS),
         toy({"m.up": entry("R>R", "S(1)>R", {"weight": "S(0)", "bias": "S(0)"})}, LINEARS),
         toy({"c": entry("R>R", "SS(-1,3)>R", {"weight": "SS(1,3)", "bias": "SS(0,3)"})}, {"c": "Conv1D"}),
+        toy(
+            {
+                "m": {"params": {"bias": {"tp": "S(0)"}}},
+                "m.up": entry("R>R", "S(-1)>R", {"weight": "S(0)", "bias": "S(0)"}),
+            },
+            LINEARS,
+            tied_pairs=[["m.bias", "m.up.bias"]],
+        ),
         toy({"e": entry("R>R", "S(-1)>R", {"weight": "S(1)"})}, {"e": "Embedding"}),
         toy({"e": entry("S(1)>S(1)", "S(1)>R")}, {"e": "Embedding"}),
         toy({"": entry("R>R", f"{P}>R", {"w": "S(2)", "w_bias": "R"}, split_bias_params=["w_bias"])}),

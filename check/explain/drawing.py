@@ -93,10 +93,10 @@ def _claim_lane(lanes: list[set[int]], start: int, stop: int) -> int:
 def _lines(group: Group) -> list[tuple[str, str]]:
     lines = [("name", pattern) for pattern in group.patterns]
     lines.append(("kind", f"{len(group.modules)} x {group.class_name or '?'}, {group.form}"))
-    lines += [("move", str(transition)) for transition in group.transitions if transition.side == "in"]
+    lines += [("move", str(transition)) for transition in group.transitions if transition.side == "entry"]
     lines += [("move", f"calls {target}") for target in group.injected]
     lines += [("shard", f"{name} {layout}") for name, layout in group.parameters.items()]
-    lines += [("move", str(transition)) for transition in group.transitions if transition.side == "out"]
+    lines += [("move", str(transition)) for transition in group.transitions if transition.side == "exit"]
     lines += [("sum", f"gradient sum on {line}") for line in group.gradient_sums]
     return [(kind, part) for kind, text in lines for part in textwrap.wrap(text, _COLUMNS, subsequent_indent="  ")]
 

@@ -28,7 +28,7 @@ def render_page(plan: Plan, report: Report, code: str) -> str:
     )
     environment.filters |= {"size": shown, "printable": printable}
     # One section for each class, so that a card can link to the one that names its modules.
-    sections = re.split(r"^(?=class )", code, flags=re.MULTILINE)
+    sections = re.split(r"(?<=\n\n\n)", code)
 
     def section_of(card: drawing.Card) -> int | None:
         name = re.compile(rf"(?<![\w.]){re.escape(card.group.patterns[0])}(?![\w.])") if card.group else None

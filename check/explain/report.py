@@ -9,7 +9,7 @@ from codegen.check.explain import sizes
 from codegen.check.soundness import find_unsound
 from codegen.check.soundness.subject import Subject
 from codegen.plan import paths
-from codegen.plan.contracts import Site, group_sites
+from codegen.plan.contracts import Parameter, Port, Site, group_sites
 from codegen.plan.findings import Finding
 from codegen.plan.placement import Placement, R
 from codegen.plan.records import Pattern, Plan
@@ -76,6 +76,12 @@ def build_report(plan: Plan) -> Report:
     for name, (_, local) in held.items():
         by_site[next((site.path for site in subject.around(name)), None)] += local
 
+    tied_to = {paths.family(b): paths.family(a) for a, b in plan.tied_pairs if held and b not in held}
+
+    def placed(site: Site, parameter: Parameter) -> str:
+        twin = tied_to.get(paths.family(paths.join(site.path, parameter.name)))
+        return layout_text(subject.axes, parameter.placements) + (f", tied to {twin}" if twin else "")
+
     groups = []
     for patterns, first in group_sites(plan, subject.sites):
         members = [subject.sites[path] for path in _members(subject, patterns)] or [first]
@@ -92,7 +98,7 @@ def build_report(plan: Plan) -> Report:
                 class_name=first.contract.class_name,
                 form=str(first.contract.form),
                 injected=[target.path for target in targets if target],
-                parameters={p.name: layout_text(subject.axes, p.placements) for p in first.parameters if p.sharded},
+                parameters={p.name: placed(first, p) for p in first.parameters if p.sharded},
                 transitions=transitions,
                 gradient_sums=list(_gradient_sums(first)),
                 parameter_bytes_per_rank=sum(by_site[site.path] for site in members) if held else None,
@@ -131,11 +137,11 @@ def _members(subject: Subject, patterns: list[str]) -> list[str]:
 
 
 def _transitions(subject: Subject, site: Site) -> Iterator[Transition]:
-    for side, ports in (("in", site.contract.inputs), ("out", site.contract.outputs)):
+    for side, ports in (("entry", site.contract.inputs), ("exit", site.contract.outputs)):
         for port in ports:
             for axis, src, dst in zip(subject.axes, port.src, port.dst, strict=True):
                 if src != dst:
-                    moved = sizes.bytes_per_token(subject, site, port, side == "in", axis)
+                    moved = sizes.bytes_per_token(subject, site, port, side == "entry", axis)
                     kind = sizes.collective(src, dst)
                     yield Transition(side, port.name, axis, str(src), str(dst), kind, port.on_request, moved)
 
@@ -143,7 +149,8 @@ def _transitions(subject: Subject, site: Site) -> Iterator[Transition]:
 def _gradient_sums(site: Site) -> Iterator[str]:
     """One line for each set of axes, naming the tensors and parameters whose gradients are summed over it."""
     names: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for name, axes in [(p.name, p.summed) for p in site.contract.ports] + [(p.name, p.summed) for p in site.parameters]:
-        if axes:
-            names[axes].append(name)
+    tensors: list[Port | Parameter] = [*site.contract.ports, *site.parameters]
+    for tensor in tensors:
+        if tensor.summed:
+            names[tensor.summed].append(tensor.name)
     return (f"{'+'.join(axes)}: {', '.join(summed)}" for axes, summed in names.items())

@@ -5,34 +5,29 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from codegen.check.explain.report import Report
+from codegen.check.explain.report import Group, Report
 from codegen.check.explain.sizes import shown
+
+_WIDE = 130
 
 
 def print_report(report: Report, console: Console) -> None:
+    # Six columns would shred the paths in a narrow terminal, so there the words share one.
+    narrow = console.width < _WIDE
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("Boundary", "Form", "Transitions", "Gradient sums"):
+    for heading in ("Boundary",) if narrow else ("Boundary", "Form", "Transitions", "Gradient sums"):
         table.add_column(heading, overflow="fold", no_wrap=heading == "Form")
     for heading in ("Params\nper rank", "Sent per\ntoken"):
         table.add_column(heading, justify="right", no_wrap=True)
+    blank = [""] * (len(table.columns) - 3)
     for group in report.boundaries:
-        names = _text(*group.patterns, style="bold") + _text("", f"{len(group.modules)} x {group.class_name or '?'}")
-        names += _text("", *(f"{name} {layout}" for name, layout in group.parameters.items()), style="dim")
-        table.add_row(
-            names,
-            _text(group.form),
-            _text(*map(str, group.transitions), *(f"calls {target}" for target in group.injected)),
-            _text(*group.gradient_sums),
-            shown(group.parameter_bytes_per_rank),
-            shown(group.bytes_per_token),
-        )
+        cells = _cells(group, narrow)
+        table.add_row(*cells, shown(group.parameter_bytes_per_rank), shown(group.bytes_per_token))
         table.add_row()
     if report.parameter_bytes_outside_boundaries:
-        table.add_row("everything else", "", "", "", shown(report.parameter_bytes_outside_boundaries), "")
-    table.add_row(
-        "total", "", "", "", shown(report.parameter_bytes_per_rank), shown(report.bytes_per_token), style="bold"
-    )
-    table.add_row("in one process", "", "", "", shown(report.parameter_bytes), "")
+        table.add_row("everything else", *blank, shown(report.parameter_bytes_outside_boundaries))
+    table.add_row("total", *blank, shown(report.parameter_bytes_per_rank), shown(report.bytes_per_token), style="bold")
+    table.add_row("in one process", *blank, shown(report.parameter_bytes))
 
     console.print(_text(report.title, "", style="bold"), table, _text("", report.method, style="dim"), sep="\n")
     if report.replicated:
@@ -43,6 +38,16 @@ def print_report(report: Report, console: Console) -> None:
         console.print("\nThis plan is unsound", style="bold red")
     for finding in report.findings:
         console.print(_text(f"  {finding.where}: {finding.cause} [{finding.kind}]", f"    fix: {finding.fix}"))
+
+
+def _cells(group: Group, narrow: bool) -> list[Text]:
+    kind = f"{len(group.modules)} x {group.class_name or '?'}" + (f", {group.form}" if narrow else "")
+    shards = _text("", *(f"{name} {layout}" for name, layout in group.parameters.items()), style="dim")
+    name = _text(*group.patterns, style="bold") + _text("", kind) + shards
+    moves = [*map(str, group.transitions), *(f"calls {target}" for target in group.injected)]
+    if narrow:
+        return [name + _text("", *moves, *(f"gradient sum on {line}" for line in group.gradient_sums))]
+    return [name, _text(group.form), _text(*moves), _text(*group.gradient_sums)]
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from codegen.check.soundness.layers import is_layer
-from codegen.check.soundness.subject import Subject
+from codegen.check.soundness.subject import OUTPUT_DIM, Subject
 from codegen.plan import paths
 from codegen.plan.contracts import Site
 from codegen.plan.findings import Finding
@@ -30,8 +30,17 @@ def find(subject: Subject) -> Iterator[Finding]:
 def shards_by_block(subject: Subject, axis: str) -> dict[str | None, list[str]]:
     """Each sharded parameter under the boundary whose code uses it, or under None."""
     shards: dict[str | None, list[str]] = defaultdict(list)
+    boundaries = {site.path for site in subject.boundaries}
+    # BERT's head keeps a second name for its decoder's bias, and only the decoder uses it.
+    aliases = {
+        alias
+        for pair in subject.plan.tied_pairs
+        for alias, used in (pair, pair[::-1])
+        if used.rpartition(".")[0] in boundaries and alias.rpartition(".")[0] not in boundaries
+        if subject.class_of(alias.rpartition(".")[0]) not in OUTPUT_DIM
+    }
     for name in subject.declared:
-        if isinstance(subject.placement(name, axis), Sharded):
+        if isinstance(subject.placement(name, axis), Sharded) and name not in aliases:
             blocks = (site.path for site in subject.around(name) if not _goes_along(subject, site, axis))
             shards[next(blocks, None)].append(name)
     return shards
