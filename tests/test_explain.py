@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 from rich.console import Console
-from test_soundness import ATTN, FUNCTION, MLP, edited, entry, frozen, hyperparallel, toy
+from test_soundness import ATTN, COLUMN, FUNCTION, MLP, edited, entry, frozen, hyperparallel, toy
 
 from codegen.check.explain import build_report, print_report
 from codegen.check.explain.drawing import draw
@@ -74,6 +74,12 @@ def test_what_is_unknown_is_not_guessed():
     assert groups(hyperparallel())["model.layers.{0-3}.mlp"].bytes_per_token == 4 * 64 * 4
     region = edited(frozen(), {"injections": [{"match": MLP, "local_compute_fn": FUNCTION}]})
     assert groups(region)[MLP].bytes_per_token is None
+
+
+def test_a_shard_that_only_passes_through_is_shown(run):
+    _, out = run(toy({"up": COLUMN}))
+    assert "exit output: stays S(-1)" in out
+    assert "entry x" not in out
 
 
 def test_the_table(run):

@@ -94,6 +94,7 @@ def _lines(group: Group) -> list[tuple[str, str]]:
     lines = [("name", pattern) for pattern in group.patterns]
     lines.append(("kind", f"{len(group.modules)} x {group.class_name or '?'}, {group.form}"))
     lines += [("move", str(transition)) for transition in group.transitions if transition.side == "entry"]
+    lines += [("shard", text) for text in group.unmoved]
     lines += [("move", f"calls {target}") for target in group.injected]
     lines += [("shard", f"{name} {layout}") for name, layout in group.parameters.items()]
     lines += [("move", str(transition)) for transition in group.transitions if transition.side == "exit"]

@@ -42,6 +42,7 @@ class Group:
     injected: list[str]
     parameters: dict[str, str]
     transitions: list[Transition]
+    unmoved: list[str]
     gradient_sums: list[str]
     parameter_bytes_per_rank: int | None
     bytes_per_token: int | None
@@ -100,6 +101,7 @@ def build_report(plan: Plan) -> Report:
                 injected=[target.path for target in targets if target],
                 parameters={p.name: placed(first, p) for p in first.parameters if p.sharded},
                 transitions=transitions,
+                unmoved=list(_unmoved(first)),
                 gradient_sums=list(_gradient_sums(first)),
                 parameter_bytes_per_rank=sum(by_site[site.path] for site in members) if held else None,
                 bytes_per_token=sizes.total(moved) if countable or not (transitions or injection) else None,
@@ -144,6 +146,14 @@ def _transitions(subject: Subject, site: Site) -> Iterator[Transition]:
                     moved = sizes.bytes_per_token(subject, site, port, side == "entry", axis)
                     kind = sizes.collective(src, dst)
                     yield Transition(side, port.name, axis, str(src), str(dst), kind, port.on_request, moved)
+
+
+def _unmoved(site: Site) -> Iterator[str]:
+    """The tensors that cross the boundary in parts, with no transition."""
+    for side, ports in (("entry", site.contract.inputs), ("exit", site.contract.outputs)):
+        for port in ports:
+            if port.src == port.dst and set(port.src) - {R}:
+                yield f"{side} {port.name}: stays {layout_text(site.contract.axes, port.src)}"
 
 
 def _gradient_sums(site: Site) -> Iterator[str]:

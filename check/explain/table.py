@@ -44,7 +44,7 @@ def _cells(group: Group, narrow: bool) -> list[Text]:
     kind = f"{len(group.modules)} x {group.class_name or '?'}" + (f", {group.form}" if narrow else "")
     shards = _text("", *(f"{name} {layout}" for name, layout in group.parameters.items()), style="dim")
     name = _text(*group.patterns, style="bold") + _text("", kind) + shards
-    moves = [*map(str, group.transitions), *(f"calls {target}" for target in group.injected)]
+    moves = [*group.unmoved, *map(str, group.transitions), *(f"calls {target}" for target in group.injected)]
     if narrow:
         return [name + _text("", *moves, *(f"gradient sum on {line}" for line in group.gradient_sums))]
     return [name, _text(group.form), _text(*moves), _text(*group.gradient_sums)]
