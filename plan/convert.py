@@ -134,7 +134,7 @@ def _container_hook(cls: Any) -> Hook:
     if typing.get_origin(cls) is dict:
         mapping = mapping_structure_factory(cls, _converter)
         return lambda value, _: mapping(_expect(value, dict), cls)
-    as_list = types.GenericAlias(list, typing.get_args(cls)[:1])
+    as_list: Any = types.GenericAlias(list, typing.get_args(cls)[:1])
     items = list_structure_factory(as_list, _converter)
     return lambda value, _: tuple(items(_expect(value, list), as_list))
 

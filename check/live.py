@@ -1,0 +1,22 @@
+"""The preflight's checks once more at install, against the live model."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from codegen.check.soundness import find_unsound
+from codegen.emitter.source import describe, signature_of
+from codegen.plan.contracts import Inventory
+from codegen.runtime.generated import Generated
+
+
+def vet(model: nn.Module, generated: Generated, live: Inventory) -> Iterator[str]:
+    records = generated.manifest.classes
+    classes = {(cls.__module__, cls.__qualname__): cls for cls in map(type, model.modules())}
+    for name, record in records.items():
+        if cls := classes.get((record.module, record.qualname)):
+            now = describe(record.module, record.qualname) if record.fingerprint else None
+            if (now and now != record) or (not now and signature_of(cls.forward) != record.signature):
+                yield f"the generated code is stale: the source of {name} has changed; freeze and emit again"
+    signatures = {name: record.signature for name, record in records.items()}
+    yield from map(str, find_unsound(generated.plan, live, signatures))

@@ -1,0 +1,90 @@
+"""The public functions. Each imports what it needs when called, so that emit and check stay free of torch."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from codegen.plan import Plan
+from codegen.plan.errors import PlanError
+from codegen.plan.files import PlanLike
+from codegen.plan.records import ParallelDims
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from codegen.runtime.routes import Report
+
+
+def freeze(
+    model: nn.Module | str | os.PathLike[str],
+    *,
+    tp: int = 1,
+    cp: int = 1,
+    ep: int = 1,
+    sequence_parallel: bool = False,
+    loss_parallel: bool = False,
+    example_inputs: Any = None,
+) -> Plan:
+    """Derive a plan from what the model does. The model is left untouched.
+
+    `model` is a module, on any device, or a name as the command line takes it. `example_inputs` is a
+    tensor, a tuple of arguments or a dict of keywords; transformers models need none.
+    """
+    if any(type(size) is not int for size in (tp, cp, ep)):
+        raise PlanError(f"tp, cp and ep must be whole numbers, not {tp!r}, {cp!r} and {ep!r}")
+    dims = ParallelDims(tp, cp, ep, bool(sequence_parallel), bool(loss_parallel))
+
+    import torch
+
+    from codegen.frontend.freeze import freeze
+    from codegen.runtime.models import build_named
+
+    if isinstance(model, torch.nn.Module):
+        return freeze(model, dims, example_inputs)
+    with torch.device("meta"):
+        built = build_named(os.fspath(model))
+    return freeze(built.model, dims, built.example_inputs if example_inputs is None else example_inputs, built.factory)
+
+
+def emit(plan: PlanLike, folder: str | os.PathLike[str] | None = None) -> Path:
+    """Write a plan's generated folder, by default `generated/` beside the plan. An unsound plan is refused."""
+    from codegen.check.preflight import emit_checked
+
+    if folder is None:
+        folder = (Path(plan).parent if isinstance(plan, str | os.PathLike) else Path()) / "generated"
+    return emit_checked(plan, Path(folder))
+
+
+def install(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    mesh: DeviceMesh,
+    *,
+    shared_memory: bool | None = None,
+    debug: bool | None = None,
+) -> Report:
+    """Shard the model in place and bind the generated forwards. Every rank of the mesh must call this.
+
+    The two switches default to the environment's CODEGEN_SHARED_MEMORY (on) and CODEGEN_DEBUG (off).
+    """
+    from codegen.check.live import vet
+    from codegen.runtime.install import install
+
+    return install(model, Path(folder), mesh, vet, shared_memory, debug)
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Whole tensors under their original names, on every rank. Every rank must call this."""
+    from codegen.runtime.shards import full_state_dict
+
+    return full_state_dict(model)
+
+
+def record(model: nn.Module) -> Any:
+    """`with codegen.record(model) as log:` fills a list with this rank's operations."""
+    from codegen.runtime.oplog import record
+
+    return record(model)

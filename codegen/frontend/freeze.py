@@ -1,0 +1,179 @@
+"""Freeze: trace a model, find its blocks, and write down the plan with what it was derived from."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from codegen.emitter.source import describe, signature_of
+from codegen.frontend.blocks import Outcome, find_blocks
+from codegen.frontend.edges import find_edges
+from codegen.frontend.recording import Recording
+from codegen.frontend.skeleton import copy_with, real
+from codegen.frontend.vocabulary import shard_vocabularies
+from codegen.plan import paths
+from codegen.plan.errors import PlanError
+from codegen.plan.files import decisions_digest, dumps
+from codegen.plan.records import TP, ClassRecord, Edge, Entry, ParallelDims, Pattern, Plan, Source
+from codegen.runtime import examples
+from codegen.runtime.fit import INSTALLED, live_inventory
+from codegen.runtime.models import config_settings
+
+T = TypeVar("T")
+
+_STRUCTURE = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
+
+
+def freeze(model: nn.Module, dims: ParallelDims, example_inputs: Any = None, factory: str | None = None) -> Plan:
+    for option, asked in (
+        ("context parallelism", dims.cp_size > 1),
+        ("expert parallelism", dims.ep_size > 1),
+        ("sequence parallelism", dims.sequence_parallel),
+        ("loss parallelism", dims.loss_parallel),
+    ):
+        if asked:
+            raise PlanError(f"freeze cannot derive {option} yet")
+    if any(INSTALLED in vars(module) for module in model.modules()):
+        raise PlanError("a plan is installed on this model; freeze a whole one")
+
+    if example_inputs is not None:
+        inputs = examples.named(example_inputs)
+        specs, arguments = examples.describe(inputs)
+    elif specs := examples.guess(model):
+        inputs, arguments = examples.make(specs), {}
+    else:
+        raise PlanError(f"cannot tell what a {type(model).__name__} takes; pass example_inputs")
+
+    outcome, edges = Outcome(), tuple[Edge, ...]()
+    if dims.tp_size > 1:
+        with _tracing():
+            recording = Recording(model, copy_with(inputs, real))
+            outcome = find_blocks(recording, dims.tp_size)
+            shard_vocabularies(recording, dims.tp_size, outcome)
+        edges = find_edges(recording.graph, outcome.entries)
+        _explain_the_rest(recording, outcome)
+        _place_aliases(model, recording, outcome)
+
+    modules = dict(model.named_modules(remove_duplicate=False))
+    among = paths.census(modules)
+    touched = [m for path, m in modules.items() if any(p in outcome.entries for p in (path, *paths.ancestors(path)))]
+    hosts = [modules[path.rpartition(".")[0]] for path, entry in outcome.entries.items() if _is_open(entry)]
+    names = _class_names([*touched, *hosts])
+    config = config_settings(model)
+    plan = Plan(
+        mesh_dim_names=(TP,) if dims.tp_size > 1 else (),
+        parallel_dims=dims,
+        param_plan=_by_pattern(outcome.entries, among),
+        boundary_classes=_by_pattern({path: names[type(modules[path])] for path in outcome.entries}, among),
+        tied_pairs=tuple(_tied_pairs(model)),
+        dataflow=edges,
+        replicated=_by_pattern({name.rpartition(".")[0]: reason for name, reason in outcome.reasons.items()}, among),
+    )
+    inventory = live_inventory(model, plan)
+    source = Source(
+        module_name=type(model).__module__,
+        model_type=config.get("model_type"),
+        architecture=type(model).__name__,
+        structure={key: config[key] for key in _STRUCTURE if type(config.get(key)) is int},
+        config=config,
+        factory=factory,
+        inputs=specs,
+        arguments=arguments,
+        modules=_by_pattern(inventory.classes),
+        shapes=_by_pattern(inventory.shapes),
+        units=_by_pattern({name: units for name, units in outcome.units.items() if max(units) > 1}),
+        attributes=_by_pattern(outcome.attributes),
+        classes={name: _class_record(cls) for cls, name in names.items()},
+        derived=decisions_digest(plan),
+    )
+    return attrs.evolve(plan, source=source)
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """The model's complaints about made-up numbers are not the user's business, and neither is its use of chance."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with torch.inference_mode(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+                yield
+    finally:
+        logger.setLevel(level)
+
+
+def _explain_the_rest(recording: Recording, outcome: Outcome) -> None:
+    """Give each matrix that stays whole a reason."""
+    reasons = {}
+    sharded = {recording.value_of(name) for name in outcome.units}
+    products = {op.weight.weight: op.name for op in recording.graph.ops if op.weight}
+    for name, value in recording.graph.tensors.items():
+        if value in sharded or not value.weight:
+            continue
+        if name in outcome.reasons:
+            reasons[name] = outcome.reasons[name]
+        elif products.get(name) == "embedding":
+            reasons[name] = "it is not a table of the input's tokens, so a reduction would cost more than it saves"
+        elif name in products:
+            reasons[name] = "every rank needs its whole result, so a split would cost a collective of its own"
+        elif len(value.shape) > 1 and not value.consumers:
+            reasons[name] = "it did not run on the example inputs"
+    outcome.reasons = reasons
+
+
+def _place_aliases(model: nn.Module, recording: Recording, outcome: Outcome) -> None:
+    """A module or a tensor that has several names is placed alike under each."""
+    first: dict[nn.Module, str] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if (original := first.setdefault(module, path)) in outcome.entries:
+            outcome.entries[path] = outcome.entries[original]
+    placed = {
+        paths.join(path, n): layout for path, entry in outcome.entries.items() for n, layout in entry.params.items()
+    }
+    for names in recording.names_of().values():
+        layout = next((placed[name] for name in names if name in placed), None)
+        for name in (name for name in names if layout and name not in placed):
+            owner, _, attribute = name.rpartition(".")
+            entry = outcome.entries.get(owner, Entry(is_boundary=False))
+            outcome.entries[owner] = attrs.evolve(entry, params={**entry.params, attribute: layout or {}})
+
+
+def _is_open(entry: Entry) -> bool:
+    """Whether shards pass through the code of the module around it."""
+    return any(str(layout[TP]) != "R" for layout in (*entry.in_src.values(), *entry.out_dst.values()))
+
+
+def _tied_pairs(model: nn.Module) -> Iterator[tuple[str, str]]:
+    first: dict[Tensor, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if first.setdefault(parameter, name) != name:
+            yield first[parameter], name
+
+
+def _class_names(modules: list[nn.Module]) -> dict[type, str]:
+    names: dict[type, str] = {}
+    for cls in dict.fromkeys(map(type, modules)):
+        names[cls] = f"{cls.__module__}.{cls.__name__}" if cls.__name__ in names.values() else cls.__name__
+    return names
+
+
+def _class_record(cls: Any) -> ClassRecord:
+    return describe(cls.__module__, cls.__qualname__) or ClassRecord(
+        cls.__module__, cls.__qualname__, signature_of(cls.forward)
+    )
+
+
+def _by_pattern(table: Mapping[str, T], among: Mapping[str, int] | None = None) -> dict[Pattern, T]:
+    texts: dict[int, str] = {}
+    for value in table.values():
+        if id(value) not in texts:
+            texts[id(value)] = dumps(value)
+    values = {texts[id(value)]: value for value in table.values()}
+    compressed = paths.compress_table({path: texts[id(value)] for path, value in table.items()}, among)
+    return {Pattern(pattern): values[text] for pattern, text in compressed.items()}

@@ -1,0 +1,66 @@
+"""A copy of a model that can run on the CPU at any size, because its large weights take no memory."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_POOL = 2**16 + 1
+
+
+def skeleton(model: nn.Module) -> nn.Module:
+    """Call this in inference mode."""
+    memo: dict[int, Any] = {}
+    for number, parameter in enumerate(model.parameters()):
+        shape = tuple(parameter.shape)
+        data = hollow(shape) if _is_matrix(shape) else noise(shape, number)
+        memo[id(parameter)] = nn.Parameter(data if parameter.is_floating_point() else real(parameter), False)
+    return copy_with(model, real, memo)
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return _is_matrix(tuple(tensor.shape)) and not any(tensor.stride())
+
+
+def hollow(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.ones((), dtype=dtype, device="cpu").as_strided(shape, [0] * len(shape))
+
+
+def noise(shape: tuple[int, ...], seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Repeatable numbers that are quick to make."""
+    count, start = math.prod(shape), seed * 7919 % _POOL
+    pool = _pool().repeat(count // _POOL + 2) if count > _POOL else _pool(2)
+    return pool[start : start + count].view(shape).to(dtype, copy=True)
+
+
+def copy_with(value: Any, change: Callable[[Tensor], Tensor], memo: dict[int, Any] | None = None) -> Any:
+    """A deep copy in which each tensor, wherever it hides, is replaced."""
+
+    class Replace(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return change(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+    with Replace():
+        return copy.deepcopy(value, memo)
+
+
+def _is_matrix(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and sorted(shape)[-2] > 16 and math.prod(shape) > 2**14
+
+
+def real(tensor: Tensor) -> Tensor:
+    if not tensor.is_meta:
+        return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
+    if tensor.is_floating_point():
+        return noise(tuple(tensor.shape), 0).abs() + 0.5
+    return torch.full(tensor.shape, tensor.dtype == torch.bool, dtype=tensor.dtype, device="cpu")
+
+
+@functools.cache
+def _pool(times: int = 1) -> Tensor:
+    return (0.5 * torch.randn(_POOL, generator=torch.Generator("cpu").manual_seed(0), device="cpu")).repeat(times)

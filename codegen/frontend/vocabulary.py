@@ -1,0 +1,91 @@
+"""Shards the token tables and the heads that score them by vocabulary, tied ones together."""
+
+from torch import nn
+
+from codegen.frontend.blocks import Host, Outcome
+from codegen.frontend.entries import spans_of
+from codegen.frontend.graph import Op, Unsafe, Value
+from codegen.frontend.partial import find_exit
+from codegen.frontend.propagate import Mask, consecutive, partitions
+from codegen.frontend.recording import Recording
+from codegen.frontend.tracer import by_name
+from codegen.plan import paths
+from codegen.plan.placement import P, R, simplest_placement
+from codegen.plan.records import TP, Entry
+from codegen.runtime.collectives import chunk_sizes
+from codegen.runtime.fit import is_plain_table
+
+# A table of token types is not worth a reduction.
+_FEWEST_ROWS = 16
+
+
+def shard_vocabularies(recording: Recording, ranks: int, total: Outcome) -> None:
+    graph = recording.graph
+    lookups = [op for op in graph.ops if op.name == "embedding" and op.inputs[0].name and op.inputs[1].given]
+    tables = list(dict.fromkeys(op.inputs[0] for op in lookups))
+    largest = max((table.shape[0] for table in tables), default=0)
+    sizes = {table.shape[0] for table in tables if table.shape[0] >= min(largest, _FEWEST_ROWS)}
+    # A head's scores reach the model's result without passing another product.
+    last = [op for op in graph.ops[: graph.calls[""][0].stop] if op.weight][-1:]
+    heads = [graph.tensors[op.weight.weight] for op in last if op.weight and op.weight.weight]
+    for weight in dict.fromkeys([*(table for table in tables if table.shape[0] in sizes), *heads]):
+        assert weight.name is not None
+        rows = weight.shape[0] if weight in tables else last[0].outputs[0].shape[-1]
+        if weight.name in total.units or rows not in sizes:
+            continue
+        try:
+            total.absorb(_shard(recording, weight, rows, ranks, total), "")
+        except Unsafe as unsafe:
+            total.reasons[weight.name] = str(unsafe)
+
+
+def _shard(recording: Recording, weight: Value, rows: int, ranks: int, taken: Outcome) -> Outcome:
+    if rows < ranks:
+        raise Unsafe(f"it has fewer rows than there are ranks ({ranks})")
+    even = chunk_sizes(rows, ranks)
+    mask = consecutive(even) if all(even) else partitions(rows, ranks, set())[0]
+    outcome = Outcome()
+    owners = {name.rpartition(".")[0]: name for name in recording.names_of()[weight]}
+    if any(op.call.path not in owners for op in weight.consumers if op.name != "detach"):
+        raise Unsafe("it is used outside the module that holds it")
+    for path, name in owners.items():
+        module = recording.model.get_submodule(path)
+        if isinstance(module, nn.Embedding):
+            outcome.entries[path] = _table_entry(recording, path, module, mask)
+            outcome.units[name] = (1, 1)
+        elif recording.graph.calls.get(path):
+            with recording.graph.as_owned(weight, name, path):
+                host = Host(recording, path, taken)
+                columns = next((links.columns for op, links in host.linked if op.weight and links.columns), None)
+                if columns is None or columns[0].shape[columns[1]] != rows:
+                    raise Unsafe(f"{paths.shown(path)} uses it for something other than scoring tokens")
+                outcome.absorb(host.attempt({columns: mask}), path)
+    return outcome
+
+
+def _table_entry(recording: Recording, path: str, module: nn.Embedding, mask: Mask) -> Entry:
+    graph = recording.graph
+    if not is_plain_table(module):
+        raise Unsafe("max_norm and scale_grad_by_freq need the whole table")
+    if calls := graph.calls.get(path):
+        sources: dict[Op, Value | None] = {op: None for op in graph.ops_in(path) if op.name == "embedding"}
+        simple = len(sources) == len(calls) and all(
+            call.returns_tensor
+            and call.input_values == [op.inputs[1]]
+            and call.output_values[0].shape == op.outputs[0].shape
+            and all(user is op for user in op.inputs[1].consumers if call.holds(user))
+            for call, op in zip(calls, sources, strict=True)
+        )
+        scaled = all(op.name in ("embedding", "mul", "div", "_to_copy", "clone") for op in graph.ops_in(path))
+        if not (simple and scaled) or find_exit(graph, path, sources, ()).split:
+            raise Unsafe("its forward does more than look rows up and scale them")
+    (argument,) = by_name(module, [None], {})
+    return Entry(
+        params={"weight": {TP: simplest_placement(0, spans_of(mask))}},
+        in_src={argument: {TP: R}},
+        in_dst={argument: {TP: R}},
+        out_src={"output": {TP: P}},
+        out_dst={"output": {TP: R}},
+        is_boundary=True,
+        returns="tensor",
+    )

@@ -1,0 +1,70 @@
+"""One mesh axis as this rank sees it, and the one place from which a boundary's communication starts."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import attrs
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from codegen.runtime.transport import Route, Transport
+
+
+@attrs.frozen(eq=False)
+class Axis:
+    """`rank` is the position on the mesh, which decides the shard. `order` gives each position's rank in the
+    process group, where the two differ. `redistribute` is DTensor's route, where it can be used."""
+
+    name: str
+    rank: int
+    transport: Transport
+    order: tuple[int, ...] | None = None
+    redistribute: Route | None = None
+    group: ProcessGroup | None = None
+
+    @property
+    def size(self) -> int:
+        return self.transport.all_reduce.group_size
+
+    @property
+    def routes(self) -> dict[str, Route]:
+        routes = (
+            self.transport.all_reduce,
+            self.transport.all_gather,
+            self.transport.reduce_scatter,
+            self.redistribute,
+        )
+        return {route.collective: route for route in routes if route}
+
+    def __deepcopy__(self, memo: object) -> "Axis":
+        return self
+
+
+class Watcher(Protocol):
+    def communicates(self, wire: "Wire", route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None: ...
+
+    def computes(self, wire: "Wire", kind: str, name: str, tensor: Tensor) -> None: ...
+
+
+class Wire:
+    """A boundary's routes on one axis. With no watcher, `run` holds the routes' own functions."""
+
+    def __init__(self, axis: Axis, boundary: str) -> None:
+        self.axis, self.boundary = axis, boundary
+        self.watch(())
+
+    def watch(self, watchers: tuple[Watcher, ...]) -> None:
+        self.watchers = watchers
+        self.run = {name: self._watched(route) if watchers else route.run for name, route in self.axis.routes.items()}
+
+    def note(self, kind: str, name: str, tensor: Tensor) -> None:
+        for watcher in self.watchers:
+            watcher.computes(self, kind, name, tensor)
+
+    def _watched(self, route: Route) -> Callable[..., Tensor]:
+        def run(tensor: Tensor, *arguments: Any) -> Tensor:
+            for watcher in self.watchers:
+                watcher.communicates(self, route, tensor, arguments)
+            return route.run(tensor, *arguments)
+
+        return run

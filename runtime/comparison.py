@@ -1,0 +1,46 @@
+"""One forward and backward, and how far two of them lie apart."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from codegen.runtime.support import named_values
+
+
+def tensors_in(value: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
+    """The tensors of a result. Other objects, such as a cache of this rank's heads, are not entered."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, tuple | list):
+        for position, item in enumerate(value):
+            yield from tensors_in(item, f"{name}[{position}]")
+    else:
+        for key, item in named_values(value).items():
+            if item is not value:
+                yield from tensors_in(item, f"{name}.{key}")
+
+
+def probe_loss(result: Any) -> Tensor | None:
+    """A scalar that weighs every element of every output differently, the same way on every rank."""
+    generator = torch.Generator("cpu").manual_seed(1)
+    terms = [
+        (tensor.float() * torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.device)).sum()
+        for _, tensor in tensors_in(result)
+        if tensor.requires_grad
+    ]
+    return torch.stack(terms).sum() if terms else None
+
+
+def relative_error(got: Tensor, want: Tensor, floor: float = 0.0) -> float:
+    """The largest difference over the largest wanted magnitude, or `floor` if that is more. NaN never agrees."""
+    if got.shape != want.shape:
+        return math.inf
+    got, want = got.detach().float(), want.detach().float()
+    if not want.numel():
+        return 0.0
+    difference = float(torch.where(got == want, 0.0, got - want).abs().max())
+    scale = max(float(want.nan_to_num(0.0, 0.0, 0.0).abs().max()), floor)
+    return 0.0 if difference == 0 else difference / scale if scale and math.isfinite(difference) else math.inf

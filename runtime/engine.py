@@ -1,0 +1,158 @@
+"""The generic engine: any transition on any axes, as steps on one axis each.
+
+A step goes through DTensor where DTensor can express it and the mesh's rank order is the group's.
+Otherwise it is composed of the bare collectives.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from codegen.plan.placement import Cut, P, Placement, R, Shard, Sharded, StridedShard, length, parse_placement
+from codegen.runtime.axis import Axis
+from codegen.runtime.collectives import Collectives, checked_dim, chunk_sizes, each_tensor, paired
+from codegen.runtime.pieces import Pieces
+
+Step = tuple[str, Placement, Placement]
+
+
+class Engine:
+    def __init__(self, collectives: Mapping[str, Collectives]) -> None:
+        self._collectives = collectives
+
+    def redistribute(self, value: Any, **pairs: tuple[str, str]) -> Any:
+        """Move from the first placement to the second, on each named axis."""
+        named = [axis for axis in self._collectives if axis in pairs]
+        moves = tuple((axis, parse_placement(pairs[axis][0]), parse_placement(pairs[axis][1])) for axis in named)
+
+        def move(tensor: Tensor) -> Tensor:
+            for axis, src, dst in steps(moves):
+                collectives = self._collectives[axis]
+                run = _through_dtensor if uses_dtensor(collectives.wire.axis, src, dst) else _through_collectives
+                tensor = run(tensor, src, dst, collectives)
+            return tensor
+
+        return each_tensor(move, value)
+
+
+@functools.cache
+def steps(moves: tuple[Step, ...]) -> tuple[Step, ...]:
+    """Axes that may cut one dimension nest in the plan's order, so they are undone from the inside."""
+    changed = [(axis, src, dst) for axis, src, dst in moves if src != dst]
+    dims = {axis: {side.dim for side in sides if isinstance(side, Sharded)} for axis, *sides in moves}
+    # Without the tensor, a negative and a positive dimension may be the same one.
+    nested = any(
+        a == b or (a < 0) != (b < 0)
+        for axis, _, _ in changed
+        for a in dims[axis]
+        for other in dims
+        if other != axis
+        for b in dims[other]
+    )
+    if nested:
+        changed = [(axis, src, R) for axis, src, _ in reversed(moves)] + [(axis, R, dst) for axis, _, dst in moves]
+    result: list[Step] = []
+    for axis, src, dst in changed:
+        result += [(axis, src, R), (axis, R, dst)] if dst == P else [(axis, src, dst)]
+    return tuple(step for step in result if step[1] != step[2])
+
+
+def uses_dtensor(axis: Axis, src: Placement, dst: Placement) -> bool:
+    return axis.redistribute is not None and not any(isinstance(side, Cut | StridedShard) for side in (src, dst))
+
+
+def step_collectives(axis: Axis, src: Placement, dst: Placement) -> tuple[list[str], list[str]]:
+    """The routes that a step takes, forward and backward."""
+    sizes = ["all_gather"] if isinstance(src, Sharded) else []
+    if uses_dtensor(axis, src, dst):
+        return [*sizes, "redistribute"], ["redistribute"] if _dual(src) != _dual(dst) else []
+    return sizes + ["all_reduce"] * (src == P), ["all_reduce"] * (dst != R)
+
+
+def dtensor_redistribute(mesh: DeviceMesh, local: Tensor, src: Placement, dst: Placement, shape: torch.Size) -> Tensor:
+    from torch.distributed import tensor as dtensor  # a slow import, which the bare form does without
+
+    def spelled(placement: Placement) -> list[Any]:
+        if isinstance(placement, Shard):
+            return [dtensor.Shard(placement.dim % len(shape))]
+        return [dtensor.Partial() if placement == P else dtensor.Replicate()]
+
+    stride = torch.empty(shape, device="meta").stride()
+    whole = dtensor.DTensor.from_local(local.detach().contiguous(), mesh, spelled(src), shape=shape, stride=stride)
+    result = whole.redistribute(mesh, spelled(dst)).to_local()
+    # A copy: the result may still be in flight, or be the caller's own memory.
+    return result.clone(memory_format=torch.contiguous_format)
+
+
+def _dual(placement: Placement) -> Placement:
+    """Where the gradient of a tensor with this placement lies."""
+    return R if placement == P else placement
+
+
+def _through_dtensor(tensor: Tensor, src: Placement, dst: Placement, collectives: Collectives) -> Tensor:
+    boundary, shape = collectives.wire.boundary, list(tensor.shape)
+    if isinstance(dst, Shard):
+        checked_dim(tensor, dst.dim, boundary)
+    if isinstance(src, Shard):
+        dim = checked_dim(tensor, src.dim, boundary)
+        sizes = collectives.exchange_sizes(tensor, dim)
+        shape[dim] = sum(sizes)
+        if sizes != chunk_sizes(shape[dim], collectives.size):
+            raise ValueError(f"{boundary}: pieces of {sizes} are not {src}; write their ranges as C({src.dim},...)")
+
+    def run(local: Tensor, start: Placement, end: Placement) -> Tensor:
+        return local if start == end else collectives.wire.run["redistribute"](local, start, end, torch.Size(shape))
+
+    return paired(tensor, lambda local: run(local, src, dst), lambda gradient: run(gradient, _dual(dst), _dual(src)))
+
+
+def _through_collectives(tensor: Tensor, src: Placement, dst: Placement, collectives: Collectives) -> Tensor:
+    boundary, ranks = collectives.wire.boundary, collectives.size
+    if src == P:
+        tensor = collectives.all_reduce(tensor)
+    elif isinstance(src, Shard):
+        tensor = collectives.all_gather(tensor, src.dim)
+    elif isinstance(src, Sharded):
+        dim = checked_dim(tensor, src.dim, boundary)
+        if isinstance(src, Cut):
+            extent = tensor.shape[dim] // length(src.pieces[collectives.rank]) * src.period
+        else:
+            extent = sum(collectives.exchange_sizes(tensor, dim))
+        tensor = Pieces.of(src, dim, extent, ranks).join(tensor, collectives)
+
+    if isinstance(dst, Sharded):
+        dim = checked_dim(tensor, dst.dim, boundary)
+        piece = Pieces.of(dst, dim, tensor.shape[dim], ranks).take(collectives.sum_grad(tensor), collectives.rank)
+        collectives.wire.note("memory", "slice", piece)
+        return piece.clone(memory_format=torch.contiguous_format)
+    if dst == P:
+        return collectives.sum_grad(tensor) * (collectives.rank == 0)
+    return tensor
+
+
+class Reordered(Collectives):
+    """The engine's collectives, for a mesh whose rank order is not its process group's."""
+
+    def _run_gather(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        group_sizes = self._in_group_order(sizes)
+        parts = super()._run_gather(piece, dim, group_sizes).split(group_sizes, dim)
+        return torch.cat([parts[rank] for rank in self._order], dim)
+
+    def _run_scatter(self, whole: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        parts = self._in_group_order(whole.split(list(sizes), dim))
+        return super()._run_scatter(torch.cat(parts, dim), dim, self._in_group_order(sizes))
+
+    @property
+    def _order(self) -> Sequence[int]:
+        return self.wire.axis.order or range(self.size)
+
+    def _in_group_order(self, by_position: Sequence[Any]) -> list[Any]:
+        return [by_position[self._order.index(rank)] for rank in range(self.size)]
+
+
+def collectives_for(axis: Axis, boundary: str, module: torch.nn.Module) -> Collectives:
+    return (Collectives if axis.order is None else Reordered)(axis, boundary, module)

@@ -1,0 +1,107 @@
+"""Small inputs for a model: the user's own, those that a plan recorded, or a guess from the model."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from codegen.plan.errors import PlanError
+from codegen.plan.records import ExampleInput, Source
+
+# By argument name. A name of digits is a position.
+Inputs = dict[str, Any]
+
+_BATCH, _LENGTH = 2, 7
+
+
+def call(model: nn.Module, inputs: Inputs) -> Any:
+    args = [inputs[name] for name in sorted(filter(str.isdecimal, inputs), key=int)]
+    return model(*args, **{name: value for name, value in inputs.items() if not name.isdecimal()})
+
+
+def named(example_inputs: Any) -> Inputs:
+    """From a mapping of keywords, a tuple of arguments, or one argument."""
+    if isinstance(example_inputs, Mapping):
+        return dict(example_inputs)
+    values = example_inputs if isinstance(example_inputs, tuple | list) else (example_inputs,)
+    return {str(position): value for position, value in enumerate(values)}
+
+
+def describe(inputs: Inputs) -> tuple[dict[str, ExampleInput], dict[str, Any]]:
+    """The tensors and the plain arguments, for a plan. Nothing, if some input is neither."""
+    tensors, plain = {}, {}
+    for name, value in inputs.items():
+        if isinstance(value, Tensor):
+            whole_numbers = not value.is_floating_point() and value.numel() and not value.is_meta
+            low, high = (int(value.min()), int(value.max())) if whole_numbers else (None, None)
+            tensors[name] = ExampleInput(tuple(value.shape), str(value.dtype).removeprefix("torch."), low, high)
+        elif isinstance(value, int | float | str | None):
+            plain[name] = value
+        else:
+            return {}, {}
+    return tensors, plain
+
+
+def for_plan(model: nn.Module, source: Source) -> Inputs | None:
+    specs = source.inputs or guess(model)
+    return {**make(specs), **source.arguments} if specs else None
+
+
+def make(specs: Mapping[str, ExampleInput]) -> Inputs:
+    generator = torch.Generator("cpu").manual_seed(0)
+    inputs = {}
+    for name, spec in sorted(specs.items()):
+        dtype = getattr(torch, spec.dtype, None)
+        if not isinstance(dtype, torch.dtype):
+            raise PlanError(f"$.source.inputs.{name}.dtype: torch has no dtype {spec.dtype!r}")
+        if dtype.is_floating_point:
+            inputs[name] = torch.randn(spec.shape, generator=generator, device="cpu")
+        else:
+            low, high = spec.low or 0, spec.high or 0
+            inputs[name] = torch.randint(low, high + 1, spec.shape, generator=generator, device="cpu").to(dtype)
+    return inputs
+
+
+def guess(model: nn.Module) -> dict[str, ExampleInput]:
+    """Empty where the model does not show what it takes."""
+    config: Any = getattr(model, "config", None)
+    main = getattr(model, "main_input_name", None)
+    parameters = inspect.signature(model.forward).parameters
+    if main is None:
+        first = next((module for module in model.modules() if isinstance(module, nn.Embedding | nn.Linear)), None)
+        required = [p for p in parameters.values() if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+        if first is None or len(required) > 1:
+            return {}
+        if isinstance(first, nn.Embedding):
+            return {"0": _tokens(first.num_embeddings)}
+        return {"0": ExampleInput((_BATCH, _LENGTH, first.in_features), "float32")}
+
+    specs = {}
+    if main == "input_ids":
+        specs[main] = _tokens(config.get_text_config().vocab_size)
+    elif main == "pixel_values" and hasattr(config, "image_size"):
+        size = config.image_size if isinstance(config.image_size, tuple | list) else [config.image_size] * 2
+        specs[main] = ExampleInput((_BATCH, getattr(config, "num_channels", 3), *size), "float32")
+    elif main == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        specs[main] = ExampleInput((1, config.num_mel_bins, 2 * config.max_source_positions), "float32")
+    if specs and "decoder_input_ids" in parameters:
+        specs["decoder_input_ids"] = _tokens(config.vocab_size, specs[main].shape[0], _LENGTH - 2)
+    return specs
+
+
+def _tokens(vocabulary: int, batch: int = _BATCH, length: int = _LENGTH) -> ExampleInput:
+    return ExampleInput((batch, length), "int64", 0, vocabulary - 1)
+
+
+def fitted(inputs: Inputs, model: nn.Module) -> Inputs:
+    """On the model's device, and floats in its dtype."""
+    like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+
+    def move(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(like.device, like.dtype if value.is_floating_point() else None, copy=True)
+
+    return {name: move(value) for name, value in inputs.items()}

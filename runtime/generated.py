@@ -1,0 +1,51 @@
+"""Opening a generated folder: its plan, and the classes of its code."""
+
+import linecache
+import types
+from collections.abc import Mapping
+from pathlib import Path
+
+import attrs
+from torch import nn
+
+from codegen.plan import Plan, load
+from codegen.plan.errors import CodegenError, InstallError, first_line
+from codegen.plan.files import digest
+from codegen.plan.folder import CODE, PLAN, Manifest, read_manifest, read_text
+from codegen.plan.paths import PathTable
+from codegen.runtime.support import live_classes
+
+
+@attrs.frozen
+class Generated:
+    plan: Plan
+    manifest: Manifest
+    code: str
+    filename: str
+
+    @classmethod
+    def read(cls, folder: Path) -> "Generated":
+        mend = "run `python -m codegen emit` on the plan"
+        try:
+            manifest = read_manifest(folder)
+            texts = {name: read_text(folder / name) for name in (CODE, PLAN)}
+        except (CodegenError, OSError) as error:
+            raise InstallError(f"{folder} is no whole generated folder ({error}); {mend}") from None
+        for name, text in texts.items():
+            if digest(text) != manifest.files.get(name):
+                raise InstallError(f"{folder / name} was edited, or is stale: emit did not write it this way; {mend}")
+        return cls(load(folder / PLAN), manifest, texts[CODE], str((folder / CODE).resolve()))
+
+    def load_classes(self, model: nn.Module) -> PathTable[type]:
+        """Run the text that was checked. An import could find bytecode of an older one."""
+        namespace = types.ModuleType("codegen_generated")
+        linecache.cache[self.filename] = (len(self.code), None, self.code.splitlines(True), self.filename)
+        token = live_classes.set({type(module).__qualname__: type(module) for module in model.modules()})
+        try:
+            exec(compile(self.code, self.filename, "exec"), vars(namespace))
+        except Exception as error:
+            raise InstallError(f"cannot load {CODE}: {first_line(error)}") from error
+        finally:
+            live_classes.reset(token)
+        boundaries: Mapping[str, type] = namespace.BOUNDARIES
+        return PathTable(boundaries)

@@ -1,0 +1,147 @@
+"""Install: every rank checks alone, all agree, and only then does the model change."""
+
+import ctypes
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import attrs
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from codegen.plan.contracts import Inventory, Site, resolve
+from codegen.plan.errors import InstallError, first_line
+from codegen.plan.files import digest
+from codegen.plan.paths import PathTable
+from codegen.runtime import fit, routes
+from codegen.runtime.axis import Watcher
+from codegen.runtime.bind import bind, wires_of
+from codegen.runtime.debug import Lockstep, content_digest
+from codegen.runtime.generated import Generated
+from codegen.runtime.mesh import from_every_rank, mesh_misfits, open_axis, replica_of
+from codegen.runtime.rehearsal import rehearse
+
+# Checks from the layers above, which yield what is wrong.
+Vet = Callable[[nn.Module, Generated, Inventory], Iterable[str]]
+_SHOWN = 8
+
+
+@attrs.frozen
+class Prepared:
+    generated: Generated
+    sites: Mapping[str, Site]
+    classes: PathTable[type]
+
+
+@attrs.frozen
+class _Vote:
+    refusal: str = ""
+    folder: str = ""
+    replica: tuple[int, ...] = ()
+    weights: Mapping[str, str] = attrs.field(factory=dict)
+    debug: bool = False
+
+
+def prepare(model: nn.Module, generated: Generated, vet: Vet = lambda *_: ()) -> Prepared:
+    """All checks that need no mesh."""
+    plan = generated.plan
+    live = fit.live_inventory(model, plan)
+    _refuse(fit.model_misfits(model, plan, live))
+    _refuse(vet(model, generated, live))
+    prepared = Prepared(generated, resolve(plan, live), generated.load_classes(model))
+    _refuse(fit.site_misfits(model, plan, prepared.sites, prepared.classes))
+    return prepared
+
+
+def install(
+    model: nn.Module, folder: Path, mesh: DeviceMesh, vet: Vet, shared_memory: bool | None, debug: bool | None
+) -> routes.Report:
+    if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
+        raise InstallError(f"mesh must be a DeviceMesh that holds this rank, not {mesh!r}")
+    cause = None
+    try:
+        generated = Generated.read(folder)
+        _refuse(mesh_misfits(generated.plan, mesh))
+        _refuse(_device_misfits(model, mesh))
+        prepared = prepare(model, generated, vet)
+        notes = rehearse(model, generated, prepared.sites, prepared.classes)
+        vote = _Vote(
+            folder=digest(repr(sorted(generated.manifest.files.items())))[:12],
+            replica=replica_of(generated.plan, mesh),
+            weights=_weight_samples(model),
+            debug=os.environ.get("CODEGEN_DEBUG", "0") not in ("", "0") if debug is None else debug,
+        )
+    except Exception as error:  # whatever it is, the other ranks must hear of it
+        cause, vote = error, _Vote(refusal=str(error) if isinstance(error, InstallError) else first_line(error))
+    votes = from_every_rank(mesh, vote)
+    if refusal := _verdict(votes):
+        raise InstallError(refusal) from (None if isinstance(cause, InstallError) else cause)
+
+    axes = {str(name): open_axis(mesh, name, shared_memory) for name in generated.plan.mesh_dim_names}
+    with torch.inference_mode(False):
+        bind(model, prepared.sites, prepared.classes, axes)
+        _release_memory(model)
+
+    watchers: list[Watcher] = [routes.FirstDispatch()] if routes.logger.isEnabledFor(logging.DEBUG) else []
+    if any(vote.debug for vote in votes.values()):
+        lockstep = Lockstep(axes.values(), mesh.device_type)
+        lockstep.attach(model)
+        watchers.append(lockstep)
+    for wire in wires_of(model):
+        wire.watch(tuple(watchers))
+
+    report = routes.report(generated.plan, prepared.sites, axes, notes)
+    for boundary in report.boundaries:
+        routes.logger.log(logging.WARNING if boundary.fallback else logging.INFO, "%s", boundary)
+    for note in report.notes:
+        routes.logger.info("%s", note)
+    return report
+
+
+def _refuse(problems: Iterable[str]) -> None:
+    if found := list(problems):
+        more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
+        raise InstallError("\n".join(found[:_SHOWN] + more))
+
+
+def _verdict(votes: Mapping[int, _Vote]) -> str:
+    """The same text on every rank, and empty where all may go ahead."""
+    for vote in votes.values():
+        if vote.refusal:
+            ranks = [rank for rank, other in votes.items() if other.refusal == vote.refusal]
+            return vote.refusal if len(ranks) == len(votes) else f"on rank {', '.join(map(str, ranks))}: {vote.refusal}"
+    first, leaders = min(votes), {vote.replica: rank for rank, vote in reversed(list(votes.items()))}
+    for rank, vote in votes.items():
+        if vote.folder != votes[first].folder:
+            return f"ranks {first} and {rank} hold different plans or generated code"
+        leader = leaders[vote.replica]
+        for name, sample in vote.weights.items():
+            if votes[leader].weights.get(name) != sample:
+                return f"ranks {leader} and {rank} hold different values of {name}; load or seed them alike"
+    return ""
+
+
+def _device_misfits(model: nn.Module, mesh: DeviceMesh) -> Iterable[str]:
+    # A model on the CPU may be cut first and moved afterwards.
+    devices = {parameter.device.type for parameter in model.parameters()} - {"cpu", "meta", mesh.device_type}
+    return [f"the model is on {device}, and the mesh is for {mesh.device_type}" for device in sorted(devices)]
+
+
+def _weight_samples(model: nn.Module) -> dict[str, str]:
+    def sample(parameter: torch.Tensor) -> str:
+        flat = parameter.detach().reshape(-1)
+        return "meta" if parameter.is_meta else content_digest(flat[:: max(1, len(flat) // 61)])
+
+    return {name: sample(parameter) for name, parameter in model.named_parameters()}
+
+
+def _release_memory(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        # One replicated parameter that is a view would keep a whole checkpoint mapped.
+        storage = parameter.untyped_storage()
+        if not parameter.is_meta and (storage.nbytes() > parameter.nbytes or not storage.resizable()):
+            parameter.data = parameter.data.clone()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc otherwise keeps the freed pages

@@ -1,0 +1,59 @@
+"""The live DeviceMesh: whether it fits a plan, agreement between its ranks, and its axes."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from codegen.plan import Plan
+from codegen.plan.records import AXES
+from codegen.runtime.axis import Axis
+from codegen.runtime.engine import dtensor_redistribute
+from codegen.runtime.transport import Route, open_transport
+
+T = TypeVar("T")
+
+
+def mesh_misfits(plan: Plan, mesh: DeviceMesh) -> Iterator[str]:
+    names = mesh.mesh_dim_names or ()
+    sizes = dict(zip(names, mesh.shape, strict=False))
+    for axis in AXES:
+        wanted = plan.parallel_dims.size(axis)
+        if axis not in sizes and (wanted > 1 or axis in plan.mesh_dim_names):
+            yield f"the plan needs a mesh axis {axis!r} of size {wanted}, and the mesh has {sizes or 'no named axis'}"
+        elif sizes.get(axis, 1) != wanted:
+            yield f"the mesh axis {axis!r} has size {sizes[axis]}, and the plan is for {axis}={wanted}"
+        elif wanted > 1 and axis not in plan.mesh_dim_names:
+            yield f"the plan has {axis}={wanted}, but {axis!r} is not in its mesh_dim_names"
+
+
+def replica_of(plan: Plan, mesh: DeviceMesh) -> tuple[int, ...]:
+    """This rank's place on the axes that are not the plan's."""
+    places = zip(mesh.mesh_dim_names or (), mesh.get_coordinate() or (), strict=False)
+    return tuple(place for name, place in places if name not in plan.mesh_dim_names)
+
+
+def from_every_rank(mesh: DeviceMesh, value: T) -> dict[int, T]:
+    """Axis by axis, since a mesh has no group of all its ranks."""
+    known = {dist.get_rank(): value}
+    for dim in range(mesh.ndim):
+        gathered: list[Any] = [None] * mesh.size(dim)
+        dist.all_gather_object(gathered, known, group=mesh.get_group(dim))
+        known = {rank: item for part in gathered for rank, item in part.items()}
+    return dict(sorted(known.items()))
+
+
+def open_axis(mesh: DeviceMesh, name: str, shared_memory: bool | None) -> Axis:
+    line, group = mesh[name], mesh.get_group(name)
+    members = line.mesh.tolist()
+    order = tuple(dist.get_group_rank(group, member) for member in members)
+    transport = open_transport(group, mesh.device_type, shared_memory=shared_memory)
+    position = members.index(dist.get_rank())
+    if order != tuple(range(len(order))):
+        return Axis(name, position, transport, order=order, group=group)
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    run = functools.partial(dtensor_redistribute, line)
+    route = Route("redistribute", backends[mesh.device_type], "DTensor.redistribute", len(order), run)
+    return Axis(name, position, transport, redistribute=route, group=group)

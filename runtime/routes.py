@@ -1,0 +1,120 @@
+"""What will really run at each boundary, read from the routes that dispatch calls."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+from codegen.plan import Plan, paths
+from codegen.plan.contracts import Port, Site, group_sites
+from codegen.plan.forms import Form, classify_boundary_form
+from codegen.runtime import engine
+from codegen.runtime.axis import Axis, Wire
+from codegen.runtime.transport import Route
+
+logger = logging.getLogger("codegen")
+
+_BACKWARD = {"all_reduce": [], "all_gather": [], "reduce_scatter": ["all_gather"]}
+
+
+@attrs.frozen
+class BoundaryReport:
+    """Equal boundaries. `forward` and `backward` hold (axis, route) pairs; `fallback` is the reason for one."""
+
+    patterns: tuple[str, ...]
+    paths: tuple[str, ...]
+    form: str
+    forward: tuple[tuple[str, Route], ...]
+    backward: tuple[tuple[str, Route], ...]
+    fallback: str | None = None
+
+    def __str__(self) -> str:
+        parts = [self.form + (f" (fallback: {self.fallback})" if self.fallback else "")]
+        for direction, routes in (("forward", self.forward), ("backward", self.backward)):
+            if routes:
+                parts.append(f"{direction} {', '.join(route_text(*pair) for pair in routes)}")
+        return f"{', '.join(map(paths.shown, self.patterns))}: {'; '.join(parts)}"
+
+
+@attrs.frozen
+class Report:
+    boundaries: tuple[BoundaryReport, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def lines(self) -> list[str]:
+        return [*map(str, self.boundaries), *self.notes]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+
+def route_text(axis: str, route: Route) -> str:
+    return f"{route.collective} via {route.transport}/{route.algorithm} on {axis}={route.group_size}"
+
+
+def report(plan: Plan, sites: Mapping[str, Site], axes: Mapping[str, Axis], notes: Sequence[str]) -> Report:
+    boundaries = []
+    for patterns, site in group_sites(plan, sites):
+        forward, backward = [], [(axis, "all_reduce") for parameter in site.parameters for axis in parameter.summed]
+        for port in site.contract.ports:
+            for axis, ahead, back in _collectives(port, site.contract.axes, axes):
+                forward += [(axis, name) for name in ahead]
+                backward += [(axis, name) for name in back]
+        ahead_routes, back_routes = (
+            tuple((axis, axes[axis].routes[name]) for axis, name in dict.fromkeys(names))
+            for names in (forward, backward)
+        )
+        fallback = _fallback(site, axes)
+        form = Form.GENERIC if fallback and site.contract.form != Form.REGION else site.contract.form
+        members = tuple(path for pattern in patterns for path in paths.select(pattern, sites))
+        boundaries.append(BoundaryReport(tuple(patterns), members, str(form), ahead_routes, back_routes, fallback))
+    transports = [f"{name}: {axis.transport.note}" for name, axis in axes.items() if axis.transport.note]
+    return Report(tuple(boundaries), (*transports, *notes))
+
+
+class FirstDispatch:
+    """Logs a boundary's first use of each route, with the tensor that it moved."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, str, str]] = set()
+
+    def communicates(self, wire: Wire, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
+        key = (paths.family(wire.boundary), wire.axis.name, route.collective)
+        if key not in self._seen:
+            self._seen.add(key)
+            text = route_text(wire.axis.name, route)
+            logger.debug("%s: first %s, %s%s", wire.boundary, text, tensor.dtype, list(tensor.shape))
+
+    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor) -> None:
+        """Only communication has a route."""
+
+
+def _collectives(
+    port: Port, names: Sequence[str], axes: Mapping[str, Axis]
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    summed = list(port.summed)
+    if port.op:
+        fused = port.op.kind == "all_gather" and "tp" in summed
+        yield "tp", [port.op.kind], ["reduce_scatter"] if fused else _BACKWARD[port.op.kind]
+        summed = [axis for axis in summed if not (fused and axis == "tp")]
+    elif port.src != port.dst:
+        for axis, src, dst in engine.steps(tuple(zip(names, port.src, port.dst, strict=True))):
+            yield axis, *engine.step_collectives(axes[axis], src, dst)
+    for axis in summed:
+        yield axis, [], ["all_reduce"]
+
+
+def _fallback(site: Site, axes: Mapping[str, Axis]) -> str | None:
+    contract = site.contract
+    if contract.form == Form.IDENTITY:
+        return None
+    for name, axis in axes.items():
+        if axis.order is not None:
+            return f"the mesh lists the ranks of {name} in the order {list(axis.order)} of its process group"
+    live = classify_boundary_form(
+        site.entry, [name for name, axis in axes.items() if axis.size > 1], contract.injection
+    )
+    return f"on this mesh the form is {live.form}" if contract.form == Form.TP_COLLECTIVE != live.form else None
