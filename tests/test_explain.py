@@ -68,6 +68,15 @@ def test_sequence_parallelism_moves_as_much_as_an_all_reduce():
     assert group.bytes_per_token == groups(frozen())[MLP].bytes_per_token
 
 
+def test_an_island_and_a_lookup_of_any_class_are_as_wide_as_their_weights():
+    norm = "model.layers.*.norm"
+    data = edited(
+        frozen(), {f"param_plan/{norm}": entry("S(-1)>R", "R>S(-1)"), "source/modules/model.embed_tokens": "Scaled"}
+    )
+    assert groups(data)[norm].bytes_per_token == 4 * 32 * 4
+    assert groups(data)["model.embed_tokens"].bytes_per_token == 64 * 4
+
+
 def test_what_is_unknown_is_not_guessed():
     report = build_report(load(hyperparallel()))
     assert (report.parameter_bytes_per_rank, report.bytes_per_token) == (None, None)

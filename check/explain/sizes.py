@@ -117,6 +117,10 @@ def _width(subject: Subject, site: Site, port: Port, entering: bool) -> int | No
         return None
     if len(widths) == 1:
         return widths.pop()
+    # A norm's weight is as long as its input and its output, and a lookup gives one row of its table.
+    shape = subject.shapes.get(paths.join(site.path, "weight"), ())
+    if len(shape) == 1 or (len(shape) == 2 and site.contract.lookup_axis and not entering):
+        return shape[-1]
     # Stacked experts and hand-written plans have no such weights, but blocks of a transformer keep its width.
     source = subject.plan.source
     keeps_width = any(isinstance(placement, Partial) for placement in port.src) and not is_layer
