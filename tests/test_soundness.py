@@ -144,6 +144,7 @@ def assert_found(data, expected, *args):
         ({f"{MLP}/out_src/output/tp": "R"}, "'down_proj.weight' is S(1), which leaves a partial sum"),
         ({f"{MLP}/out_src/output/tp": "S(-1)"}, "leaves a partial sum"),
         ({f"{MLP}/in_dst/x/tp": P}, "a partial input meets a shard"),
+        ({f"{MLP}/in_dst/x/tp": "S(1)"}, "get only a part of their input"),
         ({f"{MLP}/params": {}}, "its inputs and parameters are all whole"),
         ({f"{MLP}/params/down_proj.weight/tp": "S(0)"}, "no weight in it is cut along its inputs"),
         ({f"{MLP}/params": {"down_proj.weight": {"tp": "S(1)"}}}, "nothing shards that layer's input"),

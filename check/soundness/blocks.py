@@ -71,6 +71,8 @@ def _block(subject: Subject, site: Site, shards: list[str], axis: str) -> Iterat
     rows = [name for name in shards if subject.role(name, axis) == "row"]
     columns = {name.rpartition(".")[0] for name in shards if subject.role(name, axis) == "column"}
     only_columns = all(name.rpartition(".")[0] in columns for name in shards)
+    # Masks and position biases may be cut by heads; the activations that feed the layers may not.
+    activations = [port for port in site.contract.inputs if port.name in ("hidden_states", "x")]
     resized = axis == "tp" and (site.entry.tp_divide_attrs or site.entry.tp_local_attrs)
     declared = " and ".join(sorted(map(str, results))) or "R"
 
@@ -93,6 +95,8 @@ def _block(subject: Subject, site: Site, shards: list[str], axis: str) -> Iterat
         yield impossible(f"{named(rows[0])} and nothing shards that layer's input", "cut the layer before it as well")
     elif P in given and shards and P not in taken:
         yield impossible(f"a partial input meets a shard: {named(shards[0])}", "reduce the input first: in_dst R")
+    elif columns and subject.is_transformer and subject.targets(activations, axis) and not taken:
+        yield impossible("its column-parallel layers get only a part of their input", "set in_dst to R")
     elif P in results and only_columns and subject.is_whole_model and not (P in given | passed_up or nested):
         yield impossible("no weight in it is cut along its inputs", "cut the last linear layer along its inputs")
     else:
