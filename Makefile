@@ -1,0 +1,64 @@
+EXAMPLE_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+PYTHON ?= python3
+TP ?= 2
+PROMPT ?= Why is the sky blue?
+
+BIN := .venv/bin
+CODEGEN := $(BIN)/python -m codegen
+READY := .venv/.ready
+DEMO := build/demo
+LOOPBACK := $(if $(filter Linux,$(shell uname)),lo,lo0)
+
+# Users' text reaches recipes through the environment, so that neither make nor the shell expands it.
+override MODEL := $(or $(value MODEL),$(EXAMPLE_MODEL))
+override TP := $(value TP)
+override PROMPT := $(value PROMPT)
+export MODEL TP PROMPT
+
+.PHONY: demo setup test test-slow lint bench example
+.NOTPARALLEL:
+
+demo: $(READY)
+	@mkdir -p $(DEMO)
+	$(CODEGEN) freeze --tp="$$TP" -o $(DEMO)/plan.json -- "$$MODEL"
+	$(CODEGEN) emit $(DEMO)/plan.json
+	$(CODEGEN) check $(DEMO)/plan.json
+	$(CODEGEN) verify $(DEMO)/plan.json
+	$(BIN)/python -m rich.syntax --background-color default --wrap $(DEMO)/generated/parallel.py
+	GLOO_SOCKET_IFNAME=$(LOOPBACK) OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node="$$TP" \
+		--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 \
+		examples/smollm2/generate.py --compare --generated=$(DEMO)/generated --model="$$MODEL" --prompt="$$PROMPT"
+
+setup: $(READY)
+
+test: $(READY)
+	$(BIN)/pytest
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(READY)-bench
+	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.memory
+
+example: $(READY)
+	$(CODEGEN) freeze $(EXAMPLE_MODEL) --tp 2 -o examples/smollm2/plan.json
+	$(CODEGEN) emit examples/smollm2/plan.json
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: name it with PYTHON=")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	@touch $@
+
+$(READY)-bench: $(READY)
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[bench]'
+	@touch $@
