@@ -34,6 +34,11 @@ def probe_loss(result: Any) -> Tensor | None:
     return torch.stack(terms).sum() if terms else None
 
 
+def magnitude(tensor: Tensor) -> float:
+    """The largest finite one."""
+    return float(tensor.detach().float().nan_to_num(0.0, 0.0, 0.0).abs().max()) if tensor.numel() else 0.0
+
+
 def relative_error(got: Tensor, want: Tensor, floor: float = 0.0) -> float:
     """The largest difference over the largest wanted magnitude, or `floor` if that is more. NaN never agrees."""
     if got.shape != want.shape:
@@ -42,5 +47,5 @@ def relative_error(got: Tensor, want: Tensor, floor: float = 0.0) -> float:
     if not want.numel():
         return 0.0
     difference = float(torch.where(got == want, 0.0, got - want).abs().max())
-    scale = max(float(want.nan_to_num(0.0, 0.0, 0.0).abs().max()), floor)
+    scale = max(magnitude(want), floor)
     return 0.0 if difference == 0 else difference / scale if scale and math.isfinite(difference) else math.inf

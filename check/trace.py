@@ -1,0 +1,116 @@
+"""The op log of one step, for all ranks of a plan, in one process and without weights. See docs/trace.md."""
+
+import logging
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from codegen.check.soundness import find_unsound
+from codegen.check.verify.meta import MetaRun
+from codegen.check.verify.steps import example_inputs, prefill, training_inputs
+from codegen.check.verify.subject import emit_unchecked, weightless
+from codegen.plan import files, paths
+from codegen.plan.errors import CodegenError, PlanError, UnsoundPlanError, first_line
+from codegen.runtime import examples
+from codegen.runtime.comparison import tensors_in
+from codegen.runtime.fit import live_inventory
+from codegen.runtime.install import prepare
+from codegen.runtime.oplog import Op, record
+from codegen.runtime.simulation import simulate
+
+
+@attrs.frozen
+class Trace:
+    """`ops` holds one rank after another, each in the order in which it ran."""
+
+    inputs: dict[str, tuple[int, ...]]
+    ops: list[Op]
+
+
+@attrs.frozen
+class Row:
+    """An operation that each of `times` boundaries runs. `bytes` holds the least and the most among the ranks."""
+
+    boundaries: str
+    times: int
+    kind: str
+    name: str
+    round: int
+    bytes: tuple[int, int]
+
+
+def trace(
+    plan: files.PlanLike,
+    model: str | None = None,
+    *,
+    decode: bool = False,
+    batch: int | None = None,
+    tokens: int | None = None,
+) -> Trace:
+    """Forward and backward, or with `decode` one cached token. The sizes default to the plan's example inputs."""
+    for option, size in (("--batch", batch), ("--tokens", tokens)):
+        if size is not None and not 1 <= size <= 2**24:
+            raise PlanError(f"{option} must be from 1 to {2**24}, not {size}")
+    loaded, built = weightless(files.load(plan), model)
+    if findings := find_unsound(loaded, live_inventory(built.model, loaded)):
+        raise UnsoundPlanError("\n".join(["the plan is unsound, so it has no run to trace:", *map(str, findings)]))
+    with tempfile.TemporaryDirectory(prefix="codegen-trace-") as folder:
+        prepared = prepare(built.model, emit_unchecked(loaded, Path(folder) / "generated"))
+    given = examples.fitted(example_inputs(built, loaded), built.model)
+    inputs = {name: _resized(value, batch, tokens) for name, value in given.items()}
+    known: dict[object, Any] = {}
+
+    def step(local: nn.Module) -> list[Op]:
+        with MetaRun(known), torch.set_grad_enabled(not decode):
+            arguments = prefill(local, inputs) if decode else training_inputs(inputs, loaded)
+            if arguments is None:
+                raise PlanError(f"--decode needs a model that generates with a cache, unlike {type(local).__name__}")
+            with record(local) as log:
+                result = examples.call(local, arguments)
+                ends = result["loss"] if loaded.parallel_dims.loss_parallel and not decode else result
+                if terms := [tensor.sum() for _, tensor in tensors_in(ends) if tensor.requires_grad]:
+                    torch.autograd.backward(terms)
+        return log
+
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # its warnings would be about made-up values
+    try:
+        logs = simulate(built.model.eval(), loaded, prepared.sites, prepared.classes, step)
+    except CodegenError:
+        raise
+    except Exception as error:
+        raise PlanError(f"the model does not run this step on meta tensors: {first_line(error)}") from error
+    finally:
+        logger.setLevel(level)
+    shapes = {name: tuple(value.shape) for name, value in inputs.items() if isinstance(value, Tensor)}
+    return Trace(shapes, [op for log in logs for op in log])
+
+
+def fold(ops: Sequence[Op]) -> list[Row]:
+    """One row for an operation that equal layers share, in the order of first use."""
+    sizes: dict[tuple[str, str, str, int, int], list[int]] = defaultdict(list)
+    repeats: Counter[object] = Counter()
+    for op in ops:
+        key = op.boundary, op.kind, op.name, op.round
+        repeats[op.rank, key] += 1
+        sizes[*key, repeats[op.rank, key]].append(op.bytes)
+    groups: dict[tuple[str, str, int, tuple[int, int], object], list[str]] = defaultdict(list)
+    for (boundary, kind, name, turn, repeat), found in sizes.items():
+        groups[kind, name, turn, (min(found), max(found)), (paths.family(boundary), repeat)].append(boundary)
+    return [Row(", ".join(paths.compress(members)), len(members), *key[:4]) for key, members in groups.items()]
+
+
+def _resized(value: Any, batch: int | None, tokens: int | None) -> Any:
+    if not isinstance(value, Tensor) or not value.dim():
+        return value
+    shape = [batch or len(value), *value.shape[1:]]
+    if tokens and value.dim() > 1 and not value.is_floating_point():
+        shape[1] = tokens
+    return value.new_empty(shape)

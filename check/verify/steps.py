@@ -1,0 +1,49 @@
+"""The steps that verify and trace run: forward and backward, and one cached token."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from codegen.plan import Plan
+from codegen.plan.errors import PlanError
+from codegen.runtime import examples
+from codegen.runtime.examples import Inputs
+from codegen.runtime.models import Built
+from codegen.runtime.support import named_values
+
+
+def example_inputs(built: Built, plan: Plan) -> Inputs:
+    if built.example_inputs is not None:
+        return examples.named(built.example_inputs)
+    if inputs := examples.for_plan(built.model, plan.source):
+        return inputs
+    raise PlanError(f"cannot tell what a {type(built.model).__name__} takes; let a factory return example inputs too")
+
+
+def training_inputs(inputs: Inputs, plan: Plan) -> Inputs:
+    if plan.parallel_dims.loss_parallel and (tokens := _tokens_name(inputs)):
+        return {"labels": inputs[tokens], **inputs}
+    return inputs
+
+
+def prefill(model: nn.Module, inputs: Inputs) -> Inputs | None:
+    """Fill the model's cache, and return the inputs of the next token. None where the model keeps no cache."""
+    tokens = _tokens_name(inputs)
+    if tokens is None or not getattr(model, "can_generate", bool)():
+        return None
+    with torch.no_grad():
+        result = examples.call(model, inputs | {"use_cache": True})
+    # Whatever its name, a cache is a result that the forward takes back.
+    arguments = inspect.signature(model.forward).parameters
+    cache: dict[str, Any] = {k: v for k, v in named_values(result).items() if k in arguments and v is not None}
+    if not cache:
+        return None
+    stale = {"labels", "position_ids", "token_type_ids", tokens.replace("input_ids", "attention_mask")}
+    kept = {name: value for name, value in inputs.items() if name not in stale}
+    return {**kept, **cache, tokens: inputs[tokens][:, :1], "use_cache": True}
+
+
+def _tokens_name(inputs: Inputs) -> str | None:
+    return next((name for name in ("decoder_input_ids", "input_ids") if name in inputs), None)

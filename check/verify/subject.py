@@ -1,0 +1,41 @@
+"""A plan together with its model on the meta device."""
+
+from pathlib import Path
+
+import attrs
+import torch
+from torch import nn
+
+from codegen.emitter import render, resolve_classes, write
+from codegen.plan import Plan
+from codegen.plan.errors import PlanError
+from codegen.runtime import fit
+from codegen.runtime.generated import Generated
+from codegen.runtime.models import Built, build_named, build_recorded, config_settings
+
+
+def weightless(plan: Plan, name: str | None) -> tuple[Plan, Built]:
+    """The named model or else the recorded one, and the plan with a source that builds it."""
+    with torch.device("meta"):
+        built = build_named(name) if name else build_recorded(plan.source)
+    if misfit := next(fit.model_misfits(built.model, plan, fit.live_inventory(built.model, plan)), None):
+        raise PlanError(f"the model is not the one that the plan is for: {misfit}")
+    cls = type(built.model)
+    source = attrs.evolve(
+        plan.source,
+        factory=built.factory,
+        config=config_settings(built.model),
+        architecture=cls.__name__,
+        module_name=plan.source.module_name or cls.__module__,
+    )
+    return attrs.evolve(plan, source=source), built
+
+
+def emit_unchecked(plan: Plan, folder: Path) -> Generated:
+    """Sound or not."""
+    write(render(plan, resolve_classes(plan)[0]), folder)
+    return Generated.read(folder)
+
+
+def parameter_count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

@@ -1,0 +1,50 @@
+"""`python -m codegen trace`."""
+
+import argparse
+import json
+from collections import Counter
+
+import attrs
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from codegen.cli.check import _printable
+
+_PIPED_WIDTH = 160
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("plan", metavar="PLAN", help="the plan file")
+    parser.add_argument("--decode", action="store_true", help="one cached token, instead of forward and backward")
+    parser.add_argument("--json", action="store_true", help="print every rank's records as a JSON list")
+    parser.add_argument("--model", help="the model, as freeze takes it (default: the one that the plan records)")
+    parser.add_argument("--batch", type=int, metavar="N", help="sequences (default: as in the plan's example)")
+    parser.add_argument("--tokens", type=int, metavar="N", help="tokens in each (default: as in the plan's example)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from codegen.check.trace import fold, trace
+
+    traced = trace(args.plan, args.model, decode=args.decode, batch=args.batch, tokens=args.tokens)
+    if args.json:
+        print("[" + ",\n ".join(json.dumps(attrs.asdict(op)) for op in traced.ops) + "]")
+        return 0
+
+    inputs = ", ".join(f"{name} {list(shape)}" for name, shape in traced.inputs.items())
+    print(_printable(f"{'one cached token after' if args.decode else 'forward and backward of'} {inputs}"))
+    numbers = (Column(title, justify="right") for title in ("round", "times", "bytes"))
+    table = Table(Column("boundary", overflow="fold"), "kind", "name", *numbers, box=None, pad_edge=False)
+    for row in fold(traced.ops):
+        size = " to ".join(f"{count:,}" for count in dict.fromkeys(row.bytes))
+        table.add_row(Text(_printable(row.boundaries)), row.kind, row.name, str(row.round), str(row.times), size)
+    Console(highlight=False, width=None if Console().is_terminal else _PIPED_WIDTH).print(table)
+    calls, sent = Counter[int](), Counter[int]()
+    for op in traced.ops:
+        if op.kind == "comm":
+            calls[op.rank] += 1
+            sent[op.rank] += op.bytes
+    print(
+        f"per rank: {max(calls.values(), default=0):,} collectives on at most {max(sent.values(), default=0):,} bytes"
+    )
+    return 0
