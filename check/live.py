@@ -12,7 +12,9 @@ from codegen.runtime.generated import Generated
 
 def vet(model: nn.Module, generated: Generated, live: Inventory) -> Iterator[str]:
     records = generated.manifest.classes
-    classes = {(cls.__module__, cls.__qualname__): cls for cls in map(type, model.modules())}
+    classes: dict[tuple[str, str], type[nn.Module]] = {
+        (cls.__module__, cls.__qualname__): cls for cls in map(type, model.modules())
+    }
     for name, record in records.items():
         if cls := classes.get((record.module, record.qualname)):
             now = describe(record.module, record.qualname) if record.fingerprint else None

@@ -35,6 +35,11 @@ def local_values(module: nn.Module, entry: Entry, rank: int, ranks: int) -> dict
     for name, by_rank in entry.tp_local_attrs.items():
         whole = getattr(*owner_of(module, name))
         values[name] = type(whole)(by_rank[rank]) if isinstance(whole, tuple | list) else by_rank[rank]
+    for name in values:
+        owner, attribute = owner_of(module, name)
+        computed = getattr(type(owner), attribute, None)
+        if isinstance(owner, nn.Module) and isinstance(computed, property) and computed.fset is None:
+            raise ValueError(f"{name} is a property that cannot be set")
     return values
 
 

@@ -1,5 +1,6 @@
 """One mesh axis as this rank sees it, and the one place from which a boundary's communication starts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -21,20 +22,22 @@ class Axis:
     order: tuple[int, ...] | None = None
     redistribute: Route | None = None
     group: ProcessGroup | None = None
+    device_type: str = "cpu"
 
     @property
     def size(self) -> int:
         return self.transport.all_reduce.group_size
 
-    @property
+    @functools.cached_property
     def routes(self) -> dict[str, Route]:
-        routes = (
-            self.transport.all_reduce,
-            self.transport.all_gather,
-            self.transport.reduce_scatter,
-            self.redistribute,
-        )
-        return {route.collective: route for route in routes if route}
+        """By the name that dispatch uses. DTensor's route is listed once for each collective that it issues."""
+        bare = self.transport.all_reduce, self.transport.all_gather, self.transport.reduce_scatter
+        routes = {route.collective: route for route in bare}
+        if inner := self.redistribute:
+            for kind in (*routes, "all_to_all"):
+                issued = "all_gather+slice" if (kind, self.device_type) == ("all_to_all", "cpu") else kind
+                routes[f"dtensor_{kind}"] = attrs.evolve(inner, algorithm=f"{inner.algorithm}:{issued}")
+        return routes
 
     def __deepcopy__(self, memo: object) -> "Axis":
         return self
@@ -60,6 +63,12 @@ class Wire:
     def note(self, kind: str, name: str, tensor: Tensor) -> None:
         for watcher in self.watchers:
             watcher.computes(self, kind, name, tensor)
+
+    def __deepcopy__(self, memo: object) -> "Wire":
+        """A copy of a model talks over the same routes."""
+        wire = Wire(self.axis, self.boundary)
+        wire.watch(self.watchers)
+        return wire
 
     def _watched(self, route: Route) -> Callable[..., Tensor]:
         def run(tensor: Tensor, *arguments: Any) -> Tensor:

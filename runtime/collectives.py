@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from codegen.plan.placement import Shard, length
 from codegen.runtime.axis import Axis, Wire
-from codegen.runtime.support import rebuilt, shadowed
+from codegen.runtime.support import has_fields, named_values, rebuilt, shadowed, with_fields
 
 
 class _Paired(torch.autograd.Function):
@@ -37,13 +37,13 @@ def each_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Map over nested containers. One in which nothing changes is returned itself, as its owner may fill it."""
     if isinstance(value, Tensor):
         return change(value)
-    if not isinstance(value, tuple | list | dict):
+    if isinstance(value, tuple | list):
+        items = [each_tensor(change, item) for item in value]
+        return value if all(a is b for a, b in zip(value, items, strict=True)) else rebuilt(value, items)
+    if value is None or not has_fields(value):
         return value
-    old = list(value.values() if isinstance(value, dict) else value)
-    new = [each_tensor(change, item) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return value
-    return type(value)(dict(zip(value, new, strict=True))) if isinstance(value, dict) else rebuilt(value, new)
+    changed = {key: new for key, old in named_values(value).items() if (new := each_tensor(change, old)) is not old}
+    return with_fields(value, changed) if changed else value
 
 
 def chunk_sizes(extent: int, ranks: int) -> list[int]:
@@ -54,12 +54,17 @@ class Collectives:
     """One boundary's operations on one axis. Each takes a tensor, None, or containers of these."""
 
     def __init__(self, axis: Axis, boundary: str, module: nn.Module) -> None:
-        self.rank, self.size, self.group = axis.rank, axis.size, axis.group
+        self.rank, self.size = axis.rank, axis.size
         self.wire = Wire(axis, boundary)
         self._module = module
         # Set by install where they apply.
         self.output_widths: Sequence[int] | None = None
         self.row_of_token: Tensor | None = None
+
+    @property
+    def group(self) -> Any:
+        """Not stored, since a process group cannot be copied with the model."""
+        return self.wire.axis.group
 
     def sum_grad(self, value: Any) -> Any:
         """R stays R; backward: all_reduce."""

@@ -1,7 +1,8 @@
 """Debug mode: before each step, the ranks compare what they are about to do."""
 
+import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from codegen.plan.errors import CodegenError
 from codegen.plan.placement import Shard
 from codegen.runtime.axis import Axis, Wire
+from codegen.runtime.support import named_values
 from codegen.runtime.transport import Route
 
 _MESSAGE_BYTES = 512
+_DIFFERENCE = "on axis "
 
 
 class RanksDiffer(CodegenError, RuntimeError):
@@ -20,8 +23,10 @@ class RanksDiffer(CodegenError, RuntimeError):
 
 
 class Lockstep:
-    def __init__(self, axes: Iterable[Axis], device_type: str) -> None:
+    def __init__(self, axes: Iterable[Axis], device_type: str, given_shards: Collection[str] = ()) -> None:
+        """`given_shards` names the axes on which the plan has the caller pass each rank its own input."""
         self._axes, self._device_type = list(axes), device_type
+        self._same_inputs = [axis for axis in self._axes if axis.name not in given_shards]
 
     def attach(self, model: nn.Module) -> None:
         model.register_forward_pre_hook(self._inputs, with_kwargs=True, prepend=True)
@@ -38,33 +43,46 @@ class Lockstep:
     def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor) -> None:
         """Local work may differ."""
 
-    def _inputs(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _inputs(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        mode = f"training={model.training} and gradients {'on' if torch.is_grad_enabled() else 'off'}"
+        self._agree(f"starts a forward with {mode}", self._axes)
         for key, value in (*enumerate(args), *sorted(kwargs.items())):
             for text in _described(f"input {key}", value):
-                self._agree(f"has {text}", self._axes)
-        self._agree("has no further input", self._axes)
+                self._agree(f"has {text}", self._same_inputs)
+        self._agree("has no further input", self._same_inputs)
 
     def _agree(self, message: str, axes: Iterable[Axis]) -> None:
-        padded = bytearray(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES))
-        mine = torch.frombuffer(padded, dtype=torch.uint8).to(self._device_type)[None]
+        # A difference travels on along the later axes, or the ranks that did not see it would wait for ever.
         for axis in axes:
-            rows = axis.transport.all_gather.run(mine, 0, [1] * axis.size).tolist()
-            texts = [bytes(row).decode(errors="replace").rstrip() for row in rows]
-            for rank, text in enumerate(texts):
-                if text != texts[0]:
-                    raise RanksDiffer(f"on axis {axis.name}, rank 0 {texts[0]}, but rank {rank} {text}")
+            texts = self._from_each_rank(message, axis)
+            found = [text for text in texts if text.startswith(_DIFFERENCE)] + [
+                f"{_DIFFERENCE}{axis.name}, rank 0 {texts[0]}, but rank {rank} {text}"
+                for rank, text in enumerate(texts)
+                if text != texts[0]
+            ]
+            message = found[0] if found else message
+        if message.startswith(_DIFFERENCE):
+            raise RanksDiffer(message)
+
+    def _from_each_rank(self, message: str, axis: Axis) -> list[str]:
+        data = message.encode()
+        if len(data) > _MESSAGE_BYTES:
+            data = data[: _MESSAGE_BYTES - 16] + b"... " + hashlib.sha256(data).hexdigest()[:12].encode()
+        mine = torch.frombuffer(bytearray(data.ljust(_MESSAGE_BYTES)), dtype=torch.uint8).to(self._device_type)
+        rows = axis.transport.all_gather.run(mine[None], 0, [1] * axis.size).tolist()
+        return [bytes(row).decode(errors="replace").rstrip() for row in rows]
 
 
 def content_digest(tensor: Tensor) -> str:
-    data = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    return hashlib.sha256(data.numpy()).hexdigest()[:12]
+    dense = tensor.detach().cpu().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+    return hashlib.sha256(dense.view(torch.uint8).numpy().data).hexdigest()[:12]
 
 
 def _described(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, Tensor):
         yield f"{name} = {value.dtype}{list(value.shape)} with content {content_digest(value)}"
-    elif isinstance(value, tuple | list | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    elif isinstance(value, tuple | list | Mapping) or dataclasses.is_dataclass(value):
+        for key, item in enumerate(value) if isinstance(value, tuple | list) else named_values(value).items():
             yield from _described(f"{name}[{key!r}]", item)
     else:
         # A cache holds each rank's own heads, so objects are compared by type only.

@@ -5,7 +5,8 @@ Otherwise it is composed of the bare collectives.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +33,12 @@ class Engine:
         def move(tensor: Tensor) -> Tensor:
             for axis, src, dst in steps(moves):
                 collectives = self._collectives[axis]
-                run = _through_dtensor if uses_dtensor(collectives.wire.axis, src, dst) else _through_collectives
-                tensor = run(tensor, src, dst, collectives)
+                if dst == P:
+                    tensor = _to_partial(tensor, collectives)
+                elif uses_dtensor(collectives.wire.axis, src, dst):
+                    tensor = _through_dtensor(tensor, src, dst, collectives)
+                else:
+                    tensor = _through_collectives(tensor, src, dst, collectives)
             return tensor
 
         return each_tensor(move, value)
@@ -42,23 +47,24 @@ class Engine:
 @functools.cache
 def steps(moves: tuple[Step, ...]) -> tuple[Step, ...]:
     """Axes that may cut one dimension nest in the plan's order, so they are undone from the inside."""
-    changed = [(axis, src, dst) for axis, src, dst in moves if src != dst]
-    dims = {axis: {side.dim for side in sides if isinstance(side, Sharded)} for axis, *sides in moves}
-    # Without the tensor, a negative and a positive dimension may be the same one.
-    nested = any(
-        a == b or (a < 0) != (b < 0)
-        for axis, _, _ in changed
-        for a in dims[axis]
-        for other in dims
-        if other != axis
-        for b in dims[other]
-    )
-    if nested:
-        changed = [(axis, src, R) for axis, src, _ in reversed(moves)] + [(axis, R, dst) for axis, _, dst in moves]
+    # An axis that stays as it is has to be undone only if it cuts what a changing axis has cut.
+    inner = itertools.dropwhile(lambda move: move[1] == move[2], moves)
+    involved = [(axis, src, dst) for axis, src, dst in inner if src != dst or isinstance(src, Sharded)]
+    if any(may_share_dim(a, b) for x, y in itertools.combinations(involved, 2) for a in x[1:] for b in y[1:]):
+        undone = [(axis, src, R) for axis, src, _ in reversed(involved)]
+        involved = undone + [(axis, R, dst) for axis, _, dst in involved]
     result: list[Step] = []
-    for axis, src, dst in changed:
-        result += [(axis, src, R), (axis, R, dst)] if dst == P else [(axis, src, dst)]
+    for axis, src, dst in involved:
+        by_way_of_whole = src != dst and (dst == P or may_share_dim(src, dst))
+        result += [(axis, src, R), (axis, R, dst)] if by_way_of_whole else [(axis, src, dst)]
     return tuple(step for step in result if step[1] != step[2])
+
+
+def may_share_dim(first: Placement, second: Placement) -> bool:
+    """Without the tensor, a negative and a positive dimension may be the same one."""
+    if not isinstance(first, Sharded) or not isinstance(second, Sharded):
+        return False
+    return first.dim == second.dim or (first.dim < 0) != (second.dim < 0)
 
 
 def uses_dtensor(axis: Axis, src: Placement, dst: Placement) -> bool:
@@ -67,10 +73,22 @@ def uses_dtensor(axis: Axis, src: Placement, dst: Placement) -> bool:
 
 def step_collectives(axis: Axis, src: Placement, dst: Placement) -> tuple[list[str], list[str]]:
     """The routes that a step takes, forward and backward."""
-    sizes = ["all_gather"] if isinstance(src, Sharded) else []
+    if dst == P:
+        return [], []
+    gathers = ["all_gather"] if isinstance(src, Sharded) else []
     if uses_dtensor(axis, src, dst):
-        return [*sizes, "redistribute"], ["redistribute"] if _dual(src) != _dual(dst) else []
-    return sizes + ["all_reduce"] * (src == P), ["all_reduce"] * (dst != R)
+        ahead, back = _dtensor_route(src, dst), _dtensor_route(dst, _dual(src))
+        return gathers + [ahead] * bool(ahead), [back] * bool(back)
+    return gathers + ["all_reduce"] * (src == P), ["all_reduce"] * (dst != R)
+
+
+def _dtensor_route(src: Placement, dst: Placement) -> str:
+    """Empty where nothing travels."""
+    if src == R:
+        return ""
+    if src == P:
+        return "dtensor_all_reduce" if dst == R else "dtensor_reduce_scatter"
+    return "dtensor_all_gather" if dst == R else "dtensor_all_to_all"
 
 
 def dtensor_redistribute(mesh: DeviceMesh, local: Tensor, src: Placement, dst: Placement, shape: torch.Size) -> Tensor:
@@ -104,10 +122,29 @@ def _through_dtensor(tensor: Tensor, src: Placement, dst: Placement, collectives
         if sizes != chunk_sizes(shape[dim], collectives.size):
             raise ValueError(f"{boundary}: pieces of {sizes} are not {src}; write their ranges as C({src.dim},...)")
 
-    def run(local: Tensor, start: Placement, end: Placement) -> Tensor:
-        return local if start == end else collectives.wire.run["redistribute"](local, start, end, torch.Size(shape))
+    def run(start: Placement, end: Placement, local: Tensor) -> Tensor:
+        if route := _dtensor_route(start, end):
+            return collectives.wire.run[route](local, start, end, torch.Size(shape))
+        return _own_piece(local, end, collectives) if isinstance(end, Sharded) else local
 
-    return paired(tensor, lambda local: run(local, src, dst), lambda gradient: run(gradient, _dual(dst), _dual(src)))
+    return _linear(tensor, functools.partial(run, src, dst), functools.partial(run, dst, _dual(src)))
+
+
+def _linear(tensor: Tensor, ahead: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
+    """A linear map and its transpose, each the other's backward, so that gradients of any order are right."""
+    return paired(tensor, ahead, lambda gradient: _linear(gradient, back, ahead))
+
+
+def _to_partial(tensor: Tensor, collectives: Collectives) -> Tensor:
+    """The first rank keeps all of it. Dividing would round, and would not do for integers."""
+    return _linear(tensor, torch.zeros_like if collectives.rank else torch.clone, lambda gradient: gradient)
+
+
+def _own_piece(whole: Tensor, placement: Sharded, collectives: Collectives) -> Tensor:
+    dim = checked_dim(whole, placement.dim, collectives.wire.boundary)
+    piece = Pieces.of(placement, dim, whole.shape[dim], collectives.size).take(whole, collectives.rank)
+    collectives.wire.note("memory", "slice", piece)
+    return piece.clone(memory_format=torch.contiguous_format)
 
 
 def _through_collectives(tensor: Tensor, src: Placement, dst: Placement, collectives: Collectives) -> Tensor:
@@ -123,15 +160,7 @@ def _through_collectives(tensor: Tensor, src: Placement, dst: Placement, collect
         else:
             extent = sum(collectives.exchange_sizes(tensor, dim))
         tensor = Pieces.of(src, dim, extent, ranks).join(tensor, collectives)
-
-    if isinstance(dst, Sharded):
-        dim = checked_dim(tensor, dst.dim, boundary)
-        piece = Pieces.of(dst, dim, tensor.shape[dim], ranks).take(collectives.sum_grad(tensor), collectives.rank)
-        collectives.wire.note("memory", "slice", piece)
-        return piece.clone(memory_format=torch.contiguous_format)
-    if dst == P:
-        return collectives.sum_grad(tensor) * (collectives.rank == 0)
-    return tensor
+    return _own_piece(collectives.sum_grad(tensor), dst, collectives) if isinstance(dst, Sharded) else tensor
 
 
 class Reordered(Collectives):

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from codegen.plan import Plan, paths
-from codegen.plan.contracts import Inventory, Site, resolve
+from codegen.plan.contracts import Contract, Inventory, Site, resolve
 from codegen.plan.forms import Form
 from codegen.plan.paths import PathTable, shown
 from codegen.plan.placement import R
 from codegen.runtime.attributes import local_values
+from codegen.runtime.engine import may_share_dim
 from codegen.runtime.shards import named_tensors
 from codegen.runtime.support import owner_of
 
@@ -75,6 +76,9 @@ def site_misfits(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classe
             for name in (*contract.axes, ENGINE):
                 if hasattr(module, name):
                     yield f"{shown(path)} already has an attribute {name!r}, which generated code needs"
+            yield from (
+                f"{shown(path)}: {cause}" for cause in (*_bad_target(module, contract), *_bad_nesting(contract))
+            )
         if contract.lookup_axis and not is_plain_table(module):
             yield f"{shown(path)}: only an nn.Embedding without max_norm or scale_grad_by_freq can be cut by rows"
         try:
@@ -86,6 +90,21 @@ def site_misfits(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classe
 
 def is_plain_table(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq
+
+
+def _bad_target(module: nn.Module, contract: Contract) -> Iterator[str]:
+    target = contract.injection.inner_target if contract.injection else None
+    if target and target != "self" and target not in dict(module.named_modules(remove_duplicate=False)):
+        yield f"inner_target {target!r} is none of its submodules"
+
+
+def _bad_nesting(contract: Contract) -> Iterator[str]:
+    """A bare collective joins or cuts a rank's own tensor, which is right only for the innermost cut."""
+    for port in (port for port in contract.ports if port.op):
+        at = contract.axes.index("tp")
+        for axis, inner in zip(contract.axes[at + 1 :], port.src[at + 1 :], strict=True):
+            if may_share_dim(inner, port.src[at]) or may_share_dim(inner, port.dst[at]):
+                yield f"tp and {axis} may cut one dimension of {port.name!r}; put tp last in the plan's mesh_dim_names"
 
 
 def _broken_ties(model: nn.Module, plan: Plan, sites: Mapping[str, Site]) -> Iterator[str]:

@@ -61,11 +61,14 @@ class _ArgumentHook:
         for port in contract.inputs:
             name = port.name
             if name.isdecimal():
-                self._ports[len(by_position) + int(name)] = port
-                continue
-            if name not in parameters and len(contract.inputs) == 1:
+                variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters.values())
+                position = int(name) + len(by_position) * variadic
+                self._ports[position] = port
+                name = by_position[position] if position < len(by_position) else name
+            elif name not in parameters and len(contract.inputs) == 1:
                 self._ports[0] = port
-                name = next(iter(by_position), name)
+                first = next(iter(parameters.values()), None)
+                name = first.name if first and first.kind not in (first.VAR_POSITIONAL, first.VAR_KEYWORD) else name
             self._ports[name] = port
             if name in by_position:
                 self._ports[by_position.index(name)] = port

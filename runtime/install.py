@@ -11,21 +11,26 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from codegen.plan import paths
 from codegen.plan.contracts import Inventory, Site, resolve
 from codegen.plan.errors import InstallError, first_line
 from codegen.plan.files import digest
 from codegen.plan.paths import PathTable
+from codegen.plan.placement import R
 from codegen.runtime import fit, routes
 from codegen.runtime.axis import Watcher
 from codegen.runtime.bind import bind, wires_of
 from codegen.runtime.debug import Lockstep, content_digest
 from codegen.runtime.generated import Generated
 from codegen.runtime.mesh import from_every_rank, mesh_misfits, open_axis, replica_of
+from codegen.runtime.optional_outputs import refuse_flags
 from codegen.runtime.rehearsal import rehearse
+from codegen.runtime.shards import named_tensors
 
 # Checks from the layers above, which yield what is wrong.
 Vet = Callable[[nn.Module, Generated, Inventory], Iterable[str]]
 _SHOWN = 8
+_SAMPLED = 4093
 
 
 @attrs.frozen
@@ -42,6 +47,7 @@ class _Vote:
     replica: tuple[int, ...] = ()
     weights: Mapping[str, str] = attrs.field(factory=dict)
     debug: bool = False
+    refused_flags: tuple[str, ...] = ()
 
 
 def prepare(model: nn.Module, generated: Generated, vet: Vet = lambda *_: ()) -> Prepared:
@@ -66,12 +72,13 @@ def install(
         _refuse(mesh_misfits(generated.plan, mesh))
         _refuse(_device_misfits(model, mesh))
         prepared = prepare(model, generated, vet)
-        notes = rehearse(model, generated, prepared.sites, prepared.classes)
+        rehearsal = rehearse(model, generated, prepared.sites, prepared.classes)
         vote = _Vote(
             folder=digest(repr(sorted(generated.manifest.files.items())))[:12],
             replica=replica_of(generated.plan, mesh),
             weights=_weight_samples(model),
             debug=os.environ.get("CODEGEN_DEBUG", "0") not in ("", "0") if debug is None else debug,
+            refused_flags=rehearsal.refused_flags,
         )
     except Exception as error:  # whatever it is, the other ranks must hear of it
         cause, vote = error, _Vote(refusal=str(error) if isinstance(error, InstallError) else first_line(error))
@@ -83,21 +90,34 @@ def install(
     with torch.inference_mode(False):
         bind(model, prepared.sites, prepared.classes, axes)
         _release_memory(model)
+    refuse_flags(model, sorted({flag for vote in votes.values() for flag in vote.refused_flags}))
 
     watchers: list[Watcher] = [routes.FirstDispatch()] if routes.logger.isEnabledFor(logging.DEBUG) else []
     if any(vote.debug for vote in votes.values()):
-        lockstep = Lockstep(axes.values(), mesh.device_type)
+        lockstep = Lockstep(axes.values(), mesh.device_type, _given_shards(prepared.sites.get("")))
         lockstep.attach(model)
         watchers.append(lockstep)
     for wire in wires_of(model):
         wire.watch(tuple(watchers))
 
-    report = routes.report(generated.plan, prepared.sites, axes, notes)
+    known_widths = {paths.shown(path) for path in prepared.sites if _knows_widths(model.get_submodule(path))}
+    report = routes.report(generated.plan, prepared.sites, axes, rehearsal.notes, known_widths)
     for boundary in report.boundaries:
         routes.logger.log(logging.WARNING if boundary.fallback else logging.INFO, "%s", boundary)
     for note in report.notes:
-        routes.logger.info("%s", note)
+        routes.logger.log(
+            logging.WARNING if rehearsal.skipped and note in rehearsal.notes else logging.INFO, "%s", note
+        )
     return report
+
+
+def _given_shards(root: Site | None) -> set[str]:
+    ports, axes = (root.contract.inputs, root.contract.axes) if root else ((), ())
+    return {axis for port in ports for axis, placement in zip(axes, port.src, strict=True) if placement != R}
+
+
+def _knows_widths(module: nn.Module) -> bool:
+    return bool(getattr(vars(module).get("tp"), "output_widths", None))
 
 
 def _refuse(problems: Iterable[str]) -> None:
@@ -117,9 +137,9 @@ def _verdict(votes: Mapping[int, _Vote]) -> str:
         if vote.folder != votes[first].folder:
             return f"ranks {first} and {rank} hold different plans or generated code"
         leader = leaders[vote.replica]
-        for name, sample in vote.weights.items():
-            if votes[leader].weights.get(name) != sample:
-                return f"ranks {leader} and {rank} hold different values of {name}; load or seed them alike"
+        for name in {**votes[leader].weights, **vote.weights}:
+            if votes[leader].weights.get(name) != vote.weights.get(name):
+                return f"ranks {leader} and {rank} hold different values of {name}; load, seed and freeze them alike"
     return ""
 
 
@@ -130,11 +150,14 @@ def _device_misfits(model: nn.Module, mesh: DeviceMesh) -> Iterable[str]:
 
 
 def _weight_samples(model: nn.Module) -> dict[str, str]:
-    def sample(parameter: torch.Tensor) -> str:
-        flat = parameter.detach().reshape(-1)
-        return "meta" if parameter.is_meta else content_digest(flat[:: max(1, len(flat) // 61)])
+    def sample(tensor: torch.Tensor) -> str:
+        form = f"{tensor.dtype}{list(tensor.shape)} {tensor.requires_grad}"
+        if tensor.is_meta or tensor.layout != torch.strided:
+            return form
+        flat = tensor.detach().reshape(-1)
+        return f"{form} {content_digest(flat[:: 1 + len(flat) // _SAMPLED])}"
 
-    return {name: sample(parameter) for name, parameter in model.named_parameters()}
+    return {name: sample(tensor) for name, _, _, tensor in named_tensors(model)}
 
 
 def _release_memory(model: nn.Module) -> None:
@@ -142,6 +165,7 @@ def _release_memory(model: nn.Module) -> None:
         # One replicated parameter that is a view would keep a whole checkpoint mapped.
         storage = parameter.untyped_storage()
         if not parameter.is_meta and (storage.nbytes() > parameter.nbytes or not storage.resizable()):
-            parameter.data = parameter.data.clone()
+            with torch.inference_mode(parameter.is_inference()):
+                parameter.data = parameter.data.clone()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)  # glibc otherwise keeps the freed pages

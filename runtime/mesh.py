@@ -52,8 +52,8 @@ def open_axis(mesh: DeviceMesh, name: str, shared_memory: bool | None) -> Axis:
     transport = open_transport(group, mesh.device_type, shared_memory=shared_memory)
     position = members.index(dist.get_rank())
     if order != tuple(range(len(order))):
-        return Axis(name, position, transport, order=order, group=group)
+        return Axis(name, position, transport, order=order, group=group, device_type=mesh.device_type)
     backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
     run = functools.partial(dtensor_redistribute, line)
     route = Route("redistribute", backends[mesh.device_type], "DTensor.redistribute", len(order), run)
-    return Axis(name, position, transport, redistribute=route, group=group)
+    return Axis(name, position, transport, redistribute=route, group=group, device_type=mesh.device_type)

@@ -1,76 +1,183 @@
-"""Before a plan that freeze did not derive is installed, all its ranks are simulated on one small input."""
+"""Before a plan that freeze did not derive is installed, all its ranks are simulated on small inputs."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 
-from codegen.plan import paths
+from codegen.plan import Plan
 from codegen.plan.contracts import Site
 from codegen.plan.errors import InstallError, first_line
 from codegen.plan.files import decisions_digest
 from codegen.plan.paths import PathTable
-from codegen.runtime import examples
+from codegen.plan.placement import R
+from codegen.runtime import examples, shards
 from codegen.runtime.comparison import probe_loss, relative_error, tensors_in
 from codegen.runtime.generated import Generated
+from codegen.runtime.optional_outputs import FLAGS, is_transformer, refusal
 from codegen.runtime.simulation import simulate, twin
+from codegen.runtime.support import owner_of
 
-# Sharded gradients follow from the others, and small parameters keep the rehearsal light.
-_LARGEST_COMPARED = 2**20
+Step = Callable[[nn.Module], dict[str, Tensor]]
+
+# Numbers of elements. Of a model that is not small, only the small parameters are copied and differentiated.
+_SMALL_MODEL, _SMALL_PARAMETER = 2**26, 2**20
+_GRADIENT = "the gradient of "
+_PREFIX = "freeze did not derive this plan for this model"
 
 
-def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], classes: PathTable[type]) -> list[str]:
-    """Raises where the plan gives other results than the whole model. Returns notes for the report."""
+@attrs.frozen
+class Rehearsal:
+    notes: tuple[str, ...] = ()
+    refused_flags: tuple[str, ...] = ()
+    skipped: bool = False
+
+
+class _NoReference(Exception):
+    """The single-process model cannot take this step itself."""
+
+
+def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], classes: PathTable[type]) -> Rehearsal:
+    """Raises where the plan gives other results than the whole model."""
     plan = generated.plan
-    frozen_source = all(generated.manifest.classes.get(name) == record for name, record in plan.source.classes.items())
-    if plan.source.derived == decisions_digest(plan) and frozen_source:
-        return []
-    # The caller of a hand-written plan for a plain module may pass shards, so its inputs cannot be guessed.
-    inputs = examples.for_plan(model, plan.source) if plan.source.inputs or plan.source.model_type else None
-    obstacle = (
-        "its injected functions decide the result" if plan.injections
-        else "the model has no weights yet" if any(parameter.is_meta for parameter in model.parameters())
-        else "it records no example inputs" if inputs is None
-        else None
-    )  # fmt: skip
-    if obstacle or inputs is None:
-        return [f"freeze did not derive this plan, and it was not rehearsed: {obstacle}; run `codegen verify`"]
-
-    sharded = {paths.join(site.path, p.name) for site in sites.values() for p in site.parameters if p.sharded}
-    compared = [
-        name
-        for name, parameter in model.named_parameters()
-        if name not in sharded and parameter.is_floating_point() and parameter.numel() <= _LARGEST_COMPARED
-    ]
-
-    def step(local: nn.Module) -> dict[str, Tensor]:
-        with torch.inference_mode(False), torch.enable_grad():
-            parameters = [local.get_parameter(name).requires_grad_() for name in compared]
-            result = examples.call(local.eval(), examples.fitted(inputs, local))
-            loss = probe_loss(result) if parameters else None
-            gradients = () if loss is None else torch.autograd.grad(loss, parameters, materialize_grads=True)
-        named = {f"the gradient of {name}": gradient for name, gradient in zip(compared, gradients, strict=False)}
-        return {name: tensor.detach() for name, tensor in tensors_in(result)} | named
+    if _is_derived(model, generated):
+        return Rehearsal()
+    if plan.injections:
+        return _skipped(model, sites, "its injected functions decide the result")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        return _skipped(model, sites, "the model has no weights yet")
+    inputs = examples.for_plan(model, plan.source) if _takes_whole_inputs(plan, sites) else None
+    if inputs is None:
+        return _skipped(model, sites, "it has no source.inputs")
 
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         try:
-            wanted = step(twin(model))
-        except Exception as error:
-            return [f"freeze did not derive this plan, and the model took no example input: {first_line(error)}"]
-        try:
-            ranks = simulate(model, plan, sites, classes, step)
-        except Exception as error:
-            raise InstallError(f"this plan fails in a rehearsal on the model: {first_line(error)}") from error
+            stand_in, light = _stand_in(model)
+            difference = functools.partial(_difference, stand_in, plan, sites, classes)
+            problem = difference(functools.partial(_train, inputs, light))
+        except _NoReference as error:
+            return _skipped(model, sites, f"the model took no example input ({error})")
 
-    exact = all(parameter.element_size() >= 4 for parameter in model.parameters())
+        def optional(step: Step) -> str | None:
+            try:
+                return difference(step)
+            except _NoReference:
+                return None
+
+        generates = is_transformer(model) and hasattr(model, "generate") and "input_ids" in inputs
+        if problem := problem or (generates and optional(functools.partial(_decode, inputs))):
+            raise InstallError(f"in a rehearsal, {problem}; `python -m codegen verify` names the boundary at fault")
+        flags = FLAGS if is_transformer(model) else ()
+        refused = tuple(flag for flag in flags if optional(functools.partial(_train_with, flag, inputs, light)))
+    return Rehearsal((f"{_PREFIX}; a rehearsal equalled the single-process model", *map(refusal, refused)), refused)
+
+
+def _is_derived(model: nn.Module, generated: Generated) -> bool:
+    source, config = generated.plan.source, getattr(model, "config", None)
+    same_code = all(generated.manifest.classes.get(name) == record for name, record in source.classes.items())
+    # Counts and switches can rearrange a weight without changing its shape.
+    same_settings = all(
+        getattr(config, key, value) == value
+        for key, value in source.config.items()
+        if isinstance(value, int) and not key.endswith(("_token_id", "use_cache", "return_dict", *FLAGS))
+    )
+    return source.derived == decisions_digest(generated.plan) and same_code and same_settings
+
+
+def _takes_whole_inputs(plan: Plan, sites: Mapping[str, Site]) -> bool:
+    """The caller of a plain module may pass or expect shards, if its plan has them between boundaries."""
+    contracts = [site.contract for site in sites.values()]
+    between = [port.src for c in contracts for port in c.inputs] + [port.dst for c in contracts for port in c.outputs]
+    return bool(plan.source.inputs or plan.source.model_type) or all(p == R for layout in between for p in layout)
+
+
+def _skipped(model: nn.Module, sites: Mapping[str, Site], obstacle: str) -> Rehearsal:
+    # Attention weights are a second output, so a plan that declares none leaves each rank its own heads.
+    declared = any(len(site.contract.outputs) > 1 for site in sites.values())
+    cut = any(p.sharded for site in sites.values() if "att" in site.path.lower() for p in site.parameters)
+    refused = ("output_attentions",) if is_transformer(model) and cut and not declared else ()
+    note = f"{_PREFIX}, and it was not rehearsed: {obstacle}; run `python -m codegen verify`"
+    return Rehearsal((note, *map(refusal, refused)), refused, skipped=True)
+
+
+def _stand_in(model: nn.Module) -> tuple[nn.Module, list[str]]:
+    """A copy with noise on its weights, so that zeros and ones hide nothing, and the names of its light parameters."""
+    try:
+        local = twin(model).eval()
+    except Exception as error:
+        raise _NoReference(first_line(error)) from error
+    small = sum(parameter.numel() for parameter in local.parameters()) <= _SMALL_MODEL
+    if small and _is_half(local):
+        local.float()
+    generator, light = torch.Generator("cpu").manual_seed(0), []
+    for name, parameter in local.named_parameters():
+        wanted = parameter.is_floating_point() and (small or parameter.numel() <= _SMALL_PARAMETER)
+        if wanted or (parameter.is_floating_point() and not parameter.any()):
+            scale = 0.5 * max(parameter.shape) ** -0.5 if parameter.dim() > 1 and parameter.numel() else 0.1
+            noise = scale * torch.randn(parameter.shape, generator=generator, device="cpu")
+            parameter.data = parameter.detach() + noise.to(parameter)
+        parameter.requires_grad_(wanted)
+        light += [name] * wanted
+    return local, light
+
+
+def _is_half(model: nn.Module) -> bool:
+    return any(parameter.is_floating_point() and parameter.element_size() < 4 for parameter in model.parameters())
+
+
+def _train(inputs: examples.Inputs, light: list[str], local: nn.Module) -> dict[str, Tensor]:
+    given = examples.fitted(inputs, local)
+    floats = {name: value for name, value in given.items() if isinstance(value, Tensor) and value.is_floating_point()}
+    leaves = [*map(local.get_parameter, light), *(value.requires_grad_() for value in floats.values())]
+    with torch.enable_grad():
+        # Copies, since a forward may change its input in place.
+        result = examples.call(local, given | {name: value.clone() for name, value in floats.items()})
+        loss = probe_loss(result)
+        gradients = () if loss is None else torch.autograd.grad(loss, leaves, materialize_grads=True)
+    values = {name: tensor.detach() for name, tensor in tensors_in(result)}
+    for name, gradient in zip([*light, *(f"input {name}" for name in floats)], gradients, strict=False):
+        cuts = shards.cuts_of(*owner_of(local, name)) if name in light else ()
+        values[_GRADIENT + name] = shards.join(gradient, cuts)
+    return values
+
+
+def _train_with(flag: str, inputs: examples.Inputs, light: list[str], local: Any) -> dict[str, Tensor]:
+    local.config._attn_implementation = "eager"  # the only one that has attention weights
+    return _train({**inputs, flag: True}, light, local)
+
+
+def _decode(inputs: examples.Inputs, local: Any) -> dict[str, Tensor]:
+    """A padded batch and a step on the cache. The tokens are forced, as rounding could change the likeliest."""
+    tokens = examples.fitted(inputs, local)["input_ids"]
+    mask = torch.ones_like(tokens)
+    mask[0, : tokens.shape[1] // 3] = 0
+    settings = type(local.generation_config)(
+        max_new_tokens=2, do_sample=False, num_beams=1, pad_token_id=0, output_logits=True, return_dict_in_generate=True
+    )
+    result = local.generate(tokens, settings, attention_mask=mask, prefix_allowed_tokens_fn=lambda *_: [3])
+    return dict(tensors_in(result.logits, "generate's logits"))
+
+
+def _difference(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes: PathTable[type], step: Step) -> str:
+    """The first thing in which a simulated rank differs from the whole model, or nothing."""
+    try:
+        wanted = step(twin(model))
+    except Exception as error:
+        raise _NoReference(first_line(error)) from error
+    try:
+        ranks = simulate(model, plan, sites, classes, step)
+    except Exception as error:
+        return f"this plan fails ({first_line(error)})"
+    gradients = [want for name, want in wanted.items() if name.startswith(_GRADIENT) and want.numel()]
     # Rounding is all there is to a gradient that is zero in theory.
-    floor = 1e-3 * max((float(want.abs().max()) for name, want in wanted.items() if " " in name), default=0.0)
+    floor = 1e-3 * max((float(want.abs().max()) for want in gradients), default=0.0)
+    tolerance = 0.15 if _is_half(model) else 2e-3
     for got in ranks:
         for name, want in wanted.items():
-            error_size = relative_error(got.get(name, want.new_empty(0)), want, floor if " " in name else 0.0)
-            if error_size > (2e-3 if exact else 0.15):
-                raise InstallError(
-                    f"in a rehearsal, {name} differs from the single-process model's (relative error "
-                    f"{error_size:.2g}); `python -m codegen verify` names the first boundary that differs"
-                )
-    return ["freeze did not derive this plan; a rehearsal on a small input equalled the single-process model"]
+            size = relative_error(got.get(name, want.new_empty(0)), want, floor * name.startswith(_GRADIENT))
+            if size > tolerance:
+                return f"{name} differs from the single-process model's (relative error {size:.2g})"
+    return ""

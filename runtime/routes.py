@@ -1,7 +1,7 @@
 """What will really run at each boundary, read from the routes that dispatch calls."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -10,6 +10,7 @@ from torch import Tensor
 from codegen.plan import Plan, paths
 from codegen.plan.contracts import Port, Site, group_sites
 from codegen.plan.forms import Form, classify_boundary_form
+from codegen.plan.placement import Cut, Sharded
 from codegen.runtime import engine
 from codegen.runtime.axis import Axis, Wire
 from codegen.runtime.transport import Route
@@ -21,7 +22,11 @@ _BACKWARD = {"all_reduce": [], "all_gather": [], "reduce_scatter": ["all_gather"
 
 @attrs.frozen
 class BoundaryReport:
-    """Equal boundaries. `forward` and `backward` hold (axis, route) pairs; `fallback` is the reason for one."""
+    """Equal boundaries. `forward` and `backward` hold (axis, route) pairs; `fallback` is the reason for one.
+
+    `on_request` holds the pairs that only an optional output takes. With `asks_sizes`, a gather is preceded by an
+    all_gather of one integer, the size of each rank's piece.
+    """
 
     patterns: tuple[str, ...]
     paths: tuple[str, ...]
@@ -29,12 +34,14 @@ class BoundaryReport:
     forward: tuple[tuple[str, Route], ...]
     backward: tuple[tuple[str, Route], ...]
     fallback: str | None = None
+    on_request: tuple[tuple[str, Route], ...] = ()
+    asks_sizes: bool = False
 
     def __str__(self) -> str:
         parts = [self.form + (f" (fallback: {self.fallback})" if self.fallback else "")]
-        for direction, routes in (("forward", self.forward), ("backward", self.backward)):
-            if routes:
-                parts.append(f"{direction} {', '.join(route_text(*pair) for pair in routes)}")
+        listed = {"forward": self.forward, "backward": self.backward, "on request": self.on_request}
+        parts += [f"{when} {', '.join(route_text(*pair) for pair in pairs)}" for when, pairs in listed.items() if pairs]
+        parts += ["sizes are gathered first"] * self.asks_sizes
         return f"{', '.join(map(paths.shown, self.patterns))}: {'; '.join(parts)}"
 
 
@@ -55,22 +62,38 @@ def route_text(axis: str, route: Route) -> str:
     return f"{route.collective} via {route.transport}/{route.algorithm} on {axis}={route.group_size}"
 
 
-def report(plan: Plan, sites: Mapping[str, Site], axes: Mapping[str, Axis], notes: Sequence[str]) -> Report:
+def report(
+    plan: Plan,
+    sites: Mapping[str, Site],
+    axes: Mapping[str, Axis],
+    notes: Sequence[str],
+    known_widths: Collection[str] = (),
+) -> Report:
+    """`known_widths` names the boundaries that know the sizes of their output's pieces."""
+
+    def routes(names: Sequence[tuple[str, str]]) -> tuple[tuple[str, Route], ...]:
+        return tuple((axis, axes[axis].routes[name]) for axis, name in dict.fromkeys(names))
+
     boundaries = []
     for patterns, site in group_sites(plan, sites):
-        forward, backward = [], [(axis, "all_reduce") for parameter in site.parameters for axis in parameter.summed]
+        forward: list[tuple[str, str]] = []
+        optional: list[tuple[str, str]] = []
+        backward = [(axis, "all_reduce") for parameter in site.parameters for axis in parameter.summed]
         for port in site.contract.ports:
             for axis, ahead, back in _collectives(port, site.contract.axes, axes):
-                forward += [(axis, name) for name in ahead]
-                backward += [(axis, name) for name in back]
-        ahead_routes, back_routes = (
-            tuple((axis, axes[axis].routes[name]) for axis, name in dict.fromkeys(names))
-            for names in (forward, backward)
+                (optional if port.on_request else forward).extend((axis, name) for name in ahead)
+                (optional if port.on_request else backward).extend((axis, name) for name in back)
+        asks = paths.shown(site.path) not in known_widths and any(
+            _asks_sizes(port, site.contract.axes) for port in site.contract.ports if not port.on_request
         )
         fallback = _fallback(site, axes)
         form = Form.GENERIC if fallback and site.contract.form != Form.REGION else site.contract.form
         members = tuple(path for pattern in patterns for path in paths.select(pattern, sites))
-        boundaries.append(BoundaryReport(tuple(patterns), members, str(form), ahead_routes, back_routes, fallback))
+        boundaries.append(
+            BoundaryReport(
+                tuple(patterns), members, str(form), routes(forward), routes(backward), fallback, routes(optional), asks
+            )
+        )
     transports = [f"{name}: {axis.transport.note}" for name, axis in axes.items() if axis.transport.note]
     return Report(tuple(boundaries), (*transports, *notes))
 
@@ -79,10 +102,11 @@ class FirstDispatch:
     """Logs a boundary's first use of each route, with the tensor that it moved."""
 
     def __init__(self) -> None:
-        self._seen: set[tuple[str, str, str]] = set()
+        self._seen: set[tuple[object, ...]] = set()
 
     def communicates(self, wire: Wire, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
-        key = (paths.family(wire.boundary), wire.axis.name, route.collective)
+        # By dtype too, or the gather of the sizes would hide that of the tensor.
+        key = (paths.family(wire.boundary), wire.axis.name, route, tensor.dtype)
         if key not in self._seen:
             self._seen.add(key)
             text = route_text(wire.axis.name, route)
@@ -105,6 +129,13 @@ def _collectives(
             yield axis, *engine.step_collectives(axes[axis], src, dst)
     for axis in summed:
         yield axis, [], ["all_reduce"]
+
+
+def _asks_sizes(port: Port, names: Sequence[str]) -> bool:
+    if port.op:
+        return port.op.kind == "all_gather"
+    steps = engine.steps(tuple(zip(names, port.src, port.dst, strict=True)))
+    return any(isinstance(src, Sharded) and not isinstance(src, Cut) for _, src, _ in steps)
 
 
 def _fallback(site: Site, axes: Mapping[str, Axis]) -> str | None:

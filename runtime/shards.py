@@ -53,8 +53,9 @@ def shrink(tensor: Tensor, cuts: Cuts, release: bool) -> None:
     gradient, piece = tensor.grad, take(tensor.detach(), cuts)
     tensor.grad = None
     # A change of dtype drops the gradient accumulator, in which an earlier backward left the old shape.
-    tensor.data = piece.new_empty(0, dtype=torch.float16 if piece.dtype != torch.float16 else torch.float32)
-    tensor.data = piece.clone(memory_format=torch.contiguous_format) if release else piece
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = piece.new_empty(0, dtype=torch.float16 if piece.dtype != torch.float16 else torch.float32)
+        tensor.data = piece.clone(memory_format=torch.contiguous_format) if release else piece
     if gradient is not None:
         tensor.grad = take(gradient, cuts).clone(memory_format=torch.contiguous_format)
 

@@ -28,7 +28,8 @@ def twin(model: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {}
     for _, _, _, tensor in named_tensors(model):
         if isinstance(tensor, nn.Parameter):
-            memo[id(tensor)] = nn.Parameter(tensor.detach(), tensor.requires_grad)
+            data = tensor.detach().clone() if tensor.is_inference() else tensor.detach()  # or it has no backward
+            memo[id(tensor)] = nn.Parameter(data, tensor.requires_grad)
     return copy.deepcopy(model, memo)
 
 

@@ -1,6 +1,7 @@
 """What generated code imports. Stored folders depend on these names, so they only ever grow."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -84,27 +85,64 @@ class Outputs(_Slots):
     def __init__(self, result: Any, *names: str) -> None:
         self._result = result
         if isinstance(result, tuple | list):
-            self._values = dict(enumerate(result))
             fields = getattr(result, "_fields", ())
-            self._keys = {name: fields.index(name) if name in fields else at for at, name in enumerate(names)}
-            return
-        values = named_values(result)
-        present = [key for key, value in values.items() if value is not None] + [None] * len(names)
-        super().__init__(values, {name: name if name in values else present[at] for at, name in enumerate(names)})
+            keys = [fields.index(name) if name in fields else at for at, name in enumerate(names)]
+            values = dict(enumerate(result))
+        elif has_fields(result):
+            values = named_values(result)
+            keys = _field_keys(values, names)
+        elif result is None or isinstance(result, Tensor) or not names:
+            keys, values = list(range(len(names))), {0: result}
+        else:
+            raise TypeError(f"cannot find {names[0]!r} in a {type(result).__name__}; return a tuple, dict or dataclass")
+        if len(set(keys)) < len(keys):
+            raise TypeError(f"two of the outputs {list(names)} are one field of the result; use the fields' names")
+        super().__init__(values, dict(zip(names, keys, strict=True)))
 
     def pack(self) -> Any:
         result = self._result
         if isinstance(result, tuple | list):
             return rebuilt(result, list(self._values.values()))
-        if dataclasses.is_dataclass(result) and not isinstance(result, type):
-            return dataclasses.replace(result, **self._values)
-        return type(result)(self._values) if isinstance(result, dict) else self._values[0]
+        return with_fields(result, self._values) if has_fields(result) else self._values[0]
+
+
+def _field_keys(values: Mapping[Any, Any], names: tuple[str, ...]) -> list[Any]:
+    present = [key for key, value in values.items() if value is not None]
+    keys = []
+    for at, name in enumerate(names):
+        if name in values or at >= len(present) or (at and present[at] in names):
+            keys.append(name)
+        elif at and any(other in values for other in names):
+            # It may be an optional field that is absent, or another name for this one.
+            raise TypeError(f"the result has no field {name!r}, and {present[at]!r} is in its place; declare both")
+        else:
+            keys.append(present[at])
+    return keys
+
+
+def has_fields(value: Any) -> bool:
+    return isinstance(value, Mapping) or hasattr(type(value), "__dataclass_fields__")
 
 
 def named_values(result: Any) -> dict[Any, Any]:
     if dataclasses.is_dataclass(result):
-        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result) if field.init}
-    return dict(result) if isinstance(result, dict) else {0: result}
+        return {field.name: getattr(result, field.name, None) for field in dataclasses.fields(result)}
+    return dict(result) if isinstance(result, Mapping) else {0: result}
+
+
+def with_fields(original: Any, values: Mapping[Any, Any]) -> Any:
+    """A copy with these values. No constructor runs, since it may take other arguments or compute again."""
+    result, old = copy.copy(original), named_values(original)
+    for key, value in values.items():
+        if value is old[key]:
+            continue
+        if not isinstance(result, Mapping):
+            object.__setattr__(result, key, value)
+        elif value is None and dataclasses.is_dataclass(result):
+            return dataclasses.replace(original, **values)  # only its constructor takes a key out of a ModelOutput
+        else:
+            result[key] = value  # type: ignore[index]
+    return result
 
 
 def rebuilt(sequence: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:

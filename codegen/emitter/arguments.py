@@ -41,7 +41,8 @@ class Inputs:
         wanted = [port for port in contract.inputs if not (port.idle and contract.other_inputs.idle)]
         alone = len(contract.inputs) == 1
         self.declared = {port.name: self._find(port.name, alone) for port in wanted}
-        first = contract.inputs[0].name if alone and not self._named else "0"
+        first = self.names[0] if self._named and self._named[0].kind in POSITIONAL else "0"
+        first = contract.inputs[0].name if alone and not self._named else first
         self.first = self._find(first, True) if contract.lookup_axis else None
 
     @property
@@ -88,10 +89,10 @@ class Inputs:
             return name
         positional = [parameter.name for parameter in self._named if parameter.kind in POSITIONAL]
         position = int(name) if name.isdecimal() and len(name) < 6 else None
-        if position is not None and position < len(positional):
+        if position is not None and position < len(positional) and not self._args:
             return positional[position]
         if position is not None and self._args:
-            name = str(position - len(positional))
+            name = str(position)
         elif alone and (positional or (self._named and not self._args)):
             return self.names[0]
         elif not self._args and not self._kwargs:
