@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from codegen.plan import Plan
 from codegen.plan.contracts import Site
-from codegen.plan.errors import InstallError, first_line
+from codegen.plan.errors import InstallError, PlanError, first_line
 from codegen.plan.files import decisions_digest
 from codegen.plan.paths import PathTable
 from codegen.plan.placement import R
@@ -37,7 +37,7 @@ class Rehearsal:
 
 
 class _NoReference(Exception):
-    """The single-process model cannot take this step itself."""
+    """The step is at fault, not the plan: the single-process model cannot take it either, for one."""
 
 
 def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], classes: PathTable[type]) -> Rehearsal:
@@ -170,6 +170,8 @@ def _difference(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes
     try:
         ranks = simulate(model, plan, sites, classes, step)
     except Exception as error:
+        if isinstance(error, PlanError) and not (plan.source.inputs or plan.source.model_type):
+            raise _NoReference(first_line(error)) from error  # the guessed sizes do not fit a cut
         return f"this plan fails ({first_line(error)})"
     gradients = [want for name, want in wanted.items() if name.startswith(_GRADIENT) and want.numel()]
     # Rounding is all there is to a gradient that is zero in theory.

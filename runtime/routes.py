@@ -132,8 +132,8 @@ def _collectives(
 
 
 def _asks_sizes(port: Port, names: Sequence[str]) -> bool:
-    if port.op:
-        return port.op.kind == "all_gather"
+    if port.op or port.src == port.dst:
+        return port.op is not None and port.op.kind == "all_gather"
     steps = engine.steps(tuple(zip(names, port.src, port.dst, strict=True)))
     return any(isinstance(src, Sharded) and not isinstance(src, Cut) for _, src, _ in steps)
 
