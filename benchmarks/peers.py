@@ -62,7 +62,8 @@ def run_once(name: str, workload: str, expected: dict[str, torch.Tensor] | None 
     elapsed = time.perf_counter() - start
     model.zero_grad()
     for key, want in (expected or {}).items():
-        got = outputs[key].full_tensor() if isinstance(outputs[key], DTensor) else outputs[key]
+        got = outputs[key]
+        got = got.full_tensor() if isinstance(got, DTensor) else got
         slack = _TOLERANCE * want.abs().max().item() if want.is_floating_point() else 0
         torch.testing.assert_close(got, want, rtol=0, atol=slack, msg=f"{name} disagrees with one process on {key}")
     return 1000 * elapsed

@@ -22,6 +22,7 @@ CONFIG = {
     "vocab_size": 128_256,
     "max_position_embeddings": 131_072,
 }
+TINY = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 16, "vocab_size": 512}
 LAYERS, TP, DEEPER = 126, 8, 10
 TARGETS = {"freeze, s": 20, "freeze, MB": 1500, "emit, s": 2, "check, s": 2, "generated lines": 299}
 
@@ -38,10 +39,11 @@ def cost(*arguments: str) -> tuple[float, float]:
     return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def measure(layers: int) -> dict[str, float]:
+def measure(layers: int, tiny: bool) -> dict[str, float]:
+    config = CONFIG | (TINY if tiny else {}) | {"num_hidden_layers": layers}
     figures: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
+        Path(folder, "config.json").write_text(json.dumps(config))
         plan = str(Path(folder, "plan.json"))
         commands = {"freeze": [folder, f"--tp={TP}", "-o", plan], "emit": [plan], "check": ["--strict", plan]}
         for command, arguments in commands.items():
@@ -58,7 +60,7 @@ def main() -> None:
     args = parser.parse_args()
     layers = 2 if args.tiny else LAYERS
 
-    rounds = [(measure(layers), measure(DEEPER * layers)) for _ in range(args.rounds)]
+    rounds = [(measure(layers, args.tiny), measure(DEEPER * layers, args.tiny)) for _ in range(args.rounds)]
     base, deep = ({key: median(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds, strict=True))
     ratios = {key: deep[key] / base[key] for key in base}
     print(f"Medians of {args.rounds} interleaved rounds at tp {TP}.\n")
