@@ -49,26 +49,30 @@ def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], 
         return _skipped(model, sites, "its injected functions decide the result")
     if any(parameter.is_meta for parameter in model.parameters()):
         return _skipped(model, sites, "the model has no weights yet")
-    inputs = examples.for_plan(model, plan.source) if _takes_whole_inputs(plan, sites) else None
+    inputs = examples.for_plan(model, plan.source)
     if inputs is None:
         return _skipped(model, sites, "it has no source.inputs")
 
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         try:
             stand_in, light = _stand_in(model)
+            if _is_guessed(plan) and _caller_sees_shards(twin(stand_in), sites, inputs):
+                return _skipped(model, sites, "its caller passes or gets shards")
             difference = functools.partial(_difference, stand_in, plan, sites, classes)
             problem = difference(functools.partial(_train, inputs, light))
         except _NoReference as error:
             return _skipped(model, sites, f"the model took no example input ({error})")
 
-        def optional(step: Step) -> str | None:
+        def optional(step: Step) -> str:
             try:
                 return difference(step)
             except _NoReference:
-                return None
+                return ""
 
         generates = is_transformer(model) and hasattr(model, "generate") and "input_ids" in inputs
-        if problem := problem or (generates and optional(functools.partial(_decode, inputs))):
+        if generates and not problem:
+            problem = optional(functools.partial(_decode, inputs))
+        if problem:
             raise InstallError(f"in a rehearsal, {problem}; `python -m codegen verify` names the boundary at fault")
         flags = FLAGS if is_transformer(model) else ()
         refused = tuple(flag for flag in flags if optional(functools.partial(_train_with, flag, inputs, light)))
@@ -87,11 +91,37 @@ def _is_derived(model: nn.Module, generated: Generated) -> bool:
     return source.derived == decisions_digest(generated.plan) and same_code and same_settings
 
 
-def _takes_whole_inputs(plan: Plan, sites: Mapping[str, Site]) -> bool:
-    """The caller of a plain module may pass or expect shards, if its plan has them between boundaries."""
-    contracts = [site.contract for site in sites.values()]
-    between = [port.src for c in contracts for port in c.inputs] + [port.dst for c in contracts for port in c.outputs]
-    return bool(plan.source.inputs or plan.source.model_type) or all(p == R for layout in between for p in layout)
+def _is_guessed(plan: Plan) -> bool:
+    """Whether the plan leaves open how its model is called."""
+    return not (plan.source.inputs or plan.source.model_type)
+
+
+def _caller_sees_shards(local: nn.Module, sites: Mapping[str, Site], inputs: examples.Inputs) -> bool:
+    """Whether a boundary at either end of the model, or one that touches its input or result, has a shard outside."""
+    entered: list[tuple[bool, Any]] = []
+    left: list[tuple[bool, Any]] = []
+    for path, site in sites.items():
+        takes = any(placement != R for port in site.contract.inputs for placement in port.src)
+        gives = any(placement != R for port in site.contract.outputs for placement in port.dst)
+        if site.entry.boundary:
+            module = local.get_submodule(path)
+            module.register_forward_pre_hook(functools.partial(_note_call, entered, takes), with_kwargs=True)
+            module.register_forward_hook(functools.partial(_note_call, left, gives))
+    given = examples.fitted(inputs, local)
+    try:
+        with torch.no_grad():
+            result = examples.call(local, given)
+    except Exception as error:
+        raise _NoReference(first_line(error)) from error
+    outer = {id(tensor) for _, tensor in tensors_in([given, result])}
+    passed = [tensor for sharded, values in entered if sharded for _, tensor in tensors_in(values)]
+    returned = [tensor for sharded, values in left if sharded for _, tensor in tensors_in(values[-1])]
+    at_an_end = any(sharded for sharded, _ in entered[:1] + left[-1:])
+    return at_an_end or any(id(tensor) in outer for tensor in passed + returned)
+
+
+def _note_call(calls: list[tuple[bool, Any]], sharded: bool, _: nn.Module, *values: Any) -> None:
+    calls.append((sharded, values))
 
 
 def _skipped(model: nn.Module, sites: Mapping[str, Site], obstacle: str) -> Rehearsal:
@@ -170,7 +200,7 @@ def _difference(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes
     try:
         ranks = simulate(model, plan, sites, classes, step)
     except Exception as error:
-        if isinstance(error, PlanError) and not (plan.source.inputs or plan.source.model_type):
+        if isinstance(error, PlanError) and _is_guessed(plan):
             raise _NoReference(first_line(error)) from error  # the guessed sizes do not fit a cut
         return f"this plan fails ({first_line(error)})"
     gradients = [want for name, want in wanted.items() if name.startswith(_GRADIENT) and want.numel()]
