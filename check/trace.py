@@ -82,7 +82,7 @@ def trace(
     level = logger.level
     logger.setLevel(logging.ERROR)  # its warnings would be about made-up values
     try:
-        logs = simulate(built.model.eval(), loaded, prepared.sites, prepared.classes, step)
+        logs = simulate(built.model, loaded, prepared.sites, prepared.classes, step)
     except CodegenError:
         raise
     except Exception as error:

@@ -174,7 +174,7 @@ def _narrowed(scaled: Scaled, changes: Mapping[str, int]) -> Scaled:
 def _rebuilt(scaled: Scaled, changes: Mapping[str, Any], carry: Callable[[nn.Module], Plan]) -> Scaled:
     config = _changed(scaled.plan.source.config, changes)
     with torch.device("meta"):
-        model = build_recorded(attrs.evolve(scaled.plan.source, config=config)).model
+        model = build_recorded(attrs.evolve(scaled.plan.source, config=config)).model.eval()
     plan = carry(model)
     live = live_inventory(model, plan)
     source = attrs.evolve(
@@ -197,7 +197,7 @@ def _failure(scaled: Scaled) -> str:
     inputs = examples.fitted(example_inputs(Built(scaled.model), scaled.plan), scaled.model)
     try:
         with MetaRun(), torch.no_grad():
-            examples.call(scaled.model.eval(), inputs)
+            examples.call(scaled.model, inputs)
     except Exception as error:
         return first_line(error)
     return ""

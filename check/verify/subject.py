@@ -20,7 +20,7 @@ def weightless(plan: Plan, name: str | None) -> tuple[Plan, Built]:
         built = build_named(name) if name else build_recorded(plan.source)
     if misfit := next(fit.model_misfits(built.model, plan, fit.live_inventory(built.model, plan)), None):
         raise PlanError(f"the model is not the one that the plan is for: {misfit}")
-    cls = type(built.model)
+    cls = type(built.model.eval())
     source = attrs.evolve(
         plan.source,
         factory=built.factory,
