@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from codegen.plan import Plan
-from codegen.plan.errors import PlanError
+from codegen.plan.errors import PlanError, UnsoundPlanError
 from codegen.plan.files import PlanLike
 from codegen.plan.records import ParallelDims
 
@@ -27,11 +28,13 @@ def freeze(
     sequence_parallel: bool = False,
     loss_parallel: bool = False,
     example_inputs: Any = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Plan:
     """Derive a plan from what the model does. The model is left untouched.
 
     `model` is a module, on any device, or a name as the command line takes it. `example_inputs` is a
-    tensor, a tuple of arguments or a dict of keywords; transformers models need none.
+    tensor, a tuple of arguments or a dict of keywords; transformers models need none. `overrides` maps a
+    path pattern to "replicate", or to the keys of an entry or an injection that replace the derived ones.
     """
     if any(type(size) is not int for size in (tp, cp, ep)):
         raise PlanError(f"tp, cp and ep must be whole numbers, not {tp!r}, {cp!r} and {ep!r}")
@@ -39,22 +42,26 @@ def freeze(
 
     import torch
 
+    from codegen.check.soundness import find_unsound
     from codegen.frontend.freeze import freeze
-    from codegen.runtime.models import build_named
+    from codegen.runtime.models import Built, build_named
 
-    if isinstance(model, torch.nn.Module):
-        return freeze(model, dims, example_inputs)
     with torch.device("meta"):
-        built = build_named(os.fspath(model))
-    return freeze(built.model, dims, built.example_inputs if example_inputs is None else example_inputs, built.factory)
+        built = Built(model) if isinstance(model, torch.nn.Module) else build_named(os.fspath(model))
+    inputs = built.example_inputs if example_inputs is None else example_inputs
+    plan = freeze(built.model, dims, inputs, overrides or {}, built.factory)
+    signatures = {name: record.signature for name, record in plan.source.classes.items()}
+    if overrides and (findings := find_unsound(plan, signatures=signatures)):
+        raise UnsoundPlanError("\n".join(["the overrides make the plan unsound:", *map(str, findings)]))
+    return plan
 
 
 def emit(plan: PlanLike, folder: str | os.PathLike[str] | None = None) -> Path:
     """Write a plan's generated folder, by default `generated/` beside the plan. An unsound plan is refused."""
-    from codegen.check.preflight import emit_checked
+    from codegen.check.preflight import default_folder, emit_checked
 
     if folder is None:
-        folder = (Path(plan).parent if isinstance(plan, str | os.PathLike) else Path()) / "generated"
+        folder = default_folder(plan if isinstance(plan, str | os.PathLike) else "plan.json")
     return emit_checked(plan, Path(folder))
 
 

@@ -144,6 +144,8 @@ def _contract(entry: Entry, class_name: str | None, injection: Injection | None,
     def port(name: str, src: Layout | None, dst: Layout | None, op: Collective | None, entering: bool) -> Port:
         before, after = _placements(src, axes), _placements(dst, axes)
         left, entered = (around, inside) if entering else (inside, around)
+        if not entering and name in entry.out_reported:
+            left = entered = ()  # only the caller sees it, so its gradient arrives whole
         shared, summed = gradients.crossing(before, after, axes, left, entered)
         request = None if entering else entry.out_on_request.get(name)
         return Port(name, before, after, None if form.form == Form.GENERIC else op, shared, summed, request)

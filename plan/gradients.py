@@ -22,6 +22,8 @@ def rank_local_axes(entry: Entry, form: Form, axes: Sequence[str], around: Axes)
     def is_local(axis: str) -> bool:
         if placement_on(first_output, axis) != R or (entry.rank_local and axis == "tp"):
             return True
+        if entry.rank_local is False and axis == "tp":
+            return False
         # Moving its first output off R marks an island of replicated work. Anything else just goes along.
         island = form != Form.IDENTITY and any(
             placement_on(entry.out_dst.get(name), axis) != R for name in entry.output_names[:1]

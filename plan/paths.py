@@ -38,6 +38,10 @@ def relative(path: str, ancestor: str) -> str:
     return path[len(ancestor) :].removeprefix(".")
 
 
+def is_under(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith(ancestor + ".")
+
+
 def shown(path: str) -> str:
     return path or "<root>"
 

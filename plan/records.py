@@ -41,7 +41,9 @@ class Entry:
     split_bias_params: tuple[str, ...] = ()
     out_on_request: dict[str, str] = attrs.field(factory=dict)
     returns: Literal["tensor", "fields"] | None = None
-    rank_local: bool = False
+    rank_local: bool | None = None
+    out_reported: tuple[str, ...] = ()
+    holds_logits: bool = False
 
     # The writer sorts keys, so their order has to be kept here.
     @out_names.default

@@ -7,6 +7,7 @@ from codegen.check.soundness.subject import Subject
 from codegen.plan import paths
 from codegen.plan.contracts import Site
 from codegen.plan.findings import Finding
+from codegen.plan.forms import Form
 from codegen.plan.placement import P, R, Sharded
 
 _DEFER = "keep it R, and list it in deferred_bias_params or split_bias_params of the boundary that reduces"
@@ -58,6 +59,8 @@ def _why_not_deferred(subject: Subject, site: Site) -> str | None:
 
 
 def _why_not_split(subject: Subject, site: Site) -> str | None:
+    if subject.sizes.get("tp", 1) > 1 and site.contract.form == Form.IDENTITY:
+        return "nothing moves at this boundary, so it gets no forward that could split it"
     if "tp" not in subject.axes or subject.is_injected(site.path):
         return None
     sites = (site, *subject.around(site.path))

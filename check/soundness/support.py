@@ -19,9 +19,10 @@ def find(subject: Subject) -> Iterator[Finding]:
 
 def _features(plan: Plan) -> Iterator[Finding]:
     dims = plan.parallel_dims
-    if dims.loss_parallel:
-        cause = "loss_parallel is not supported yet"
-        yield Finding("unsupported", "$.parallel_dims.loss_parallel", cause, "set it to false and gather the logits")
+    if dims.tp_size > 1 and dims.loss_parallel != any(entry.holds_logits for entry in plan.param_plan.values()):
+        cause = "loss_parallel and an entry's holds_logits go together, and the plan has only one of them"
+        fix = "mark the head's entry with holds_logits and leave its output S(-1), or drop both"
+        yield Finding("unsupported", "$.parallel_dims.loss_parallel", cause, fix)
     if dims.pp_size > 1:
         cause = f"pp_size is {dims.pp_size}, but pipeline parallelism is not supported"
         yield Finding("unsupported", "$.parallel_dims.pp_size", cause, "set pp_size to 1")
@@ -62,6 +63,10 @@ def _entry(site: Site, axes: tuple[str, ...]) -> Iterator[Finding]:
     if contract.form != Form.IDENTITY and contract.class_name is None:
         cause = f"this {contract.form} boundary has no class to derive from"
         yield Finding("no-class", site.path, cause, "add its class name to boundary_classes")
+    last_dim = [[str(placement) for placement in port.dst] for port in contract.outputs] == [["S(-1)"]]
+    if entry.holds_logits and not (last_dim and axes == ("tp",)):
+        cause = "holds_logits needs one output that stays S(-1) on tp, and no other axis"
+        yield Finding("unsupported", site.path, cause, "set its out_dst to S(-1)")
     if not entry.boundary:
         for sources, targets in ((entry.in_src, entry.in_dst), (entry.out_src, entry.out_dst)):
             for name in {**sources, **targets}:

@@ -1,12 +1,15 @@
 """`python -m codegen freeze`."""
 
 import argparse
+import json
 import math
 from pathlib import Path
+from typing import Any
 
 import codegen
 from codegen.plan import paths, save
 from codegen.plan.contracts import resolve
+from codegen.plan.files import read_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,12 +18,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{axis}", type=int, default=1, metavar="N", help=f"{what}-parallel ranks")
     parser.add_argument("--sequence-parallel", action="store_true", help="shard activations along the sequence")
     parser.add_argument("--loss-parallel", action="store_true", help="keep the logits sharded")
+    parser.add_argument(
+        "--override",
+        type=_override,
+        action="append",
+        default=[],
+        metavar="PATTERN=WHAT",
+        help="WHAT is `replicate`, a JSON object with keys of an entry or an injection, or @FILE holding one",
+    )
     parser.add_argument("-o", "--output", type=Path, default=Path("plan.json"), help="default: plan.json")
+
+
+def _override(text: str) -> tuple[str, Any]:
+    pattern, _, what = text.partition("=")
+    try:
+        return pattern, what if what == "replicate" else read_json(Path(what[1:])) if what[:1] == "@" else json.loads(
+            what
+        )
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text[:80]!r} is not PATTERN=replicate, =JSON or =@FILE: {error}") from None
 
 
 def run(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in ("tp", "cp", "ep", "sequence_parallel", "loss_parallel")}
-    plan = codegen.freeze(args.model, **options)
+    plan = codegen.freeze(args.model, **options, overrides=dict(args.override))
     save(plan, args.output)
 
     tied = {second for _, second in plan.tied_pairs}

@@ -48,6 +48,8 @@ def state_rows(site: Site) -> list[tuple[str, str]]:
         shown = [prose(json.dumps(value, sort_keys=True, separators=(",", ":"))) for value in values]
         same = len(set(shown)) == 1
         notes.setdefault(name, []).append(f"set to {shown[0]}" if same else f"set by rank to {' | '.join(shown)}")
+    if entry.holds_logits:
+        notes["logits"] = ["stay S(-1)", "cross entropy: all_gather of three numbers a token"]
     return [(prose(name), "; ".join(parts)) for name, parts in notes.items()]
 
 

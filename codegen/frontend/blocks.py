@@ -1,13 +1,13 @@
 """Finds the blocks of a model: the smallest modules in which a split begins and ends."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
 
 from codegen.frontend.entries import Drafter, with_attributes
 from codegen.frontend.graph import Graph, Op, Unsafe, Value
-from codegen.frontend.propagate import Linked, Mask, Split, partitions
+from codegen.frontend.propagate import Linked, Mask, Split, chunked, partitions
 from codegen.frontend.recording import Recording
 from codegen.frontend.replay import prove
 from codegen.frontend.rules import Dim, Links, links_of
@@ -16,6 +16,8 @@ from codegen.plan.records import Entry
 from codegen.runtime.support import owner_of
 
 Seeds = Mapping[Dim, Mask]
+OVERRIDDEN = "an override keeps it, or a part of its block, whole"
+GATHERED = "only the matrix is split, and the work after it runs whole: "
 
 
 @attrs.define
@@ -26,6 +28,7 @@ class Outcome:
     units: dict[str, tuple[int, ...]] = attrs.field(factory=dict)  # holds every sharded tensor
     attributes: dict[str, Any] = attrs.field(factory=dict)
     reasons: dict[str, str] = attrs.field(factory=dict)  # by parameter
+    kept: set[str] = attrs.field(factory=set)  # parameters that an override keeps whole
     open: list[str] = attrs.field(factory=list)  # weights whose block may yet be a larger module
 
     def absorb(self, other: "Outcome", path: str) -> None:
@@ -33,9 +36,9 @@ class Outcome:
             getattr(self, field).update({paths.join(path, key): item for key, item in getattr(other, field).items()})
 
 
-def find_blocks(recording: Recording, ranks: int) -> Outcome:
+def find_blocks(recording: Recording, ranks: int, kept: set[str]) -> Outcome:
     """Inner modules first. Modules that ran the same operators are looked at once."""
-    graph, total = recording.graph, Outcome()
+    graph, total = recording.graph, Outcome(kept=kept)
     waiting: dict[str, list[str]] = {}
     for op in graph.ops:
         if op.weight and op.weight.weight and op.name != "embedding":
@@ -46,7 +49,7 @@ def find_blocks(recording: Recording, ranks: int) -> Outcome:
         weights = [name for name in dict.fromkeys(waiting.pop(path, ())) if name not in total.units]
         if weights and graph.calls.get(path):
             relative = tuple(paths.relative(name, path) for name in weights)
-            key = (type(recording.model.get_submodule(path)), relative, _signature(graph, path, total))
+            key = (type(recording.model.get_submodule(path)), relative, signature(graph, path, total.units, kept))
             first, outcome = outcomes.get(key, (path, None))
             if outcome is None or not _has_attributes(recording, path, outcome):
                 first, outcome = outcomes[key] = path, Host(recording, path, total).search(weights, ranks)
@@ -60,6 +63,26 @@ def find_blocks(recording: Recording, ranks: int) -> Outcome:
         if path:
             waiting.setdefault(path.rpartition(".")[0], []).extend(weights)
     return total
+
+
+def split_leftovers(recording: Recording, ranks: int, total: Outcome) -> None:
+    """A block that has to run whole can still hold its matrices in pieces, at one gather for each."""
+    outcomes: dict[object, Outcome | None] = {}
+    for name, reason in list(total.reasons.items()):
+        path = name.rpartition(".")[0]
+        module, calls = recording.model.get_submodule(path), recording.graph.calls.get(path)
+        plain = calls and all(call.returns_tensor for call in calls) and next(module.children(), None) is None
+        if name in total.units or reason == OVERRIDDEN or not plain:
+            continue
+        key = type(module), signature(recording.graph, path, total.units, total.kept)
+        if key not in outcomes:
+            try:
+                outcomes[key] = Host(recording, path, total).split_columns(lambda width: chunked(width, ranks))
+            except Unsafe:
+                outcomes[key] = None
+        if outcome := outcomes[key]:
+            total.absorb(outcome, path)
+            total.reasons[name] = GATHERED + reason
 
 
 class Host:
@@ -102,6 +125,13 @@ class Host:
         relative = {paths.relative(name, self._path): reason for name, reason in reasons.items()}
         return attrs.evolve(best, reasons=relative, open=[paths.relative(name, self._path) for name in still_open])
 
+    def split_columns(self, mask_for: Callable[[int], Mask]) -> Outcome:
+        """Split the module's one product by column, and gather its result."""
+        columns = next((links.columns for op, links in self.linked if op.weight and links.columns), None)
+        if columns is None:
+            raise Unsafe("it holds no product that could be split")
+        return self.attempt({columns: mask_for(columns[0].shape[columns[1]])})
+
     def attempt(self, seeds: Seeds) -> Outcome:
         """The outcome of these seeds, proven. Raises Unsafe."""
         islands: list[str] = []
@@ -115,10 +145,17 @@ class Host:
                 raise faults[0]
             islands.append(island)
 
-        drafter = Drafter(self._graph, self._path, split, islands)
-        entries = drafter.entries()
+        unsettled = {path.rpartition(".")[0] for path in self._recording.replaced}
+        if any(op.call.path in unsettled and any(map(split.splits, op.outputs)) for op, _ in split.linked):
+            raise Unsafe("the model replaces some of its modules while it runs")
+        try:
+            entries = (drafter := Drafter(self._graph, self._path, split, islands)).entries()
+        except Unsafe:
+            entries = (drafter := Drafter(self._graph, self._path, split, islands, reduce_early=True)).entries()
         if any(name in self._taken.units for name in drafter.tensors) or any(p in self._taken.entries for p in entries):
             raise Unsafe("it overlaps another block")
+        if self._taken.kept.intersection(drafter.tensors):
+            raise Unsafe(OVERRIDDEN)
         found = prove(self._recording, self._path, split, islands)
         for path, entry in entries.items():
             inner = paths.relative(path, self._path)
@@ -164,9 +201,9 @@ class Host:
             return None
         path = op.call.path
         plain = all(call.returns_tensor for call in self._graph.calls[path])
-        weightless = not any(inner.weight for inner in self._graph.ops_in(path))
+        small = op.weight or not any(inner.weight for inner in self._graph.ops_in(path))
         private = all(self._graph.inside(inner, self._path) for inner in self._graph.ops_in(path))
-        return path if plain and weightless and private and path.startswith(self._path) else None
+        return path if plain and small and private and paths.is_under(path, self._path) else None
 
     def _with_islands(self, islands: Collection[str]) -> Linked:
         calls = [call for path in islands for call in self._graph.calls[path]]
@@ -208,7 +245,7 @@ def _has_attributes(recording: Recording, path: str, outcome: Outcome) -> bool:
     return all(_attribute(recording, path, name) == outcome.attributes[name] for name in changed)
 
 
-def _signature(graph: Graph, path: str, taken: Outcome) -> object:
+def signature(graph: Graph, path: str, *marked: Collection[str]) -> object:
     """Equal for two modules that run the same operators on the same shapes, in the same surroundings."""
     numbers: dict[Value, int] = {}
 
@@ -217,8 +254,8 @@ def _signature(graph: Graph, path: str, taken: Outcome) -> object:
             if item in numbers:
                 return numbers[item]
             numbers[item] = len(numbers)
-            name = item.name and (paths.relative(item.name, path), item.name in taken.units)
-            return item.shape, item.root.differentiable, item.constant, name
+            name = item.name and (paths.relative(item.name, path), *(item.name in names for names in marked))
+            return item.shape, item.root.differentiable, item.constant, item.returned, name
         return tuple(map(plain, item)) if isinstance(item, tuple | list) else str(item)
 
     calls = graph.calls[path]

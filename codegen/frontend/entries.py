@@ -18,17 +18,21 @@ _ATTENTIONS = "output_attentions"
 class Drafter:
     """`host` is the module whose inputs and outputs are whole, and `islands` those inside it that run whole."""
 
-    def __init__(self, graph: Graph, host: str, split: Split, islands: Collection[str]) -> None:
+    def __init__(
+        self, graph: Graph, host: str, split: Split, islands: Collection[str], reduce_early: bool = False
+    ) -> None:
         self._graph, self._host, self._split, self._islands = graph, host, split, islands
         self._ops = [op for op, _ in split.linked if op.name != "island"]
         self._masked = {v for op, _ in split.linked for v in (*op.inputs, *op.outputs) if split.splits(v)}
         self.tensors = {v.name: v for v in sorted(self._masked, key=lambda value: value.id) if v.name}
-        self._require_sealed(host, self._masked)
-        self._exits = self._find_exits()
+        # Attention weights are gathered where they are first returned, since a hook may take them from there.
+        self._reporters = {v: path for v in self._masked if (path := graph.reporter(v)) and paths.is_under(path, host)}
+        self._require_sealed(host, self._masked - self._reporters.keys())
+        self._exits = self._find_exits(reduce_early)
 
     def entries(self) -> dict[str, Entry]:
         scopes = self._inner_scopes() if not self._starts_local(self._host) else None
-        sites = {self._host, *self._exits, *self._islands, *(scopes or ())}
+        sites = {self._host, *self._exits, *self._islands, *self._reporters.values(), *(scopes or ())}
         if scopes is None:
             self._require_sealed(self._host, None)
         placed: dict[str, dict[str, Layout]] = {path: {} for path in sites}
@@ -39,13 +43,13 @@ class Drafter:
         forced = scopes is None and not self._starts_local(self._host)
         return {path: self._entry(path, placed[path], forced and path == self._host) for path in sorted(sites)}
 
-    def _find_exits(self) -> dict[str, Exit]:
+    def _find_exits(self, early: bool) -> dict[str, Exit]:
         by_weight: dict[str | None, dict[Op, Value | None]] = {}
         for op, links in self._split.linked:
             if op.weight and links.summed and self._split.mask(links.summed) is not None:
                 by_weight.setdefault(op.weight.weight, {})[op] = links.bias
         everything = {op: bias for sources in by_weight.values() for op, bias in sources.items()}
-        if len(by_weight) > 1:
+        if len(by_weight) > 1 and not early:
             try:
                 return {self._host: find_exit(self._graph, self._host, everything, self._masked)}
             except Unsafe:
@@ -55,7 +59,7 @@ class Drafter:
             inner = next(iter(sources)).call.path
             around = [path for path in (inner, *paths.ancestors(inner)) if len(path) >= len(self._host)]
             fault = Unsafe("a partial sum is made outside the module that holds its weight")
-            for path in reversed(around):
+            for path in around if early else reversed(around):
                 if path not in exits and all(self._graph.inside(op, path) for op in sources):
                     try:
                         exits[path] = find_exit(self._graph, path, sources, self._masked)
@@ -112,7 +116,7 @@ class Drafter:
         """No split value, or with `among` None no differentiable one, may get around the module's boundary."""
 
         def matters(value: Value) -> bool:
-            return value.root.differentiable if among is None else value in among
+            return value.root.differentiable and value not in self._reporters if among is None else value in among
 
         entering, leaving = self._graph.leaks(path)
         for value in filter(matters, (*entering, *leaving)):
@@ -124,8 +128,8 @@ class Drafter:
     def _entry(self, path: str, params: dict[str, Layout], forced: bool) -> Entry:
         calls, is_host, is_island = self._graph.calls[path], path == self._host, path in self._islands
         exit = self._exits.get(path, Exit(frozenset(), (), ()))
-        inputs = _by_port([call.inputs for call in calls])
-        outputs = _by_port([call.outputs for call in calls])
+        inputs = by_port([call.inputs for call in calls])
+        outputs = by_port([call.outputs for call in calls])
         # Written-out ranges let the engine skip asking for sizes.
         exact = is_island or (is_host and any(self._masked.intersection(values) for values in inputs.values()))
 
@@ -135,13 +139,21 @@ class Drafter:
             if position == 0 or placement != R or any(value.root.differentiable for value in values):
                 in_src[str(name)] = {TP: R if is_host else placement}
                 in_dst[str(name)] = {TP: R if is_island else placement}
+        reported = []
         for key, values in outputs.items():
-            name = key if isinstance(key, str) else f"output_{key}" if key else "output"
+            name = output_name(key)
+            reporters = {self._reporters.get(value) for value in values}
             placement = P if key in exit.outputs else self._placement(values, exact)
-            if is_host and placement not in (R, P) and self._only_reported(key, values):
-                on_request[name := "attentions"] = _ATTENTIONS
+            if values and None not in reporters:
+                placement = placement if reporters == {path} else R
+                asked = any(_ATTENTIONS in call.flags and call.outputs.get(key) for call in calls)
+                if placement != R and asked and not on_request and not isinstance(key, str):
+                    on_request[name := "attentions"] = _ATTENTIONS
+                reported.append(name)
+            elif reporters - {None}:
+                raise Unsafe("one of its results is used on some calls and only reported on others")
             out_src[name] = {TP: R if is_island else placement}
-            out_dst[name] = {TP: R if is_host or placement == P else placement}
+            out_dst[name] = {TP: R if is_host or placement == P or name in reported else placement}
         return Entry(
             params=params,
             in_src=in_src,
@@ -153,14 +165,9 @@ class Drafter:
             split_bias_params=tuple(paths.relative(name, path) for name in exit.split),
             out_on_request=on_request,
             returns="tensor" if all(call.returns_tensor for call in calls) else "fields",
-            rank_local=forced,
+            rank_local=forced or None,
+            out_reported=tuple(reported),
         )
-
-    def _only_reported(self, key: int | str, values: Sequence[Value]) -> bool:
-        """Attention weights are worth gathering only when the caller wants them."""
-        asked = any(_ATTENTIONS in call.flags and call.outputs.get(key) for call in self._graph.calls[self._host])
-        unused = all(self._graph.inside(op, self._host) for value in values for op in value.consumers)
-        return key != 0 and asked and unused and not any(value.producer is None for value in values)
 
     def _placement(self, values: Sequence[Value], exact: bool) -> Placement:
         found: set[Placement] = set()
@@ -184,6 +191,10 @@ class Drafter:
         return masks
 
 
+def output_name(key: int | str) -> str:
+    return key if isinstance(key, str) else f"output_{key}" if key else "output"
+
+
 def spans_of(mask: Mask) -> tuple[Spans, ...]:
     edges = (np.flatnonzero(np.diff(row, prepend=False, append=False)).tolist() for row in mask)
     return tuple(tuple(zip(edge[::2], edge[1::2], strict=True)) for edge in edges)
@@ -202,7 +213,7 @@ def _one_period(mask: Mask) -> Mask:
     return next(mask[:, :p] for p in periods if np.array_equal(np.tile(mask[:, :p], extent // p), mask))
 
 
-def _by_port(
+def by_port(
     calls: Sequence[Mapping[int | str, list[Value]] | Mapping[str, list[Value]]],
 ) -> dict[int | str, list[Value]]:
     merged: dict[int | str, list[Value]] = {}

@@ -11,15 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from codegen.emitter.source import describe, signature_of
-from codegen.frontend.blocks import Outcome, find_blocks
+from codegen.frontend.blocks import GATHERED, Outcome, find_blocks, split_leftovers
 from codegen.frontend.edges import find_edges
+from codegen.frontend.overrides import Overrides
 from codegen.frontend.recording import Recording
+from codegen.frontend.sequence import shard_sequence
 from codegen.frontend.skeleton import copy_with, real
-from codegen.frontend.vocabulary import shard_vocabularies
+from codegen.frontend.vocabulary import keep_logits_sharded, shard_vocabularies
 from codegen.plan import paths
 from codegen.plan.errors import PlanError
 from codegen.plan.files import decisions_digest, dumps
-from codegen.plan.records import TP, ClassRecord, Edge, Entry, ParallelDims, Pattern, Plan, Source
+from codegen.plan.placement import R
+from codegen.plan.records import TP, ClassRecord, Edge, Entry, ParallelDims, Pattern, Plan, Source, placement_on
 from codegen.runtime import examples
 from codegen.runtime.fit import INSTALLED, live_inventory
 from codegen.runtime.models import config_settings
@@ -29,17 +32,15 @@ T = TypeVar("T")
 _STRUCTURE = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
 
 
-def freeze(model: nn.Module, dims: ParallelDims, example_inputs: Any = None, factory: str | None = None) -> Plan:
-    for option, asked in (
-        ("context parallelism", dims.cp_size > 1),
-        ("expert parallelism", dims.ep_size > 1),
-        ("sequence parallelism", dims.sequence_parallel),
-        ("loss parallelism", dims.loss_parallel),
-    ):
-        if asked:
-            raise PlanError(f"freeze cannot derive {option} yet")
+def freeze(
+    model: nn.Module, dims: ParallelDims, example_inputs: Any, wishes: Mapping[str, Any], factory: str | None = None
+) -> Plan:
+    for axis, what in (("cp", "context"), ("ep", "expert")):
+        if dims.size(axis) > 1:
+            raise PlanError(f"freeze cannot derive {what} parallelism yet")
     if any(INSTALLED in vars(module) for module in model.modules()):
         raise PlanError("a plan is installed on this model; freeze a whole one")
+    overrides = Overrides.read(wishes, model)
 
     if example_inputs is not None:
         inputs = examples.named(example_inputs)
@@ -49,32 +50,24 @@ def freeze(model: nn.Module, dims: ParallelDims, example_inputs: Any = None, fac
     else:
         raise PlanError(f"cannot tell what a {type(model).__name__} takes; pass example_inputs")
 
-    outcome, edges = Outcome(), tuple[Edge, ...]()
-    if dims.tp_size > 1:
-        with _tracing():
-            recording = Recording(model, copy_with(inputs, real))
-            outcome = find_blocks(recording, dims.tp_size)
-            shard_vocabularies(recording, dims.tp_size, outcome)
-        edges = find_edges(recording.graph, outcome.entries)
-        _explain_the_rest(recording, outcome)
-        _place_aliases(model, recording, outcome)
-
+    outcome, edges = _derive(model, inputs, dims, overrides) if dims.tp_size > 1 else (Outcome(), ())
+    entries = overrides.applied(outcome.entries)
     modules = dict(model.named_modules(remove_duplicate=False))
     among = paths.census(modules)
-    touched = [m for path, m in modules.items() if any(p in outcome.entries for p in (path, *paths.ancestors(path)))]
-    hosts = [modules[path.rpartition(".")[0]] for path, entry in outcome.entries.items() if _is_open(entry)]
+    touched = [m for path, m in modules.items() if any(p in entries for p in (path, *paths.ancestors(path)))]
+    hosts = [modules[path.rpartition(".")[0]] for path, entry in entries.items() if _is_open(entry)]
     names = _class_names([*touched, *hosts])
-    config = config_settings(model)
-    plan = Plan(
+    derived = Plan(
         mesh_dim_names=(TP,) if dims.tp_size > 1 else (),
         parallel_dims=dims,
         param_plan=_by_pattern(outcome.entries, among),
-        boundary_classes=_by_pattern({path: names[type(modules[path])] for path in outcome.entries}, among),
+        boundary_classes=_by_pattern({path: names[type(modules[path])] for path in entries}, among),
         tied_pairs=tuple(_tied_pairs(model)),
         dataflow=edges,
-        replicated=_by_pattern({name.rpartition(".")[0]: reason for name, reason in outcome.reasons.items()}, among),
+        replicated=_by_pattern(outcome.reasons, among),
     )
-    inventory = live_inventory(model, plan)
+    plan = attrs.evolve(derived, param_plan=_by_pattern(entries, among), injections=overrides.injections)
+    inventory, config = live_inventory(model, plan), config_settings(model)
     source = Source(
         module_name=type(model).__module__,
         model_type=config.get("model_type"),
@@ -89,9 +82,27 @@ def freeze(model: nn.Module, dims: ParallelDims, example_inputs: Any = None, fac
         units=_by_pattern({name: units for name, units in outcome.units.items() if max(units) > 1}),
         attributes=_by_pattern(outcome.attributes),
         classes={name: _class_record(cls) for cls, name in names.items()},
-        derived=decisions_digest(plan),
+        derived=decisions_digest(derived),
     )
     return attrs.evolve(plan, source=source)
+
+
+def _derive(
+    model: nn.Module, inputs: examples.Inputs, dims: ParallelDims, overrides: Overrides
+) -> tuple[Outcome, tuple[Edge, ...]]:
+    """In the outcome, reasons are by module."""
+    with _tracing():
+        recording = Recording(model, copy_with(inputs, real))
+        outcome = find_blocks(recording, dims.tp_size, {recording.value_of(name).name or "" for name in overrides.kept})
+        split_leftovers(recording, dims.tp_size, outcome)
+        shard_vocabularies(recording, dims.tp_size, outcome)
+        if dims.loss_parallel:
+            keep_logits_sharded(recording, outcome)
+        reasons = _reasons(recording, outcome)
+        outcome.reasons = reasons | (shard_sequence(recording, outcome.entries) if dims.sequence_parallel else {})
+    edges = find_edges(recording.graph, outcome.entries)
+    _place_aliases(model, recording, outcome)
+    return outcome, edges
 
 
 @contextlib.contextmanager
@@ -108,13 +119,13 @@ def _tracing() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _explain_the_rest(recording: Recording, outcome: Outcome) -> None:
-    """Give each matrix that stays whole a reason."""
+def _reasons(recording: Recording, outcome: Outcome) -> dict[str, str]:
+    """A reason for each module with a matrix that stays whole."""
     reasons = {}
     sharded = {recording.value_of(name) for name in outcome.units}
     products = {op.weight.weight: op.name for op in recording.graph.ops if op.weight}
     for name, value in recording.graph.tensors.items():
-        if value in sharded or not value.weight:
+        if not value.weight or (value in sharded and not outcome.reasons.get(name, "").startswith(GATHERED)):
             continue
         if name in outcome.reasons:
             reasons[name] = outcome.reasons[name]
@@ -124,7 +135,7 @@ def _explain_the_rest(recording: Recording, outcome: Outcome) -> None:
             reasons[name] = "every rank needs its whole result, so a split would cost a collective of its own"
         elif len(value.shape) > 1 and not value.consumers:
             reasons[name] = "it did not run on the example inputs"
-    outcome.reasons = reasons
+    return {name.rpartition(".")[0]: reason for name, reason in reasons.items()}
 
 
 def _place_aliases(model: nn.Module, recording: Recording, outcome: Outcome) -> None:
@@ -146,7 +157,7 @@ def _place_aliases(model: nn.Module, recording: Recording, outcome: Outcome) -> 
 
 def _is_open(entry: Entry) -> bool:
     """Whether shards pass through the code of the module around it."""
-    return any(str(layout[TP]) != "R" for layout in (*entry.in_src.values(), *entry.out_dst.values()))
+    return any(placement_on(layout, TP) != R for layout in (*entry.in_src.values(), *entry.out_dst.values()))
 
 
 def _tied_pairs(model: nn.Module) -> Iterator[tuple[str, str]]:

@@ -25,6 +25,7 @@ class Value:
     weight: str | None = None  # the parameter from which alone it is computed
     hollow: bool = False  # too large to be given real numbers
     given: bool = False  # an input of the model, or a view of one
+    returned: bool = False  # in the model's own result, perhaps by way of a hook
     constant: tuple[int, ...] | None = None
     producer: "Op | None" = None
     consumers: list["Op"] = attrs.field(factory=list)
@@ -107,6 +108,15 @@ class Graph:
             call = call.parent
         return call is not None
 
+    def reporter(self, value: Value) -> str | None:
+        """The innermost module that returns a value which, from there on, no code of the model uses."""
+        call = value.producer.call if value.producer else None
+        while call and value not in call.output_values:
+            call = call.parent
+        if call is None or value is call.output_values[0] or not all(map(call.holds, value.consumers)):
+            return None
+        return call.path
+
     @contextlib.contextmanager
     def as_owned(self, value: Value, name: str, path: str) -> Iterator[None]:
         """See a tied parameter as one module's alone. The caller answers for its other uses."""
@@ -128,6 +138,6 @@ class Graph:
             owned = value.name is not None and (not path or value.name.startswith(path + "."))
             if value.producer not in inside and not owned:
                 entering += [] if value in arguments else [value]
-            elif (owned or value not in results) and not inside.issuperset(value.consumers):
+            elif (owned or value not in results) and (value.returned or not inside.issuperset(value.consumers)):
                 leaving.append(value)
         return entering, leaving

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from codegen.frontend.graph import Op, Unsafe, Value
 from codegen.frontend.rules import Dim, Links
+from codegen.runtime.collectives import chunk_sizes
 
 # mask[rank, index] says whether that rank holds that index.
 Mask = NDArray[np.bool_]
@@ -48,6 +49,10 @@ class Split:
     def splits(self, value: Value) -> bool:
         return any(self._find((value, dim)) in self._masks for dim in range(len(value.shape)))
 
+    def local_shape(self, value: Value, rank: int) -> tuple[int, ...]:
+        masks = self.masks(value)
+        return tuple(int(masks[dim][rank].sum()) if dim in masks else size for dim, size in enumerate(value.shape))
+
     def local_sizes(self) -> dict[int, list[tuple[int, ...]]]:
         """For each whole extent, the per-rank extents that some dimension of it has."""
         found: dict[int, dict[tuple[int, ...], None]] = defaultdict(dict)
@@ -67,6 +72,8 @@ class Split:
                 mask = self._whole(dim)
                 if not (mask.any(0).all() and mask.any(1).all()):
                     yield Unsafe("its parts cannot be cut alike for every rank", op)
+            if links.summed and self.mask(links.summed) is not None and self.splits(op.outputs[0]):
+                yield Unsafe("a product would be split both by row and by column", op)
             allowed = {dim for group in links.same for dim in group} | set(_indirect(links))
             allowed |= {dim for dim, indices in links.picked if self._whole(dim)[:, list(indices)].all()}
             if not allowed.issuperset(split):
@@ -150,6 +157,14 @@ def partitions(width: int, ranks: int, extents: set[int]) -> list[Mask]:
             if all(shares):
                 found[tuple(width // units * share for share in shares)] = None
     return [consecutive(sizes) for sizes in sorted(found, key=lambda sizes: (max(sizes), -min(sizes)))]
+
+
+def chunked(width: int, ranks: int) -> Mask:
+    """As `S(d)` cuts it, unless that leaves a rank with nothing."""
+    if width < ranks:
+        raise Unsafe(f"it has fewer rows than there are ranks ({ranks})")
+    sizes = chunk_sizes(width, ranks)
+    return consecutive(sizes if all(sizes) else _dealt(width, ranks))
 
 
 def consecutive(sizes: Sequence[int]) -> Mask:

@@ -38,43 +38,56 @@ class Attributes:
 def prove(recording: Recording, path: str, split: Split, islands: Collection[str]) -> Attributes:
     """Search depth first, in the order of reading, and leave an attribute alone wherever that works."""
     replay = _Replay(recording, path, split, islands)
-    choices: dict[str, int] = {}
     furthest = (-1, "")
     with replay.spying():
-        for _ in range(_MOST_TRIES):
-            failure = replay.attempt(choices)
-            if failure is None:
-                local = {name: replay.options[name][choice] for name, choice in choices.items() if choice}
-                return Attributes(replay.read, local)
-            furthest = max(furthest, (replay.progress, failure))
-            order = list(replay.options)
-            while order and choices.get(order[-1], 0) + 1 == len(replay.options[order[-1]]):
-                order.pop()
-            if not order:
-                break
-            choices = {name: choices.get(name, 0) + (name == order[-1]) for name in order}
+        # Stopping at the first wrong shape is quick, but mistaken where a shard takes another branch.
+        for replay.impatient in (True, False):
+            choices: dict[str, int] = {}
+            for _ in range(_MOST_TRIES):
+                failure = replay.attempt(choices)
+                if failure is None:
+                    local = {name: replay.options[name][choice] for name, choice in choices.items() if choice}
+                    return Attributes(replay.read, local)
+                furthest = max(furthest, (replay.progress, failure))
+                order = list(replay.options)
+                while order and choices.get(order[-1], 0) + 1 == len(replay.options[order[-1]]):
+                    order.pop()
+                if not order:
+                    break
+                choices = {name: choices.get(name, 0) + (name == order[-1]) for name in order}
     raise Unsafe(f"no change of its attributes makes a shard compute its part ({furthest[1]})")
+
+
+def prove_along_sequence(recording: Recording, call: Call, split: Split, cuts: Collection[str]) -> None:
+    """One call of a layer on shards of the sequence, with the modules in `cuts` answered from the recording."""
+    replay = _Replay(recording, call.path, split, cuts)
+    try:
+        for rank in range(split.ranks):
+            replay.run(call, rank, keeps_state=False)
+    except Exception as error:
+        raise Unsafe(f"a shard of the sequence does not give its part ({first_line(error)})") from None
 
 
 class _Replay:
     def __init__(self, recording: Recording, path: str, split: Split, islands: Collection[str]) -> None:
         self.recording, self.path, self.split, self.islands = recording, path, split, islands
         self.graph: Graph = recording.graph
-        self.module = recording.model.get_submodule(path)
         self.snapshots = recording.snapshots(path)
+        self.module = recording.model.get_submodule(path)
         self.sizes = split.local_sizes()
         self.read: dict[str, Any] = {}
         self.options: dict[str, list[tuple[Any, ...]]] = {}
         self.choices: Mapping[str, int] = {}
         self.rank: int | None = None
         self.progress = 0
+        self.impatient = False
 
     def attempt(self, choices: Mapping[str, int]) -> str | None:
         self.choices, self.options, self.progress = choices, {}, 0
         try:
             for rank in range(self.split.ranks):
                 for call in self.graph.calls[self.path]:
-                    self._run(call, rank)
+                    self.run(call, rank)
         except Exception as error:
             return str(error) if isinstance(error, Unsafe) else first_line(error)
         return None
@@ -82,7 +95,7 @@ class _Replay:
     def local(self, value: Value | None, tensor: Tensor, rank: int) -> Tensor:
         masks = self.split.masks(value) if value else {}
         if value and value.hollow:
-            return hollow(tuple(int(masks[d][rank].sum()) if d in masks else n for d, n in enumerate(value.shape)))
+            return hollow(self.split.local_shape(value, rank))
         for dim, mask in masks.items():
             tensor = tensor.index_select(dim, torch.from_numpy(np.flatnonzero(mask[rank])))
         return tensor if masks else tensor.clone()
@@ -133,7 +146,7 @@ class _Replay:
             self.options[name] = [(whole,) * ranks, *changed]
         return type(whole)(self.options[name][self.choices.get(name, 0)][self.rank]) if name in self.options else whole
 
-    def _run(self, call: Call, rank: int) -> None:
+    def run(self, call: Call, rank: int, keeps_state: bool = True) -> None:
         self.recording.scenarios[call.scenario].enter(self.recording.model, self.module)
         args, kwargs, state = self.restore(self.snapshots[call.index, "entered"], rank)
         with contextlib.ExitStack() as undo:
@@ -158,8 +171,12 @@ class _Replay:
         if next(tracer.expected, None):
             raise Unsafe("a product is skipped")
         self.compare(leaves(result), self.snapshots[call.index, "results"], rank, "its results")
+        if not keeps_state:
+            return
         kept: list[Tensor] = []
-        copy_with((args, kwargs, module_state(self.module)), lambda t: kept.append(t) or t, self.recording.shared())  # type: ignore[func-returns-value]
+        copy_with(
+            (args, kwargs, module_state(self.module)), lambda t: kept.append(t) or t.detach(), self.recording.shared()
+        )  # type: ignore[func-returns-value]
         self.compare(kept, self.snapshots[call.index, "left"], rank, "the tensors that it keeps")
 
 
@@ -172,8 +189,20 @@ class _Checker(Tracer):
         graph = replay.graph
         for name, value in self.graph.tensors.items():
             value.hollow = replay.recording.value_of(paths.join(replay.path, name)).hollow
-        ops = (op for op in graph.ops[call.start : call.stop] if op.faked)
-        self.expected = (op for op in ops if not any(graph.inside(op, island) for island in replay.islands))
+        ops = [op for op in graph.ops[call.start : call.stop] if not any(graph.inside(op, at) for at in replay.islands)]
+        self.expected = (op for op in ops if op.faked)
+        self._in_step = iter(ops if replay.impatient else ())
+
+    @property
+    def needs_numbers(self) -> bool:
+        return True
+
+    def ran(self, op: Op) -> None:
+        whole = next(self._in_step, None)
+        if whole is None or whole.name != op.name:
+            self._in_step = iter(())
+        elif [v.shape for v in op.outputs] != [self._replay.split.local_shape(v, self._rank) for v in whole.outputs]:
+            raise Unsafe(f"`{op.name}` gives another shape")
 
     def make_up(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
         whole = next(self.expected, None)
@@ -186,7 +215,7 @@ class _Checker(Tracer):
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             with self.pause():
-                return self._answer(leaves((args, kwargs)), next(calls).index, "arguments", "results", "its inputs")
+                return self._answer(leaves((args, kwargs)), next(calls).index, "arguments", "returned", "its inputs")
 
         return forward
 

@@ -97,7 +97,8 @@ def _new_dim(size: int) -> Dim:
 
 @_rule(
     "alias detach clone _to_copy copy lift_fresh fill zero masked_fill where expand dropout feature_dropout "
-    "empty_like zeros_like ones_like full_like gelu softplus hardtanh leaky_relu elu mish hardswish floor_divide"
+    "empty_like zeros_like ones_like full_like gelu softplus hardtanh leaky_relu elu mish hardswish floor_divide "
+    "log_sigmoid"
 )
 def _elementwise(op: Op, links: Links) -> None:
     _align(links, *map(_dims, (*op.inputs, *op.outputs)))
@@ -268,6 +269,8 @@ def _attention(op: Op, links: Links) -> None:
     query, key, value, *mask = op.inputs
     result = op.outputs[0]
     _align(links, *(_dims(tensor)[:-2] for tensor in (query, result, *mask)))
+    if not op.arguments["is_causal"]:  # a group's heads may stand where the queries' positions do
+        _align(links, *(_dims(tensor)[-2:-1] for tensor in (query, result, *mask)))
     _align(links, _dims(key)[:-2], _dims(value)[:-2])
     _align(links, _dims(query)[:-3], _dims(key)[:-3])
     if len(key.shape) > 2 and len(query.shape) > 2:

@@ -1,5 +1,6 @@
 """The runs that freeze watches: each path through the model that a user is likely to take."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from codegen.frontend.skeleton import noise
 from codegen.runtime.examples import Inputs, call
 
 Give = Callable[[Inputs], Inputs]
@@ -38,10 +40,23 @@ def scenarios(model: nn.Module, inputs: Inputs) -> list[Scenario]:
     if not hasattr(model, "_supports_sdpa"):
         return [Scenario("forward", forward()), Scenario("training", forward(), training=True)]
     no_cache = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
+    recordable = {name for module in model.modules() for name in getattr(module, "_can_record_outputs", None) or ()}
+    routers = ["router_logits"] * hasattr(model.config, "output_router_logits")
+    everything = {
+        f"output_{name}": True
+        for name in sorted({"attentions", "hidden_states", *routers} | recordable - {"cross_attentions"})
+    }
     found = [
         Scenario("forward", forward(**no_cache), attention="sdpa"),
-        Scenario("training", forward(**no_cache, output_attentions=True), training=True, attention="eager"),
+        Scenario("training", forward(**no_cache, **everything), training=True, attention="eager"),
     ]
+    if "encoder_hidden_states" in inspect.signature(model.forward).parameters and "input_ids" in inputs:
+        memory = {"encoder_hidden_states": noise((len(inputs["input_ids"]), 5, model.config.hidden_size), 0)}
+
+        def attend(model: Any, give: Give) -> object:
+            return call(model, give(inputs | memory) | no_cache | everything)
+
+        found.append(Scenario("cross-attention", attend, training=True, attention="eager"))
     if model.can_generate():  # type: ignore[operator]
         found.append(Scenario("generate", lambda model, give: _generate(model, give, inputs), attention="sdpa"))
     return found

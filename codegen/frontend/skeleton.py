@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -29,6 +30,12 @@ def is_hollow(tensor: Tensor) -> bool:
 
 def hollow(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.ones((), dtype=dtype, device="cpu").as_strided(shape, [0] * len(shape))
+
+
+def untouched_zeros(like: Tensor) -> Tensor:
+    """numpy gets its zeros from the system, which spends nothing on pages that are never read."""
+    memory = torch.from_numpy(np.zeros(max(like.untyped_storage().nbytes(), like.element_size()), np.uint8))
+    return memory.view(like.dtype).as_strided(like.shape, like.stride())
 
 
 def noise(shape: tuple[int, ...], seed: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from codegen.frontend import rules
 from codegen.frontend.graph import Call, Graph, Op, Value
-from codegen.frontend.skeleton import hollow, is_hollow, noise
+from codegen.frontend.skeleton import hollow, is_hollow, noise, untouched_zeros
 from codegen.runtime.examples import Inputs
 from codegen.runtime.shards import named_tensors
 from codegen.runtime.support import named_values
 
 _VALUE = "_traced_as"
+_HEAVY = 2**21
 
 
 class Tracer(TorchDispatchMode):
@@ -69,9 +71,17 @@ class Tracer(TorchDispatchMode):
     def value(self, tensor: Tensor) -> Value:
         return self.known(tensor) or self._new(tensor)
 
+    @property
+    def needs_numbers(self) -> bool:
+        """Where only the structure is wanted, heavy operators are skipped."""
+        return False
+
     def make_up(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
         """The result of an operator that is not computed."""
-        return _like(func, args, kwargs, lambda shape, dtype: noise(shape, op.index, dtype))
+        return _like(func, args, kwargs, lambda like: noise(tuple(like.shape), op.index, like.dtype))
+
+    def ran(self, op: Op) -> None:
+        """For subclasses."""
 
     def entered(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
         """For subclasses."""
@@ -90,6 +100,8 @@ class Tracer(TorchDispatchMode):
 
         given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
         inputs = [self.value(tensor) for tensor in leaves(given)]
+        if mutates and name in ("mul", "div") and len(inputs) == 1 and inputs[0].weight and inputs[0].name:
+            return args[0]  # rescaling a weight does the same to each of its shards
         arguments = {key: self._as_values(item) for key, item in given.items()}
         op = Op(len(self.graph.ops), name, func, arguments, inputs, [], self._current, mutates)
         read = [] if name in rules.SHAPE_ONLY else [value for value in inputs if value.floating]
@@ -101,7 +113,9 @@ class Tracer(TorchDispatchMode):
             op.faked = True
             result = self.make_up(op, func, args, kwargs)
         elif unreal:
-            result = _like(func, args, kwargs, hollow)
+            result = _like(func, args, kwargs, lambda like: hollow(tuple(like.shape), like.dtype))
+        elif not (self.needs_numbers or is_view or mutates) and read and _is_heavy(inputs):
+            result = _like(func, args, kwargs, untouched_zeros)
         elif "dropout" in name and name in rules.RULES:
             result = args[0] if mutates else args[0].clone()
         elif name == "scaled_dot_product_attention":
@@ -128,6 +142,7 @@ class Tracer(TorchDispatchMode):
             if differentiable and value.floating:
                 value.root.differentiable = True
             op.outputs.append(value)
+        self.ran(op)
         return result
 
     def _new(self, tensor: Tensor) -> Value:
@@ -213,20 +228,24 @@ def _schema(func: Any) -> tuple[str, list[str], dict[str, Any], bool, bool, bool
     )
 
 
+def _is_heavy(inputs: list[Value]) -> bool:
+    return any(math.prod(value.shape) > _HEAVY for value in inputs) and all(value.floating for value in inputs)
+
+
 def _like(func: Any, args: Any, kwargs: Any, make: Any) -> Any:
     """Tensors in the shapes that the operator would return."""
 
     def on_meta(item: Any) -> Any:
         if isinstance(item, Tensor):
-            return torch.empty(item.shape, dtype=item.dtype, device="meta")
+            return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")
         return [on_meta(part) for part in item] if isinstance(item, tuple | list) else item
 
     name = _schema(func)[0]
     if name == "linear":
-        return make((*args[0].shape[:-1], args[1].shape[0]), args[0].dtype)
+        return make(args[0].new_empty((*args[0].shape[:-1], args[1].shape[0]), device="meta"))
     if name in rules.GROUPED_PRODUCTS:  # their shape functions insist on one dtype and layout
-        return make((*args[0].shape[:-1], args[1].shape[-1]), args[0].dtype)
+        return make(args[0].new_empty((*args[0].shape[:-1], args[1].shape[-1]), device="meta"))
     result = func(*on_meta(args), **{key: "meta" if key == "device" else on_meta(item) for key, item in kwargs.items()})
     if isinstance(result, Tensor):
-        return make(tuple(result.shape), result.dtype)
-    return type(result)(make(tuple(tensor.shape), tensor.dtype) for tensor in result)
+        return make(result)
+    return type(result)(map(make, result))

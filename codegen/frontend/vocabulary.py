@@ -1,18 +1,21 @@
 """Shards the token tables and the heads that score them by vocabulary, tied ones together."""
 
+import contextlib
+
+import attrs
 from torch import nn
 
-from codegen.frontend.blocks import Host, Outcome
+from codegen.frontend.blocks import OVERRIDDEN, Host, Outcome
 from codegen.frontend.entries import spans_of
 from codegen.frontend.graph import Op, Unsafe, Value
 from codegen.frontend.partial import find_exit
-from codegen.frontend.propagate import Mask, consecutive, partitions
+from codegen.frontend.propagate import Mask, chunked
 from codegen.frontend.recording import Recording
 from codegen.frontend.tracer import by_name
 from codegen.plan import paths
-from codegen.plan.placement import P, R, simplest_placement
+from codegen.plan.errors import PlanError
+from codegen.plan.placement import P, R, Shard, simplest_placement
 from codegen.plan.records import TP, Entry
-from codegen.runtime.collectives import chunk_sizes
 from codegen.runtime.fit import is_plain_table
 
 # A table of token types is not worth a reduction.
@@ -39,11 +42,19 @@ def shard_vocabularies(recording: Recording, ranks: int, total: Outcome) -> None
             total.reasons[weight.name] = str(unsafe)
 
 
+def keep_logits_sharded(recording: Recording, total: Outcome) -> None:
+    """Take the gather away from the head, which is the last product."""
+    last = [op for op in recording.graph.ops[: recording.graph.calls[""][0].stop] if op.weight][-1:]
+    entry = total.entries.get(last[0].call.path) if last else None
+    if entry is None or entry.out_src != {"output": {TP: Shard(-1)}}:
+        reason = total.reasons.get(last[0].weight.weight or "") if last and last[0].weight else None
+        raise PlanError(f"loss_parallel needs a head sharded by vocabulary, and {reason or 'this model has none'}")
+    total.entries[last[0].call.path] = attrs.evolve(entry, out_dst=entry.out_src, holds_logits=True)
+
+
 def _shard(recording: Recording, weight: Value, rows: int, ranks: int, taken: Outcome) -> Outcome:
-    if rows < ranks:
-        raise Unsafe(f"it has fewer rows than there are ranks ({ranks})")
-    even = chunk_sizes(rows, ranks)
-    mask = consecutive(even) if all(even) else partitions(rows, ranks, set())[0]
+    if weight.name in taken.kept:
+        raise Unsafe(OVERRIDDEN)
     outcome = Outcome()
     owners = {name.rpartition(".")[0]: name for name in recording.names_of()[weight]}
     if any(op.call.path not in owners for op in weight.consumers if op.name != "detach"):
@@ -51,15 +62,15 @@ def _shard(recording: Recording, weight: Value, rows: int, ranks: int, taken: Ou
     for path, name in owners.items():
         module = recording.model.get_submodule(path)
         if isinstance(module, nn.Embedding):
-            outcome.entries[path] = _table_entry(recording, path, module, mask)
+            outcome.entries[path] = _table_entry(recording, path, module, chunked(rows, ranks))
             outcome.units[name] = (1, 1)
         elif recording.graph.calls.get(path):
-            with recording.graph.as_owned(weight, name, path):
-                host = Host(recording, path, taken)
-                columns = next((links.columns for op, links in host.linked if op.weight and links.columns), None)
-                if columns is None or columns[0].shape[columns[1]] != rows:
-                    raise Unsafe(f"{paths.shown(path)} uses it for something other than scoring tokens")
-                outcome.absorb(host.attempt({columns: mask}), path)
+            with contextlib.ExitStack() as stack:
+                for own_name, _ in module.named_parameters(prefix=path):
+                    value = recording.value_of(own_name)
+                    if value is weight or all(recording.graph.inside(op, path) for op in value.consumers):
+                        stack.enter_context(recording.graph.as_owned(value, own_name, path))
+                outcome.absorb(Host(recording, path, taken).split_columns(lambda width: chunked(width, ranks)), path)
     return outcome
 
 
