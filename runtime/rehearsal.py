@@ -1,5 +1,6 @@
 """Before a plan that freeze did not derive is installed, all its ranks are simulated on small inputs."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from codegen.plan import Plan
 from codegen.plan.contracts import Site
@@ -15,6 +17,7 @@ from codegen.plan.files import decisions_digest
 from codegen.plan.paths import PathTable
 from codegen.plan.placement import R
 from codegen.runtime import examples, shards
+from codegen.runtime.collectives import each_tensor
 from codegen.runtime.comparison import probe_loss, relative_error, tensors_in
 from codegen.runtime.generated import Generated
 from codegen.runtime.optional_outputs import FLAGS, is_transformer, refusal
@@ -140,8 +143,9 @@ def _stand_in(model: nn.Module) -> tuple[nn.Module, list[str]]:
     except Exception as error:
         raise _NoReference(first_line(error)) from error
     small = sum(parameter.numel() for parameter in local.parameters()) <= _SMALL_MODEL
-    if small and _is_half(local):
-        local.float()
+    for _, _, _, tensor in shards.named_tensors(local):
+        if small or tensor.numel() <= _SMALL_PARAMETER:
+            tensor.data = _widened(tensor.data)
     generator, light = torch.Generator("cpu").manual_seed(0), []
     for name, parameter in local.named_parameters():
         wanted = parameter.is_floating_point() and (small or parameter.numel() <= _SMALL_PARAMETER)
@@ -154,8 +158,20 @@ def _stand_in(model: nn.Module) -> tuple[nn.Module, list[str]]:
     return local, light
 
 
-def _is_half(model: nn.Module) -> bool:
-    return any(parameter.is_floating_point() and parameter.element_size() < 4 for parameter in model.parameters())
+def _is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if _is_half(tensor) else tensor
+
+
+class _InSinglePrecision(TorchDispatchMode):
+    """In half precision a deep model's rounding looks like a fault. Large weights are widened one use at a time."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        aliases = func.is_view or func._schema.is_mutable
+        return func(*(args if aliases else each_tensor(_widened, args)), **kwargs or {})
 
 
 def _train(inputs: examples.Inputs, light: list[str], local: nn.Module) -> dict[str, Tensor]:
@@ -193,12 +209,18 @@ def _decode(inputs: examples.Inputs, local: Any) -> dict[str, Tensor]:
 
 def _difference(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes: PathTable[type], step: Step) -> str:
     """The first thing in which a simulated rank differs from the whole model, or nothing."""
+    half = any(map(_is_half, model.parameters()))
+
+    def precise_step(local: nn.Module) -> dict[str, Tensor]:
+        with _InSinglePrecision() if half else contextlib.nullcontext():
+            return step(local)
+
     try:
-        wanted = step(twin(model))
+        wanted = precise_step(twin(model))
     except Exception as error:
         raise _NoReference(first_line(error)) from error
     try:
-        ranks = simulate(model, plan, sites, classes, step)
+        ranks = simulate(model, plan, sites, classes, precise_step)
     except Exception as error:
         if isinstance(error, PlanError) and _is_guessed(plan):
             raise _NoReference(first_line(error)) from error  # the guessed sizes do not fit a cut
@@ -206,7 +228,7 @@ def _difference(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes
     gradients = [want for name, want in wanted.items() if name.startswith(_GRADIENT) and want.numel()]
     # Rounding is all there is to a gradient that is zero in theory.
     floor = 1e-3 * max((float(want.abs().max()) for want in gradients), default=0.0)
-    tolerance = 0.15 if _is_half(model) else 2e-3
+    tolerance = 5e-2 if half else 2e-3  # the model's own casts still round
     for got in ranks:
         for name, want in wanted.items():
             size = relative_error(got.get(name, want.new_empty(0)), want, floor * name.startswith(_GRADIENT))

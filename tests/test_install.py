@@ -3,12 +3,14 @@
 import importlib
 import shutil
 import sys
+from unittest import mock
 
 import hand_written_models as toys
 import pytest
 import torch
 import torch.distributed as dist
 from hand_written import (
+    DATA,
     P,
     assert_same_step,
     causal_lm,
@@ -25,6 +27,7 @@ from hand_written_models import block, stack
 from torch import nn
 
 import codegen
+from codegen.runtime import rehearsal
 
 
 @pytest.fixture(scope="module")
@@ -168,13 +171,39 @@ def test_shards_between_boundaries_are_rehearsed_on_guessed_inputs(ranks, tmp_pa
     assert "in a rehearsal" in alike(ranks(2).run(on_mesh, emitted(plan(entries), tmp_path), {}))
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        ("Block", block(output=(P, P), split_bias_params=["down.bias"])),
+        ("Embedding", entry({"weight": "S(0)"}, {"input": ("R", "R")}, {"output": (P, P)})),
+    ],
+)
+def test_work_that_needs_a_forward_on_an_identity_boundary(tmp_path, first):
+    with pytest.raises(codegen.UnsoundPlanError, match="gets no forward"):
+        emitted(plan({"first": first, "second": ("Block", block(x=(P, "R")))}), tmp_path)
+
+
+def deep_in_half_precision(folder):
+    with mock.patch.multiple(rehearsal, _SMALL_MODEL=0, _SMALL_PARAMETER=64):
+        return installed(causal_lm("qwen3", noise=0.5).bfloat16(), folder)[1].notes
+
+
+def test_rounding_in_a_large_half_precision_model_is_no_fault(ranks, tmp_path):
+    generated = codegen.emit(DATA / "hyperparallel_qwen3_tp2.json", tmp_path / "generated")
+    assert "a rehearsal equalled" in ranks(2).run(deep_in_half_precision, generated)[0][0]
+
+
 def with_other_heads(folder):
-    return refusal(causal_lm("bloom", n_head=2), folder)
+    switched = causal_lm("bloom", n_head=4, apply_residual_connection_post_layernorm=True)
+    notes = installed(causal_lm("bloom", n_head=4), folder)[1].notes, installed(switched, folder)[1].notes
+    return refusal(causal_lm("bloom", n_head=2), folder), *(" ".join(each) for each in notes)
 
 
 def test_a_frozen_plan_on_other_settings_of_equal_shapes(ranks, tmp_path):
     frozen = codegen.freeze(causal_lm("bloom", n_head=4), tp=2)
-    assert "in a rehearsal" in alike(ranks(2).run(with_other_heads, codegen.emit(frozen, tmp_path / "generated")))
+    message, same, switched = alike(ranks(2).run(with_other_heads, codegen.emit(frozen, tmp_path / "generated")))
+    assert "num_heads is 2, and the plan is for 4" in message
+    assert "rehearsal" not in same and "a rehearsal equalled" in switched
 
 
 def on_other_mesh(folder, order, sizes):

@@ -57,9 +57,9 @@ def promised(route):
     return [re.sub("(padded_all_gather).*", r"\1", part) for part in parts]
 
 
-def observe(folder, order, shared_memory):
+def observe(folder, order, shared_memory, sizes):
     with TestCase().assertLogs("codegen", logging.DEBUG) as logs:
-        model, report = installed(seeded(toys.Stack), folder, mesh_of(order), shared_memory=shared_memory)
+        model, report = installed(seeded(toys.Stack), folder, mesh_of(order, **sizes), shared_memory=shared_memory)
         assert [record.getMessage() for record in logs.records] == report.lines
         logs.records.clear()
         with codegen.record(model) as log:
@@ -75,7 +75,7 @@ def observe(folder, order, shared_memory):
         assert {call for route in routes for call in promised(route)} == set(calls)
         assert {route.group_size for route in routes} == {len(order)}
     for boundary in report.boundaries:
-        (path,) = boundary.paths
+        path = boundary.paths[0]
         texts = {route_text(*pair) for pair in boundary.forward + boundary.backward}
         assert texts == {match[1] for line in dispatched if (match := re.match(f"{path}: first (.*), torch", line))}
         assert all(text in str(boundary) for text in texts)
@@ -101,16 +101,8 @@ PLANS = {
         "first": ("Block", block(x=("R", "R"), output=(P, "S(1)"))),
         "norm": island("S(1)", "S(0)", "R"),
     },
-    "DTensor reduce_scatter": {
-        "first": ("Block", block(output=(P, P), split_bias_params=["down.bias"])),
-        "norm": island(P, "S(0)", "S(1)"),
-        "second": ("Block", block(x=("S(1)", "R"))),
-    },
-    "DTensor all_reduce": {
-        "first": ("Block", block(output=(P, P), split_bias_params=["down.bias"])),
-        "norm": ("Scale", entry(ins={"x": (P, "R")}, outs={"output": ("R", "S(1)")})),
-        "second": ("Block", block(x=("S(1)", "R"))),
-    },
+    "ep reduce_scatter": stack(axis="ep"),
+    "ep all_reduce": stack("R", axis="ep"),
     "composed": {"norm": island("R", "SS(0,3)", "R")},
 }
 
@@ -118,10 +110,11 @@ PLANS = {
 @pytest.mark.parametrize("name", PLANS)
 @pytest.mark.parametrize("size", [2, 3])
 def test_lines_report_and_log_agree_with_the_calls(ranks, tmp_path, name, size):
-    folder = emitted(plan(PLANS[name], tp=size), tmp_path)
+    sizes = {"ep" if name.startswith("ep") else "tp": size}
+    folder = emitted(plan(PLANS[name], **sizes), tmp_path)
     for order in (tuple(range(size)), (*range(1, size), 0)):
         for shared_memory in (True, False):
-            assert ranks(size).run(observe, folder, order, shared_memory) == [{shared_memory}] * size
+            assert ranks(size).run(observe, folder, order, shared_memory, sizes) == [{shared_memory}] * size
 
 
 def unwatched(folder):

@@ -59,13 +59,13 @@ def _why_not_deferred(subject: Subject, site: Site) -> str | None:
 
 
 def _why_not_split(subject: Subject, site: Site) -> str | None:
-    if subject.sizes.get("tp", 1) > 1 and site.contract.form == Form.IDENTITY:
-        return "nothing moves at this boundary, so it gets no forward that could split it"
     if "tp" not in subject.axes or subject.is_injected(site.path):
         return None
     sites = (site, *subject.around(site.path))
     summed = any(P in subject.sources(outer.contract.outputs, "tp") for outer in sites)
     summed = summed or any(P in subject.sources(inner.contract.inputs, "tp") for inner in subject.inner[site.path])
+    if summed and subject.sizes["tp"] > 1 and site.contract.form == Form.IDENTITY:
+        return "nothing moves at this boundary, so it gets no forward that could split it"
     return None if summed else "no output around it is P(sum) on tp"
 
 
