@@ -108,9 +108,9 @@ def _from_settings(settings: Any, origin: str) -> nn.Module:
 
 def _from_config(config: Any, origin: str) -> nn.Module:
     transformers = _transformers()
-    named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    named: Any = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     try:
-        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+        if transformers.PreTrainedModel in getattr(named, "__mro__", ()):
             model: nn.Module = named._from_config(config)
         elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             model = transformers.AutoModelForCausalLM.from_config(config)

@@ -179,11 +179,16 @@ def test_a_difference_that_more_digits_remove_is_no_alarm(ranks):
     assert report.ok and "float64" in report.notes[0]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["gpt2", "mixtral"])
 def test_frozen_plans_pass_and_decode(ranks, name):
     report = verify(frozen(name), pool=ranks(2))
     assert report.ok and not report.shrunk and not report.notes, report
     assert [stage.stage for stage in report.compared] == ["forward", "backward", "decode"]
+
+
+def test_a_sharded_sequence_and_sharded_logits_pass(ranks):
+    report = verify(codegen.freeze(CONFIGS / "llama", tp=2, sequence_parallel=True, loss_parallel=True), pool=ranks(2))
+    assert report.ok and report.compared[0].tensors == 2, report  # the loss and the logits
 
 
 def test_a_70b_plan_is_verified_through_a_small_model(ranks):
@@ -237,7 +242,7 @@ def test_a_model_that_cannot_shrink_is_refused():
 
 
 def test_another_model_is_bad_usage(tmp_path, capsys):
-    (tmp_path / "plan.json").write_text(json.dumps(frozen("qwen3")))
+    (tmp_path / "plan.json").write_text(json.dumps(frozen("gpt2")))
     assert main(["verify", str(tmp_path / "plan.json"), "--model", str(CONFIGS / "llama")]) == 2
     assert "not the one that the plan is for" in capsys.readouterr().err
 

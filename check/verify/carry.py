@@ -1,5 +1,6 @@
 """The user's own plan, carried over to a smaller model. Nothing is derived anew, so its faults come along."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -15,7 +16,7 @@ from codegen.runtime.fit import live_inventory
 from codegen.runtime.models import config_settings
 from codegen.runtime.support import owner_of
 
-# A fused matrix of three parts, each split as evenly as can be, leaves ranks this far apart.
+# A fused matrix of three parts, each split as evenly as can be, leaves ranks this many units apart.
 _NEARLY_EVEN = 3
 
 
@@ -139,6 +140,7 @@ def _rescaled(lengths: Sequence[int], old: int, new: int) -> list[int]:
     if all(length * new % old == 0 for length in lengths):
         return [length * new // old for length in lengths]
     less, rest = divmod(old - new, len(lengths))
-    if rest or sum(lengths) != old or max(lengths) - min(lengths) > _NEARLY_EVEN or min(lengths) <= less:
+    even = max(lengths) - min(lengths) <= _NEARLY_EVEN * math.gcd(*lengths)
+    if rest or sum(lengths) != old or not even or min(lengths) <= less:
         raise Unfaithful(f"pieces of {list(lengths)} out of {old} have no like out of {new}")
     return [length - less for length in lengths]

@@ -69,6 +69,7 @@ class Probes:
             self._moved(self._open[-1])
 
     def _keep(self, path: str, port: Port, entering: bool, tensor: Tensor) -> None:
+        tensor = vars(tensor).get("local", tensor)  # loss parallelism hands on a stand-in for the head's shard
         sample = Sample(path, port, entering, tensor.detach().to("cpu", copy=True))
         self.samples.append(sample)
 
