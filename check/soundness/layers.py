@@ -14,8 +14,8 @@ from codegen.plan.placement import P, Placement, R, Sharded
 def find(subject: Subject) -> Iterator[Finding]:
     for site in subject.boundaries:
         if site.contract.lookup_axis and site.contract.form == Form.IDENTITY:
-            cause = "its table is cut by rows, but nothing moves here, so it gets no forward that could look them up"
-            yield Finding("impossible-output", site.path, cause, "reduce its output at this boundary")
+            why = "its table is cut by rows, but nothing moves here, so it gets no forward that could look them up"
+            yield Finding("impossible-output", site.path, why, "reduce its output at this boundary")
         for axis in subject.axes if is_layer(subject, site) else ():
             if cause := _problem(subject, site, axis):
                 fix = "make the weight, in_dst and out_src agree"
