@@ -10,8 +10,7 @@ from codegen.plan import paths
 from codegen.plan.contracts import Site
 from codegen.plan.forms import Form
 from codegen.plan.paths import PathTable
-from codegen.plan.placement import R, Shard
-from codegen.plan.records import placement_on
+from codegen.plan.placement import R
 from codegen.runtime import shards
 from codegen.runtime.attributes import describe_shard, local_values, set_local
 from codegen.runtime.axis import Axis, Wire
@@ -20,7 +19,7 @@ from codegen.runtime.engine import Engine, collectives_for
 from codegen.runtime.fit import ENGINE, INSTALLED
 from codegen.runtime.gradient_hooks import ParameterSum, PortSums, UnplannedGradientGuard
 from codegen.runtime.logits import keep_logits_sharded
-from codegen.runtime.sequence import report_whole_activations
+from codegen.runtime.sequence import report_whole_activations, stream_dim
 from codegen.runtime.support import owner_of
 
 
@@ -51,7 +50,7 @@ def bind(
             _swap_class(module, site, classes.get(path), collectives)
         if site.entry.holds_logits:
             keep_logits_sharded(model, module, collectives["tp"])
-        if (dim := _stream_dim(site, sites)) is not None:
+        if (dim := stream_dim(site, sites)) is not None:
             report_whole_activations(model, path, dim, collectives["tp"])
         if _mixes_work(site):
             module.register_forward_pre_hook(UnplannedGradientGuard(module, site.contract, path), with_kwargs=True)
@@ -100,6 +99,8 @@ def _swap_class(module: nn.Module, site: Site, generated: Any, collectives: Mapp
     if contract.injection and contract.injection.inner_target not in (None, "", "self"):
         vars(module.get_submodule(contract.injection.inner_target or "")).update(bindings)
 
+    whole_inputs = all(port.src == port.dst for port in contract.inputs)
+    plain_linear = parent.forward is nn.Linear.forward and contract.injection is None and whole_inputs
     for pieces, on_axis in shards.cuts_of(module, "weight"):
         if on_axis.wire.axis.name == contract.lookup_axis:
             rows = pieces.indices(on_axis.rank)
@@ -109,24 +110,13 @@ def _swap_class(module: nn.Module, site: Site, generated: Any, collectives: Mapp
             assert isinstance(module, nn.Embedding)
             if module.padding_idx is not None:
                 module.padding_idx = row if (row := int(table[module.padding_idx])) >= 0 else None
-        elif parent.forward is nn.Linear.forward and pieces.dim == 0 and contract.injection is None:
-            # Known widths save each gather a round of asking for them.
-            if all(port.src == port.dst for port in contract.inputs):
-                on_axis.output_widths = pieces.sizes
+        elif plain_linear and pieces.dim == 0:
+            on_axis.output_widths = pieces.sizes  # saves each gather a round of asking for them
 
     if hasattr(module, "_can_record_outputs"):
         # transformers finds a model's output recorders by the printed name of its class.
         generated.__module__, generated.__qualname__ = parent.__module__, parent.__qualname__
     module.__class__ = generated
-
-
-def _stream_dim(site: Site, sites: Mapping[str, Site]) -> int | None:
-    """For a layer that hands a shard of the sequence to the next, the dimension of that sequence."""
-    if not site.entry.returns or not site.entry.output_names or any(up in sites for up in paths.ancestors(site.path)):
-        return None
-    passed = placement_on(site.entry.out_dst.get(site.entry.output_names[0]), "tp")
-    taken = [placement_on(layout, "tp") for layout in site.entry.in_dst.values()]
-    return passed.dim if isinstance(passed, Shard) and passed.dim >= 0 and passed in taken else None
 
 
 def _mixes_work(site: Site) -> bool:

@@ -12,6 +12,7 @@ from codegen.plan.paths import PathTable, shown
 from codegen.plan.placement import R
 from codegen.runtime.attributes import local_values
 from codegen.runtime.engine import may_share_dim
+from codegen.runtime.models import config_settings
 from codegen.runtime.shards import named_tensors
 from codegen.runtime.support import owner_of
 
@@ -44,9 +45,9 @@ def model_misfits(model: nn.Module, plan: Plan, live: Inventory) -> Iterator[str
         if (expected := wanted.get(path)) and expected.rpartition(".")[2] != name:
             yield f"{shown(path)} is a {name}, and the plan is for a {expected}"
 
-    config = getattr(model, "config", None)
+    settings = config_settings(model)
     for key, value in plan.source.structure.items():
-        if type(value) is int and (found := getattr(config, key, value)) != value:
+        if type(value) is int and (found := settings.get(key, value)) != value:
             yield f"config.{key} is {found!r}, and the plan is for {value}"
     for pattern, value in plan.source.attributes.items():
         for name in paths.expand(pattern):

@@ -20,6 +20,8 @@ from codegen.runtime import examples, shards
 from codegen.runtime.collectives import each_tensor
 from codegen.runtime.comparison import probe_loss, relative_error, tensors_in
 from codegen.runtime.generated import Generated
+from codegen.runtime.logits import whole_logits
+from codegen.runtime.models import config_settings
 from codegen.runtime.optional_outputs import FLAGS, is_transformer, refusal
 from codegen.runtime.simulation import simulate, twin
 from codegen.runtime.support import owner_of
@@ -83,11 +85,11 @@ def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], 
 
 
 def _is_derived(model: nn.Module, generated: Generated) -> bool:
-    source, config = generated.plan.source, getattr(model, "config", None)
+    source, settings = generated.plan.source, config_settings(model)
     same_code = all(generated.manifest.classes.get(name) == record for name, record in source.classes.items())
     # Counts and switches can rearrange a weight without changing its shape.
     same_settings = all(
-        getattr(config, key, value) == value
+        settings.get(key, value) == value
         for key, value in source.config.items()
         if isinstance(value, int) and not key.endswith(("_token_id", "use_cache", "return_dict", *FLAGS))
     )
@@ -212,7 +214,7 @@ def _difference(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes
     half = any(map(_is_half, model.parameters()))
 
     def precise_step(local: nn.Module) -> dict[str, Tensor]:
-        with _InSinglePrecision() if half else contextlib.nullcontext():
+        with whole_logits(), _InSinglePrecision() if half else contextlib.nullcontext():
             return step(local)
 
     try:

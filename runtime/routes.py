@@ -13,6 +13,7 @@ from codegen.plan.forms import Form, classify_boundary_form
 from codegen.plan.placement import Cut, Sharded
 from codegen.runtime import engine
 from codegen.runtime.axis import Axis, Wire
+from codegen.runtime.sequence import stream_dim
 from codegen.runtime.transport import Route
 
 logger = logging.getLogger("codegen")
@@ -83,6 +84,8 @@ def report(
             for axis, ahead, back in _collectives(port, site.contract.axes, axes):
                 (optional if port.on_request else forward).extend((axis, name) for name in ahead)
                 (optional if port.on_request else backward).extend((axis, name) for name in back)
+        forward += [("tp", "all_gather")] * site.entry.holds_logits
+        optional += [("tp", "all_gather")] * (stream_dim(site, sites) is not None)  # of hidden states
         asks = paths.shown(site.path) not in known_widths and any(
             _asks_sizes(port, site.contract.axes) for port in site.contract.ports if not port.on_request
         )

@@ -3,14 +3,27 @@
 Each such shard is marked, and the modules around the layers gather what is marked in their results.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from codegen.plan import paths
+from codegen.plan.contracts import Site
+from codegen.plan.placement import Shard
+from codegen.plan.records import placement_on
 from codegen.runtime.collectives import Collectives, each_tensor
 
 _SHARD = "_parallel_sequence_shard"
+
+
+def stream_dim(site: Site, sites: Mapping[str, Site]) -> int | None:
+    """For a layer that hands a shard of the sequence to the next, the dimension of that sequence."""
+    if not site.entry.returns or not site.entry.output_names or any(up in sites for up in paths.ancestors(site.path)):
+        return None
+    passed = placement_on(site.entry.out_dst.get(site.entry.output_names[0]), "tp")
+    taken = [placement_on(layout, "tp") for layout in site.entry.in_dst.values()]
+    return passed.dim if isinstance(passed, Shard) and passed.dim >= 0 and passed in taken else None
 
 
 def report_whole_activations(model: nn.Module, layer: str, dim: int, collectives: Collectives) -> None:

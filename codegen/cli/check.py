@@ -53,19 +53,19 @@ def _text(report: Report, strict: bool) -> Iterator[str]:
     labelled = (("error", report.findings), ("not checked", report.not_checked), ("note", report.notes))
     for label, findings in labelled:
         for finding in findings:
-            yield _printable(f"{label}: {finding.where}: {finding.cause} [{finding.kind}]")
-            yield _printable(f"  fix: {finding.fix}")
-            yield from map(_printable, finding.diff.splitlines())
+            yield printable(f"{label}: {finding.where}: {finding.cause} [{finding.kind}]")
+            yield printable(f"  fix: {finding.fix}")
+            yield from map(printable, finding.diff.splitlines())
     if count := len(report.findings):
         verdict = f"{count} finding{'s' * (count > 1)}"
     elif report.not_checked:
         verdict = "some source was not checked" + (", which --strict refuses" if strict else "; the rest is in order")
     else:
         verdict = f"sound, and {report.folder} is up to date"
-    yield _printable(f"{report.plan}: {verdict}")
+    yield printable(f"{report.plan}: {verdict}")
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """A plan's text must not start a line of its own, or steer a terminal or a CI runner."""
     shown = "".join(char if char.isprintable() or char == "\t" else ascii(char)[1:-1] for char in line)
     return re.sub(r"^(\s*):(?=:)", r"\1\\:", shown).replace("##[", "##\\[")
@@ -90,7 +90,7 @@ def _first_change(finding: Finding) -> int:
 
 def _annotation(level: str, file: str, title: str, message: str, line: int = 1) -> str:
     file, title = (_escaped(text, "%\r\n:,") for text in (file, f"codegen check: {title}"))
-    data = _escaped("\n".join(map(_printable, message.split("\n"))), "%\r\n")
+    data = _escaped("\n".join(map(printable, message.split("\n"))), "%\r\n")
     return f"::{level} file={file},line={line},title={title}::{data}"
 
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from codegen.cli.check import _printable
+from codegen.cli.check import printable
 
 _PIPED_WIDTH = 160
 
@@ -32,12 +32,12 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     inputs = ", ".join(f"{name} {list(shape)}" for name, shape in traced.inputs.items())
-    print(_printable(f"{'one cached token after' if args.decode else 'forward and backward of'} {inputs}"))
+    print(printable(f"{'one cached token after' if args.decode else 'forward and backward of'} {inputs}"))
     numbers = (Column(title, justify="right") for title in ("round", "times", "bytes"))
     table = Table(Column("boundary", overflow="fold"), "kind", "name", *numbers, box=None, pad_edge=False)
     for row in fold(traced.ops):
         size = " to ".join(f"{count:,}" for count in dict.fromkeys(row.bytes))
-        table.add_row(Text(_printable(row.boundaries)), row.kind, row.name, str(row.round), str(row.times), size)
+        table.add_row(Text(printable(row.boundaries)), row.kind, row.name, str(row.round), str(row.times), size)
     Console(highlight=False, width=None if Console().is_terminal else _PIPED_WIDTH).print(table)
     calls, sent = Counter[int](), Counter[int]()
     for op in traced.ops:

@@ -8,7 +8,7 @@ import attrs
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from codegen.cli.check import _printable
+from codegen.cli.check import printable
 from codegen.plan.errors import PlanError
 
 
@@ -36,10 +36,10 @@ def run(args: argparse.Namespace) -> int:
             args.model,
             memory_gib=math.inf if args.full_size else args.memory,
             device=args.device,
-            progress=lambda doing: display.update(task, description=_printable(doing)),
+            progress=lambda doing: display.update(task, description=printable(doing)),
         )
     if args.json:
         print(json.dumps({"ok": report.ok, **attrs.asdict(report)}, indent=2))
     else:
-        print(*map(_printable, report.lines()), sep="\n")
+        print(*map(printable, report.lines()), sep="\n")
     return 0 if report.ok else 1

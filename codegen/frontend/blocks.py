@@ -7,10 +7,10 @@ import attrs
 
 from codegen.frontend.entries import Drafter, with_attributes
 from codegen.frontend.graph import Graph, Op, Unsafe, Value
-from codegen.frontend.propagate import Linked, Mask, Split, chunked, partitions
+from codegen.frontend.propagate import CUTS_A_HEAD, Linked, Mask, Split, chunked, partitions
 from codegen.frontend.recording import Recording
 from codegen.frontend.replay import prove
-from codegen.frontend.rules import Dim, Links, links_of
+from codegen.frontend.rules import GROUPED_PRODUCTS, Dim, Links, links_of
 from codegen.plan import paths
 from codegen.plan.records import Entry
 from codegen.runtime.support import owner_of
@@ -97,14 +97,16 @@ class Host:
         rows = {op.weight.weight: links.summed for op, links in self.linked if op.weight and links.summed}
         extents = {extent for op, _ in self.linked for value in op.outputs for extent in value.shape}
         seeds: Seeds = {}
-        best, reasons, still_open = Outcome(), {}, []
+        best, reasons, still_open = Outcome(), dict[str, str](), []
         for name in reversed([name for name in rows if name in weights]):
             assert name is not None
             if paths.relative(name, self._path) in best.units:
                 continue
             dim = rows[name]
             width = dim[0].shape[dim[1]]
-            masks = partitions(width, ranks, extents)
+            # Grouped products, which stacked experts may switch to at any time, need rows aligned to 16 bytes.
+            stacked = len(self._graph.tensors[name].shape) == 3 and width % 8 == 0 and width >= 8 * ranks
+            masks = partitions(width, ranks, extents, 8 if stacked else 1)
             probe = Split(self.linked, {dim: masks[0]}) if masks else None
             if probe is None or not self._columns(probe):
                 still_open += [name] if probe else []
@@ -140,11 +142,19 @@ class Host:
             faults = list(split.faults())
             if not faults:
                 break
-            island = next((found for fault in faults if (found := self._island_around(fault.op, split))), None)
+            island = next(filter(None, (self._island_around(fault.op) for fault in faults)), None)
             if island is None or island in islands:
                 raise faults[0]
             islands.append(island)
 
+        grouped = (op.inputs[1] for op, _ in split.linked if op.name in GROUPED_PRODUCTS)
+        if any(
+            size % 4
+            for weight in grouped
+            for rank in range(split.ranks)
+            for size in split.local_shape(weight, rank)[1:]
+        ):
+            raise Unsafe("its experts are too narrow to be cut into aligned rows")
         unsettled = {path.rpartition(".")[0] for path in self._recording.replaced}
         if any(op.call.path in unsettled and any(map(split.splits, op.outputs)) for op, _ in split.linked):
             raise Unsafe("the model replaces some of its modules while it runs")
@@ -195,7 +205,7 @@ class Host:
         products = (op for op, _ in self.linked if op.name == "embedding" and op.inputs[1].given)
         return any(split.splits(value) for end in (*ends, *(op.outputs for op in products)) for value in end)
 
-    def _island_around(self, op: Op | None, split: Split) -> str | None:
+    def _island_around(self, op: Op | None) -> str | None:
         """A small inner module, such as a norm across heads, that can gather its input and slice its output."""
         if op is None or op.call.path == self._path or op.name == "island":
             return None
@@ -218,10 +228,11 @@ class Host:
 
 
 def _reason(faults: list[Unsafe], ranks: int) -> str:
-    telling = [fault for fault in faults if "cut" not in str(fault)]
-    if not telling:
+    """A fault that no one operator caused was found late, so it belongs to the best attempt."""
+    fault = next((fault for fault in faults if fault.op is None), faults[0])
+    if str(fault) == CUTS_A_HEAD:
         return f"it has too few heads to give each of {ranks} ranks whole ones"
-    return str(telling[-1])
+    return str(fault)
 
 
 def _inner_first(recording: Recording) -> list[str]:

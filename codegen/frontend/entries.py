@@ -73,7 +73,9 @@ class Drafter:
     def _starts_local(self, path: str) -> bool:
         """Whether the first output is sharded or partial, which makes a boundary rank-local."""
         partial = self._exits[path].outputs if path in self._exits else ()
-        firsts = [next(iter(call.outputs.items()), (None, [])) for call in self._graph.calls[path]]
+        firsts: list[tuple[object, list[Value]]] = [
+            next(iter(call.outputs.items()), (None, [])) for call in self._graph.calls[path]
+        ]
         return all(key in partial or self._masked.intersection(values) for key, values in firsts)
 
     def _inner_scopes(self) -> list[str] | None:
@@ -133,7 +135,8 @@ class Drafter:
         # Written-out ranges let the engine skip asking for sizes.
         exact = is_island or (is_host and any(self._masked.intersection(values) for values in inputs.values()))
 
-        in_src, in_dst, out_src, out_dst, on_request = {}, {}, {}, {}, {}
+        in_src, in_dst, out_src, out_dst = {}, {}, {}, {}
+        on_request: dict[str, str] = {}
         for position, (name, values) in enumerate(inputs.items()):
             placement = self._placement(values, exact)
             if position == 0 or placement != R or any(value.root.differentiable for value in values):

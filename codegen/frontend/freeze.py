@@ -112,9 +112,14 @@ def _tracing() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with torch.inference_mode(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-            with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-                yield
+        with (
+            torch.inference_mode(),
+            torch.device("cpu"),
+            torch.autocast("cpu", enabled=False),
+            torch.random.fork_rng(devices=[]),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
     finally:
         logger.setLevel(level)
 

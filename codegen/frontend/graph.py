@@ -73,6 +73,7 @@ class Call:
     inputs: dict[str, list[Value]] = attrs.field(factory=dict)
     outputs: dict[int | str, list[Value]] = attrs.field(factory=dict)
     returns_tensor: bool = False
+    hooked: bool = False  # somebody else watches its results
     flags: tuple[str, ...] = ()  # keywords that were True
     children: list["Call"] = attrs.field(factory=list)
 
@@ -133,6 +134,9 @@ class Graph:
         inside = set(ops)
         arguments = {value for call in self.calls[path] for value in call.input_values}
         results = {value for call in self.calls[path] for value in call.output_values}
+        # A hook on an inner module may hand a result on before it has crossed the boundary.
+        inner = (inner for call in self.calls[path] for inner in call.walk() if inner.hooked and inner is not call)
+        results.difference_update(value for call in inner for value in call.output_values)
         entering, leaving = [], []
         for value in dict.fromkeys(value for op in ops for value in (*op.inputs, *op.outputs)):
             owned = value.name is not None and (not path or value.name.startswith(path + "."))

@@ -43,5 +43,5 @@ class Overrides:
         return cls(kept, keys, tuple(injections))
 
     def applied(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
-        derived = {path: unstructure(entries[path]) if path in entries else {} for path in self.keys}
+        derived: dict[str, Any] = {path: unstructure(entries[path]) if path in entries else {} for path in self.keys}
         return {**entries, **{path: structure(derived[path] | own, Entry) for path, own in self.keys.items()}}

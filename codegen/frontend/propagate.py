@@ -15,6 +15,7 @@ from codegen.runtime.collectives import chunk_sizes
 # mask[rank, index] says whether that rank holds that index.
 Mask = NDArray[np.bool_]
 Linked = Sequence[tuple[Op, Links]]
+CUTS_A_HEAD = "the split would cut through a head"
 
 
 class Split:
@@ -58,7 +59,8 @@ class Split:
         found: dict[int, dict[tuple[int, ...], None]] = defaultdict(dict)
         for mask in self._masks.values():
             found[mask.shape[1]][tuple(mask.sum(1).tolist())] = None
-        return {extent: list(sizes) for extent, sizes in found.items()}
+        # A count of one may pass by mere broadcasting, so it is tried last.
+        return {extent: sorted(sizes, key=lambda each: each.count(1)) for extent, sizes in found.items()}
 
     def faults(self) -> Iterator[Unsafe]:
         for op, links in self.linked:
@@ -67,7 +69,7 @@ class Split:
                 continue
             for left, right in links.regrouped:
                 if self._involved(left + right) and not np.array_equal(self._flat(left), self._flat(right)):
-                    yield Unsafe("the split would cut through a head", op)
+                    yield Unsafe(CUTS_A_HEAD, op)
             for dim in split:
                 mask = self._whole(dim)
                 if not (mask.any(0).all() and mask.any(1).all()):
@@ -131,7 +133,7 @@ class Split:
                 for side in (left, right):
                     shaped = flat.reshape(self.ranks, *(value.shape[at] for value, at in side))
                     for position, dim in enumerate(side, 1):
-                        self._narrow(dim, shaped.any(tuple(a for a in range(1, len(side) + 1) if a != position)))
+                        self._narrow(dim, np.moveaxis(shaped, position, 1).any(tuple(range(2, len(side) + 1))))
         for whole, where, piece in links.parts:
             if self._involved([whole, piece]):
                 mask = self._whole(whole).copy()
@@ -145,9 +147,9 @@ def _indirect(links: Links) -> list[Dim]:
     return regrouped + [dim for whole, _, piece in links.parts for dim in (whole, piece)]
 
 
-def partitions(width: int, ranks: int, extents: set[int]) -> list[Mask]:
+def partitions(width: int, ranks: int, extents: set[int], multiple: int = 1) -> list[Mask]:
     """Ways to deal out a dimension, the most even first, in units whose counts the module's shapes suggest."""
-    counts = sorted(count for count in extents | {width} if count > 1 and width % count == 0)
+    counts = sorted(count for count in extents | {width // multiple} if count > 1 and width % (count * multiple) == 0)
     found: dict[tuple[int, ...], None] = {}
     for units in (count for count in counts if count >= ranks):
         found[tuple(width // units * share for share in _dealt(units, ranks))] = None

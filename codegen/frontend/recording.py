@@ -7,7 +7,7 @@ import attrs
 from torch import Tensor, nn
 
 from codegen.frontend.graph import Call, Op, Value
-from codegen.frontend.scenarios import Scenario, scenarios
+from codegen.frontend.scenarios import scenarios
 from codegen.frontend.skeleton import copy_with, skeleton
 from codegen.frontend.tracer import Tracer, leaves
 from codegen.plan import paths

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from codegen.frontend.graph import Call, Graph, Op, Unsafe, Value
 from codegen.frontend.propagate import Split
 from codegen.frontend.recording import Recording, Snapshot, module_state
-from codegen.frontend.skeleton import copy_with, hollow
+from codegen.frontend.skeleton import copy_with, hidden_tensors, hollow
 from codegen.frontend.tracer import Tracer, leaves
 from codegen.plan import paths
 from codegen.plan.errors import first_line
@@ -173,10 +173,7 @@ class _Replay:
         self.compare(leaves(result), self.snapshots[call.index, "results"], rank, "its results")
         if not keeps_state:
             return
-        kept: list[Tensor] = []
-        copy_with(
-            (args, kwargs, module_state(self.module)), lambda t: kept.append(t) or t.detach(), self.recording.shared()
-        )  # type: ignore[func-returns-value]
+        kept = hidden_tensors((args, kwargs, module_state(self.module)), self.recording.shared())
         self.compare(kept, self.snapshots[call.index, "left"], rank, "the tensors that it keeps")
 
 

@@ -31,7 +31,7 @@ class Scenario:
             config._attn_implementation = self.attention if model._supports_sdpa else "eager"
 
 
-def scenarios(model: nn.Module, inputs: Inputs) -> list[Scenario]:
+def scenarios(model: Any, inputs: Inputs) -> list[Scenario]:
     """The first must run. The model may well not support the others."""
 
     def forward(**more: Any) -> Callable[[Any, Give], object]:
@@ -57,7 +57,7 @@ def scenarios(model: nn.Module, inputs: Inputs) -> list[Scenario]:
             return call(model, give(inputs | memory) | no_cache | everything)
 
         found.append(Scenario("cross-attention", attend, training=True, attention="eager"))
-    if model.can_generate():  # type: ignore[operator]
+    if model.can_generate():
         found.append(Scenario("generate", lambda model, give: _generate(model, give, inputs), attention="sdpa"))
     return found
 

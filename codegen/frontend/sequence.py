@@ -14,11 +14,11 @@ from codegen.frontend.replay import prove_along_sequence
 from codegen.frontend.rules import links_of
 from codegen.plan import paths
 from codegen.plan.placement import R, Shard
-from codegen.plan.records import TP, Entry
+from codegen.plan.records import TP, Entry, Layout
 
 _DIM = 1
-_SHARDED = {TP: Shard(_DIM)}
-_WHOLE = {TP: R}
+_SHARDED: Layout = {TP: Shard(_DIM)}
+_WHOLE: Layout = {TP: R}
 
 
 def shard_sequence(recording: Recording, entries: dict[str, Entry]) -> dict[str, str]:
@@ -124,10 +124,8 @@ class _Layer:
         for op, links in split.linked:
             alike = {dim for group in links.same for dim in group}
             dims = [(value, dim) for value in (*op.inputs, *op.outputs) for dim in split.masks(value)]
-            if not alike.issuperset(dims) or any(value.name for value, _ in dims):
-                yield op
-            # Replicated work in the layer's own code must not reach other results unnoticed.
-            elif any(value.returned and not self._is_stream(value) for value in op.outputs):
+            hooked = any(value.returned and not self._is_stream(value) for value in op.outputs)
+            if hooked or not alike.issuperset(dims) or any(value.name for value, _ in dims):
                 yield op
 
     def _is_stream(self, value: Value) -> bool:

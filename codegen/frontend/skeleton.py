@@ -56,6 +56,18 @@ def copy_with(value: Any, change: Callable[[Tensor], Tensor], memo: dict[int, An
         return copy.deepcopy(value, memo)
 
 
+def hidden_tensors(value: Any, memo: dict[int, Any]) -> list[Tensor]:
+    """In the order in which `copy_with` meets them."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor.detach()  # a copy remembers only what it replaced
+
+    copy_with(value, note, memo)
+    return found
+
+
 def _is_matrix(shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and sorted(shape)[-2] > 16 and math.prod(shape) > 2**14
 

@@ -178,6 +178,7 @@ class Tracer(TorchDispatchMode):
         call = self._current
         call.stop, call.returns_tensor = len(self.graph.ops), isinstance(result, Tensor)
         call.outputs = {key: list(map(self.value, leaves(item))) for key, item in by_position(result).items()}
+        call.hooked = len(module._forward_hooks) > 1
         assert call.parent is not None
         self._current = call.parent
         with self.pause():

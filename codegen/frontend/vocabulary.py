@@ -12,7 +12,6 @@ from codegen.frontend.partial import find_exit
 from codegen.frontend.propagate import Mask, chunked
 from codegen.frontend.recording import Recording
 from codegen.frontend.tracer import by_name
-from codegen.plan import paths
 from codegen.plan.errors import PlanError
 from codegen.plan.placement import P, R, Shard, simplest_placement
 from codegen.plan.records import TP, Entry

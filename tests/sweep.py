@@ -1,0 +1,60 @@
+"""Run every architecture in tests/data/configs on real ranks, and write the table of docs/models.md."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from equality import CONFIGS, check_architecture
+
+from codegen.frontend.blocks import GATHERED
+from codegen.runtime.launch import LocalRanks, RankFailure
+
+_HEADER = """\
+# Supported models
+
+Freeze derives a plan from what a model does, so this list is what has been run, not all that works.
+`make models` writes this page. Each architecture is built tiny, with perturbed weights, and run on {size} ranks
+beside one process: outputs and every gradient, then `generate()`, then attention weights, hidden states and router
+logits. The share is the largest part of the parameters on one rank. A dash under `generate` means that the tiny
+model cannot generate in one process either.
+
+{right} of {total} are right, and {sharded} of those leave no rank more than 70% of the parameters.
+
+| Architecture | Right | Share | `generate` | Blocks that run whole, and why |
+|---|---|---|---|---|
+"""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=sorted(folder.name for folder in CONFIGS.iterdir()))
+    parser.add_argument("--tp", type=int, default=2)
+    parser.add_argument("--sequence-parallel", action="store_true")
+    parser.add_argument("--write", type=Path, help="the page to write")
+    args = parser.parse_args()
+    options = {"sequence_parallel": True, "lengths": (1, 3)} if args.sequence_parallel else {}
+
+    rows, shares = [], []
+    with LocalRanks(args.tp, timeout=300) as ranks, tempfile.TemporaryDirectory() as folder:
+        for name in args.names:
+            try:
+                results = ranks.run(check_architecture, name, Path(folder, name), **options)
+            except RankFailure as failure:
+                rows.append(f"| {name} | no | | | {failure.cause[:200]} |")
+            else:
+                shares.append(max(result["share"] for result in results))
+                reasons = results[0]["plan"].replicated.values()
+                told = {why.removeprefix(GATHERED) for why in reasons if why.startswith((GATHERED, "it keeps"))}
+                generates = "yes" if results[0]["generates"] else "-"
+                rows.append(f"| {name} | yes | {shares[-1]:.2f} | {generates} | {'; '.join(sorted(told))} |")
+            print(rows[-1], flush=True)
+    counts = {"right": len(shares), "total": len(rows), "sharded": sum(share <= 0.7 for share in shares)}
+    print(counts)
+    if args.write:
+        args.write.write_text(_HEADER.format(size=args.tp, **counts) + "\n".join(rows) + "\n")
+    return len(shares) < len(rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
