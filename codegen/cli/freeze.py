@@ -49,9 +49,8 @@ def run(args: argparse.Namespace) -> int:
     sizes = {name: math.prod(shape) for key, shape in shapes for name in paths.expand(key) if name not in tied}
     sites = resolve(plan).values()
     sharded = sum(sizes.get(paths.join(site.path, p.name), 0) for site in sites for p in site.parameters if p.sharded)
-    print(
-        f"wrote {args.output}: {len(sites)} boundaries, {sharded / max(1, sum(sizes.values())):.1%} of the weights sharded"
-    )
+    share = sharded / max(1, sum(sizes.values()))
+    print(f"wrote {args.output}: {len(sites)} boundaries, {share:.1%} of the weights sharded")
     for pattern, reason in plan.replicated.items():
         print(f"  replicated {paths.shown(pattern)}: {reason}")
     return 0

@@ -114,7 +114,7 @@ def _tracing() -> Iterator[None]:
     try:
         with (
             torch.inference_mode(),
-            torch.device("cpu"),
+            contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
             torch.autocast("cpu", enabled=False),
             torch.random.fork_rng(devices=[]),
             warnings.catch_warnings(action="ignore"),

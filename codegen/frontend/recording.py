@@ -1,6 +1,7 @@
 """The trace of a model in all scenarios, and on request the numbers that passed through one of its layers."""
 
 import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import attrs
@@ -34,9 +35,10 @@ class Recording:
         self._original = model
         self.scenarios = scenarios(model, inputs)
         self.skipped: dict[str, str] = {}
-        self._layer: tuple[str, Snapshots] | None = None
+        self._layers = _first_of_each_kind(model)
         while True:
-            tracer = Tracer(self._start_over())
+            self._start_over()
+            tracer = _Keeper(self, self._layers, None)
             self._values = {name: tracer.value(tensor) for name, _, _, tensor in named_tensors(self.model)}
             try:
                 self._run(tracer)
@@ -46,11 +48,10 @@ class Recording:
                     advice = "pass example_inputs that the model accepts"
                     raise PlanError(f"the model failed on its inputs ({first_line(error)}); {advice}") from error
                 self.skipped[self.scenarios.pop(tracer.scenario).name] = first_line(error)
-        self.graph = tracer.graph
+        self.graph, self._snapshots = tracer.graph, tracer.snapshots
         for call in self.graph.calls[""]:
             for value in call.output_values:
                 value.returned = True
-        self.by_id = {value.id: value for op in self.graph.ops for value in (*op.inputs, *op.outputs)}
         self.replaced = [path for path, module in self.model.named_modules() if id(module) not in self._shared]
 
     def value_of(self, name: str) -> Value:
@@ -68,22 +69,22 @@ class Recording:
         return dict(self._shared)
 
     def snapshots(self, path: str) -> Snapshots:
-        """Numbers are kept for one layer at a time, from a second run that repeats the first."""
-        if self._layer is None or not paths.is_under(path, self._layer[0]):
-            layer = match.group() if (match := re.match(r".*?\.\d+(?=\.|$)", path)) else path
+        """Numbers are kept for one layer of each kind. Those of another take a second run."""
+        if not any(paths.is_under(path, layer) for layer in self._layers):
             self._start_over()
-            keeper = _Keeper(self, layer)
+            self._layers = self._layers | {_layer_of(path) or path}
+            values = {value.id: value for op in self.graph.ops for value in (*op.inputs, *op.outputs)}
+            keeper = _Keeper(self, {_layer_of(path) or path}, values)
             self._run(keeper)
             if [op.name for op in keeper.graph.ops] != [op.name for op in self.graph.ops]:
                 raise PlanError("the model does not do the same thing twice on the same input, so it cannot be traced")
-            self._layer = layer, keeper.snapshots
-        return self._layer[1]
+            self._snapshots |= keeper.snapshots
+        return self._snapshots
 
-    def _start_over(self) -> nn.Module:
+    def _start_over(self) -> None:
         """A run may leave caches on the modules, or even replace them."""
         self.model = skeleton(self._original)
         self._shared = {id(item): item for item in (*self.model.modules(), *self.model.parameters())}
-        return self.model
 
     def _run(self, tracer: Tracer) -> None:
         for tracer.scenario, scenario in enumerate(self.scenarios):
@@ -98,35 +99,38 @@ class Recording:
 
 
 class _Keeper(Tracer):
-    def __init__(self, recording: Recording, layer: str) -> None:
+    """Keeps the numbers under `layers`. In a second run, `values` holds the first one's values by number."""
+
+    def __init__(self, recording: Recording, layers: Collection[str], values: Mapping[int, Value] | None) -> None:
         super().__init__(recording.model)
         self.snapshots: Snapshots = {}
-        self._recording, self._layer = recording, layer
+        self._recording, self._first_values = recording, values
+        modules = recording.model.named_modules()
+        self._kept = {path for path, _ in modules if any(at in layers for at in (path, *paths.ancestors(path)))}
 
     @property
     def needs_numbers(self) -> bool:
-        return paths.is_under(self._current.path, self._layer)
+        return self._current.path in self._kept
 
     def entered(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if paths.is_under(call.path, self._layer):
+        if call.path in self._kept:
             self.snapshots[call.index, "entered"] = self._keep((args, kwargs, module_state(module)))
             self.snapshots[call.index, "arguments"] = self._keep_each(leaves((args, kwargs)))
 
     def left(self, call: Call, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        if paths.is_under(call.path, self._layer):
+        if call.path in self._kept:
             self.snapshots[call.index, "left"] = self._keep((args, kwargs, module_state(module)))
             self.snapshots[call.index, "results"] = self._keep_each(leaves(result))
             self.snapshots[call.index, "returned"] = self._keep(result)
 
-    def make_up(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
-        result = super().make_up(op, func, args, kwargs)
-        if paths.is_under(op.call.path, self._layer):
+    def make_up(self, op: Op, args: Any, kwargs: Any) -> Any:
+        if self.needs_numbers:
             self.snapshots[op.index, "operands"] = self._keep_each(leaves((args, kwargs)))
-            kept = [tensor.clone() for tensor in leaves(result)]
-            values = self._recording.graph.ops[op.index].outputs
-            content = kept[0] if isinstance(result, Tensor) else kept
-            self.snapshots[op.index, "made up"] = Snapshot(content, list(zip(values, kept, strict=True)))
-        return result
+        return super().make_up(op, args, kwargs)
+
+    def ran(self, op: Op, result: Any) -> None:
+        if op.faked and self.needs_numbers:
+            self.snapshots[op.index, "made up"] = self._keep(result)
 
     def _keep_each(self, tensors: list[Tensor]) -> Snapshot:
         kept = [self._copy(tensor) for tensor in tensors]
@@ -143,9 +147,26 @@ class _Keeper(Tracer):
 
     def _copy(self, tensor: Tensor) -> tuple[Value | None, Tensor]:
         here = self.known(tensor)
-        return self._recording.by_id.get(
-            here.id
-        ) if here else None, tensor.detach() if here and here.hollow else tensor.clone()
+        value = self._first_values.get(here.id) if here and self._first_values else here
+        return value, tensor.detach() if here and here.hollow else tensor.clone()
+
+
+def _layer_of(path: str) -> str | None:
+    """The outermost member of a list that holds this module."""
+    match = re.match(r"(.*?\.)?\d+(?=\.|$)", path)
+    return match.group() if match else None
+
+
+def _first_of_each_kind(model: nn.Module) -> set[str]:
+    """Layers by their classes and shapes, and the largest modules that hold no layers."""
+    modules = dict(model.named_modules())
+    layers = [path for path in modules if _layer_of(path) == path]
+    around = {outer for path in layers for outer in paths.ancestors(path)}
+    kinds: dict[object, str] = {}
+    for path in layers:
+        inside = [*map(type, modules[path].modules()), *(p.shape for p in modules[path].parameters())]
+        kinds.setdefault((paths.family(path), *inside), path)
+    return {*kinds.values(), *(path for path in modules if path not in around and _layer_of(path) is None)}
 
 
 def module_state(module: nn.Module) -> dict[tuple[str, str], Tensor | None]:

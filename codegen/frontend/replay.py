@@ -194,14 +194,14 @@ class _Checker(Tracer):
     def needs_numbers(self) -> bool:
         return True
 
-    def ran(self, op: Op) -> None:
+    def ran(self, op: Op, result: Any) -> None:
         whole = next(self._in_step, None)
         if whole is None or whole.name != op.name:
             self._in_step = iter(())
         elif [v.shape for v in op.outputs] != [self._replay.split.local_shape(v, self._rank) for v in whole.outputs]:
             raise Unsafe(f"`{op.name}` gives another shape")
 
-    def make_up(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
+    def make_up(self, op: Op, args: Any, kwargs: Any) -> Any:
         whole = next(self.expected, None)
         if whole is None or whole.name != op.name:
             raise Unsafe("it runs other products")

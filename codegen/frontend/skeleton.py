@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _POOL = 2**16 + 1
+_BORROWED = 48
 
 
 def skeleton(model: nn.Module) -> nn.Module:
@@ -32,17 +33,25 @@ def hollow(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor
     return torch.ones((), dtype=dtype, device="cpu").as_strided(shape, [0] * len(shape))
 
 
-def untouched_zeros(like: Tensor) -> Tensor:
-    """numpy gets its zeros from the system, which spends nothing on pages that are never read."""
-    memory = torch.from_numpy(np.zeros(max(like.untyped_storage().nbytes(), like.element_size()), np.uint8))
-    return memory.view(like.dtype).as_strided(like.shape, like.stride())
-
-
 def noise(shape: tuple[int, ...], seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Repeatable numbers that are quick to make."""
     count, start = math.prod(shape), seed * 7919 % _POOL
-    pool = _pool().repeat(count // _POOL + 2) if count > _POOL else _pool(2)
+    pool = _pool(torch.float32, 1 << (count // _POOL + 1).bit_length())
     return pool[start : start + count].view(shape).to(dtype, copy=True)
+
+
+def borrowed(like: Tensor) -> Tensor:
+    """A tensor laid out as `like` that costs nothing, for where numbers do not matter. Never write to it."""
+    count = max(1, like.untyped_storage().nbytes() // like.element_size())
+    if count < _BORROWED * _POOL:
+        memory = _pool(like.dtype, _BORROWED)
+    else:  # numpy gets its zeros from the system, which spends nothing on pages that are never read
+        memory = torch.from_numpy(np.zeros(count * like.element_size(), np.uint8)).view(like.dtype)
+    return memory.as_strided(like.shape, like.stride())
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() >= _BORROWED * _POOL * tensor.element_size()
 
 
 def copy_with(value: Any, change: Callable[[Tensor], Tensor], memo: dict[int, Any] | None = None) -> Any:
@@ -80,6 +89,7 @@ def real(tensor: Tensor) -> Tensor:
     return torch.full(tensor.shape, tensor.dtype == torch.bool, dtype=tensor.dtype, device="cpu")
 
 
-@functools.cache
-def _pool(times: int = 1) -> Tensor:
-    return (0.5 * torch.randn(_POOL, generator=torch.Generator("cpu").manual_seed(0), device="cpu")).repeat(times)
+@functools.lru_cache(maxsize=16)
+def _pool(dtype: torch.dtype, times: int) -> Tensor:
+    numbers = 0.5 * torch.randn(_POOL, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    return numbers.to(dtype).repeat(times)

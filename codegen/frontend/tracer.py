@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from codegen.frontend import rules
 from codegen.frontend.graph import Call, Graph, Op, Value
-from codegen.frontend.skeleton import hollow, is_hollow, noise, untouched_zeros
+from codegen.frontend.skeleton import borrowed, hollow, is_borrowed, is_hollow, noise
 from codegen.runtime.examples import Inputs
 from codegen.runtime.shards import named_tensors
 from codegen.runtime.support import named_values
 
 _VALUE = "_traced_as"
-_HEAVY = 2**21
+_HEAVY = 2**15
 
 
 class Tracer(TorchDispatchMode):
@@ -32,6 +32,7 @@ class Tracer(TorchDispatchMode):
         self.paused = False
         self._root, self._path = root, path
         self._values = self._calls = 0
+        self._shapes: dict[object, Any] = {}
         self._current = Call(-1, "<outside>", None, -1, 0)
         for name, _, _, tensor in named_tensors(root):
             if self.known(tensor) is None:
@@ -76,11 +77,16 @@ class Tracer(TorchDispatchMode):
         """Where only the structure is wanted, heavy operators are skipped."""
         return False
 
-    def make_up(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
+    def make_up(self, op: Op, args: Any, kwargs: Any) -> Any:
         """The result of an operator that is not computed."""
-        return _like(func, args, kwargs, lambda like: noise(tuple(like.shape), op.index, like.dtype))
 
-    def ran(self, op: Op) -> None:
+        def make(like: Tensor) -> Tensor:
+            cheap = like.numel() > _HEAVY and not self.needs_numbers
+            return borrowed(like) if cheap else noise(tuple(like.shape), op.index, like.dtype)
+
+        return self._like(op, args, kwargs, make)
+
+    def ran(self, op: Op, result: Any) -> None:
         """For subclasses."""
 
     def entered(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -94,6 +100,10 @@ class Tracer(TorchDispatchMode):
         if self.paused:
             return func(*args, **kwargs)
         name, names, defaults, mutates, is_view, composite, random = _schema(func)
+        if name == "contiguous":  # the same value, so that the trace does not depend on strides
+            result = func(*args, **kwargs)
+            vars(result)[_VALUE] = self.graph, self.value(args[0])
+            return result
         if composite and name not in rules.RULES:
             with self:
                 return func.decompose(*args, **kwargs)
@@ -111,11 +121,13 @@ class Tracer(TorchDispatchMode):
 
         if op.weight or (unreal and not from_weight):
             op.faked = True
-            result = self.make_up(op, func, args, kwargs)
+            result = self.make_up(op, args, kwargs)
         elif unreal:
-            result = _like(func, args, kwargs, lambda like: hollow(tuple(like.shape), like.dtype))
-        elif not (self.needs_numbers or is_view or mutates) and read and _is_heavy(inputs):
-            result = _like(func, args, kwargs, untouched_zeros)
+            result = self._like(op, args, kwargs, lambda like: hollow(tuple(like.shape), like.dtype))
+        elif mutates and not self.needs_numbers and isinstance(args[0], Tensor) and is_borrowed(args[0]):
+            result = args[0]
+        elif not (is_view or mutates) and read and not self.needs_numbers and _is_heavy(inputs):
+            result = self._like(op, args, kwargs, borrowed)
         elif "dropout" in name and name in rules.RULES:
             result = args[0] if mutates else args[0].clone()
         elif name == "scaled_dot_product_attention":
@@ -142,8 +154,16 @@ class Tracer(TorchDispatchMode):
             if differentiable and value.floating:
                 value.root.differentiable = True
             op.outputs.append(value)
-        self.ran(op)
+        self.ran(op, result)
         return result
+
+    def _like(self, op: Op, args: Any, kwargs: Any, make: Callable[[Tensor], Tensor]) -> Any:
+        """Tensors in the shapes that the operator would return."""
+        key = op.func, _described(args), _described(tuple(kwargs.items()))
+        if key not in self._shapes:
+            self._shapes[key] = _run_on_meta(op, args, kwargs)
+        result = self._shapes[key]
+        return make(result) if isinstance(result, Tensor) else type(result)(map(make, result))
 
     def _new(self, tensor: Tensor) -> Value:
         value = Value(self._values, tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex())
@@ -233,20 +253,20 @@ def _is_heavy(inputs: list[Value]) -> bool:
     return any(math.prod(value.shape) > _HEAVY for value in inputs) and all(value.floating for value in inputs)
 
 
-def _like(func: Any, args: Any, kwargs: Any, make: Any) -> Any:
-    """Tensors in the shapes that the operator would return."""
+def _described(item: Any) -> object:
+    if isinstance(item, Tensor):
+        return item.shape, item.stride(), item.dtype
+    return tuple(map(_described, item)) if isinstance(item, tuple | list) else (type(item), item)
 
+
+def _run_on_meta(op: Op, args: Any, kwargs: Any) -> Any:
     def on_meta(item: Any) -> Any:
         if isinstance(item, Tensor):
             return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")
         return [on_meta(part) for part in item] if isinstance(item, tuple | list) else item
 
-    name = _schema(func)[0]
-    if name == "linear":
-        return make(args[0].new_empty((*args[0].shape[:-1], args[1].shape[0]), device="meta"))
-    if name in rules.GROUPED_PRODUCTS:  # their shape functions insist on one dtype and layout
-        return make(args[0].new_empty((*args[0].shape[:-1], args[1].shape[-1]), device="meta"))
-    result = func(*on_meta(args), **{key: "meta" if key == "device" else on_meta(item) for key, item in kwargs.items()})
-    if isinstance(result, Tensor):
-        return make(result)
-    return type(result)(map(make, result))
+    if op.name in rules.GROUPED_PRODUCTS:  # their shape functions insist on one dtype and layout
+        return args[0].new_empty((*args[0].shape[:-1], args[1].shape[-1]), device="meta")
+    return op.func(
+        *on_meta(args), **{key: "meta" if key == "device" else on_meta(item) for key, item in kwargs.items()}
+    )
