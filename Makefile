@@ -16,7 +16,7 @@ override TP := $(value TP)
 override PROMPT := $(value PROMPT)
 export MODEL TP PROMPT
 
-.PHONY: demo setup test test-slow lint bench example
+.PHONY: demo setup test test-slow lint bench example models
 .NOTPARALLEL:
 
 demo: $(READY)
@@ -48,6 +48,9 @@ bench: $(READY)-bench
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.memory
+
+models: $(READY)
+	$(BIN)/python tests/sweep.py --write docs/models.md
 
 example: $(READY)
 	$(CODEGEN) freeze $(EXAMPLE_MODEL) --tp 2 -o examples/smollm2/plan.json

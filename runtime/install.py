@@ -24,6 +24,7 @@ from codegen.runtime.debug import Lockstep, content_digest
 from codegen.runtime.generated import Generated
 from codegen.runtime.mesh import from_every_rank, mesh_misfits, open_axis, replica_of
 from codegen.runtime.optional_outputs import refuse_flags
+from codegen.runtime.randomness import watch_randomness
 from codegen.runtime.rehearsal import rehearse
 from codegen.runtime.shards import named_tensors
 
@@ -90,6 +91,7 @@ def install(
     with torch.inference_mode(False):
         bind(model, prepared.sites, prepared.classes, axes)
         _release_memory(model)
+    watch_randomness(model, axes.values())
     refuse_flags(model, sorted({flag for vote in votes.values() for flag in vote.refused_flags}))
 
     watchers: list[Watcher] = [routes.FirstDispatch()] if routes.logger.isEnabledFor(logging.DEBUG) else []
