@@ -52,11 +52,3 @@ def set_local(module: nn.Module, name: str, value: Any) -> None:
             inner = vars(owner)[step] = LocalView(inner)
         owner = inner
     setattr(owner, attribute, value)
-
-
-def describe_shard(module: nn.Module) -> None:
-    """Keep what torch's own layers say of themselves true."""
-    if isinstance(module, nn.Linear):
-        module.out_features, module.in_features = module.weight.shape
-    elif isinstance(module, nn.Embedding):
-        module.num_embeddings, module.embedding_dim = module.weight.shape

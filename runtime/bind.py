@@ -12,14 +12,14 @@ from codegen.plan.forms import Form
 from codegen.plan.paths import PathTable
 from codegen.plan.placement import R
 from codegen.runtime import shards
-from codegen.runtime.attributes import describe_shard, local_values, set_local
+from codegen.runtime.attributes import local_values, set_local
 from codegen.runtime.axis import Axis, Wire
 from codegen.runtime.collectives import Collectives
 from codegen.runtime.engine import Engine, collectives_for
 from codegen.runtime.fit import ENGINE, INSTALLED
 from codegen.runtime.gradient_hooks import ParameterSum, PortSums, UnplannedGradientGuard
 from codegen.runtime.logits import keep_logits_sharded
-from codegen.runtime.sequence import report_whole_activations, stream_dim
+from codegen.runtime.sequence import guard_layer_order, report_whole_activations, stream_dim
 from codegen.runtime.support import owner_of
 
 
@@ -54,9 +54,8 @@ def bind(
             report_whole_activations(model, path, dim, collectives["tp"])
         if _mixes_work(site):
             module.register_forward_pre_hook(UnplannedGradientGuard(module, site.contract, path), with_kwargs=True)
-    for module in model.modules():
-        if shards.cuts_of(module, "weight"):
-            describe_shard(module)
+    if tp_sites := {path: site for path, site in sites.items() if "tp" in site.contract.axes}:
+        guard_layer_order(model, tp_sites)
     vars(model)[INSTALLED] = wires
 
 

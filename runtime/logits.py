@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from codegen.runtime.collectives import Collectives, each_tensor
+from codegen.runtime.collectives import Collectives, each_tensor, paired
 from codegen.runtime.shards import cuts_of
 
 _whole = ContextVar("whole_logits", default=False)
@@ -19,6 +19,7 @@ _ELEMENTWISE = {"float", "to", "type", "contiguous", "clone", "detach", "tanh", 
 _ELEMENTWISE |= {"add", "sub", "__rmul__", "__mul__", "__truediv__", "__add__", "__sub__"}
 _RESHAPING = {"view", "reshape", "flatten"}
 _DESCRIBING = {"size", "dim", "numel", "is_floating_point", "__len__", "shape", "ndim", "dtype", "device", "is_cuda"}
+_DESCRIBING |= {"requires_grad", "grad_fn"}
 
 
 def keep_logits_sharded(model: Any, head: nn.Module, collectives: Collectives) -> None:
@@ -47,7 +48,12 @@ class ShardedLogits(Tensor):
     @classmethod
     def of(cls, local: Tensor, head: "_Head") -> "ShardedLogits":
         # NaN, so that code which gets past __torch_function__ cannot pass for right.
-        stand_in = local.new_full((), torch.nan).expand(*local.shape[:-1], sum(head.sizes)).as_subclass(cls)
+        # A custom autograd function does, and its gradient must find the way back to the shard.
+        stand_in = paired(
+            local,
+            lambda _: local.new_full((), torch.nan).expand(*local.shape[:-1], sum(head.sizes)),
+            lambda gradient: gradient.split(list(head.sizes), -1)[head.collectives.rank],
+        ).as_subclass(cls)
         stand_in.local, stand_in.head = local, head
         return stand_in
 
@@ -66,8 +72,9 @@ class ShardedLogits(Tensor):
                     return loss
                 if (local := args[0]._on_shard(name, func, args[1:], kwargs)) is not None:
                     return cls.of(local, args[0].head)
-                if name in ("requires_grad", "grad_fn"):
-                    return getattr(args[0].local, name)
+                if name in ("mul_", "div_", "tanh_") and not any(isinstance(other, Tensor) for other in args[1:]):
+                    getattr(args[0].local, name)(*args[1:], **kwargs)
+                    return args[0]
             if name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set"))):
                 raise RuntimeError(f"loss_parallel: the model changes its logits in place with `{name}`")
             warnings.warn(f"loss_parallel: `{name}` needs the whole logits, so they are gathered", stacklevel=2)

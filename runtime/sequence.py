@@ -19,11 +19,61 @@ _SHARD = "_parallel_sequence_shard"
 
 def stream_dim(site: Site, sites: Mapping[str, Site]) -> int | None:
     """For a layer that hands a shard of the sequence to the next, the dimension of that sequence."""
+    inside = _inner_stream(site, sites)
+    passed = placement_on(site.entry.out_dst.get(site.entry.output_names[0]), "tp") if inside else None
+    return inside.dim if inside and passed == inside else None
+
+
+def guard_layer_order(model: nn.Module, sites: Mapping[str, Site]) -> None:
+    """A skipped first or last layer would leave a shard where a whole tensor is expected, or the reverse."""
+    order, outer = _Order(), set()
+    for path, site in sites.items():
+        if inside := _inner_stream(site, sites):
+            takes = inside in [placement_on(layout, "tp") for layout in site.entry.in_src.values()]
+            step = _Step(order, path, takes, stream_dim(site, sites) is not None)
+            model.get_submodule(path).register_forward_pre_hook(step)
+            outer.update(paths.ancestors(path))
+    for module in map(model.get_submodule, outer):
+        module.register_forward_pre_hook(order.begin)
+        module.register_forward_hook(order.end)
+
+
+def _inner_stream(site: Site, sites: Mapping[str, Site]) -> Shard | None:
+    """The placement that a layer's own code runs on."""
     if not site.entry.returns or not site.entry.output_names or any(up in sites for up in paths.ancestors(site.path)):
         return None
-    passed = placement_on(site.entry.out_dst.get(site.entry.output_names[0]), "tp")
+    made = placement_on(site.entry.out_src.get(site.entry.output_names[0]), "tp")
     taken = [placement_on(layout, "tp") for layout in site.entry.in_dst.values()]
-    return passed.dim if isinstance(passed, Shard) and passed.dim >= 0 and passed in taken else None
+    return made if isinstance(made, Shard) and made.dim >= 0 and made in taken else None
+
+
+class _Order:
+    """Whether the stream is sharded just now. None outside a forward, as when backward recomputes a layer."""
+
+    sharded: bool | None = None
+
+    def begin(self, *_: object) -> None:
+        self.sharded = False
+
+    def end(self, *_: object) -> None:
+        self.expect(False, "the model's end")
+        self.sharded = None
+
+    def expect(self, sharded: bool, where: str) -> None:
+        if self.sharded not in (None, sharded):
+            raise RuntimeError(
+                f"sequence parallelism needs its first and last layer, and one was skipped before {where}"
+            )
+
+
+class _Step:
+    def __init__(self, order: _Order, path: str, takes_shard: bool, gives_shard: bool) -> None:
+        self._order, self._path, self._takes, self._gives = order, path, takes_shard, gives_shard
+
+    def __call__(self, *_: object) -> None:
+        self._order.expect(self._takes, self._path)
+        if self._order.sharded is not None:
+            self._order.sharded = self._gives
 
 
 def report_whole_activations(model: nn.Module, layer: str, dim: int, collectives: Collectives) -> None:

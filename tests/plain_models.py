@@ -14,7 +14,7 @@ class Attention(nn.Module):
 
     def forward(self, x):
         batch, length, width = x.size()
-        # As in nanoGPT, the head width comes from the input's shape and not from an attribute.
+        # As in nanoGPT, the head width comes from the input's shape.
         q, k, v = (
             part.view(batch, length, self.n_head, width // self.n_head).transpose(1, 2)
             for part in self.c_attn(x).split(self.n_embd, dim=2)
@@ -65,6 +65,26 @@ class Pair(nn.Module):
         return self.down(BETWEEN[self.between](self, self.up(x), x))
 
 
+class Normalised(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient / gradient.norm())
+
+
+class Step(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (x > 0).float())
+    backward = staticmethod(lambda ctx, gradient: gradient.clamp(-0.1, 0.1))
+
+
+class Nosy(Gpt):
+    """Reads sizes from inside its blocks, and can leave out its last layer."""
+
+    def forward(self, idx, layers=3):
+        x = self.wte(idx) * self.h[1].attn.n_head
+        for block in self.h[:layers]:
+            x = block(x)
+        return self.head(x).view(-1, self.head.out_features) / self.head.weight.shape[0]
+
+
 BETWEEN = {
     "learned scale": lambda self, h, x: h.tanh() * self.scale,
     "gate from the input": lambda self, h, x: h * x.mean(-1, keepdim=True),
@@ -74,6 +94,10 @@ BETWEEN = {
     "reversed": lambda self, h, x: h.flip(-1),
     "scaled by its width": lambda self, h, x: h / h.shape[-1],
     "weighted by position": lambda self, h, x: h * torch.arange(h.shape[-1]),
+    "custom backward": lambda self, h, x: Normalised.apply(h),
+    "left on self": lambda self, h, x: setattr(self, "seen", h) or h,
+    "scaled by in_features": lambda self, h, x: h.relu() / self.down.in_features,
+    "straight-through gate": lambda self, h, x: h * Step.apply(x[..., :1]),
     "unknown operator": lambda self, h, x: torch.fft.fft(h).real,
 }
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from equality import CONFIGS, assert_same_step, installed, perturbed, share, tiny, tokens
-from plain_models import BETWEEN, Convolutions, Gpt, Pair
+from plain_models import BETWEEN, Convolutions, Gpt, Nosy, Pair
 from torch import nn
 
 import codegen
 from codegen.cli import main
 from codegen.plan.files import dumps
 
-SPLIT = ("learned scale", "gate from the input", "per-head softmax")
+SPLIT = ("learned scale", "gate from the input", "per-head softmax", "scaled by in_features")
 
 
 def placements(plan):
@@ -59,6 +59,32 @@ def _plain(folder):
 @pytest.mark.parametrize("size", [2, 3])
 def test_plain_modules_equal_one_process(size, ranks, tmp_path):
     assert max(max(shares) for shares in ranks(size).run(_plain, tmp_path)) < 1 / size + 0.12
+
+
+def _nosy(folder):
+    torch.manual_seed(0)
+    model = perturbed(Nosy())
+    parallel = installed(model, folder, sequence_parallel=True)
+    assert_same_step(parallel, model, tokens(2, 6))
+    with pytest.raises(RuntimeError, match="one was skipped"):
+        parallel(tokens(2, 6), layers=2)
+
+
+def test_sizes_read_from_outside_stay_true_and_a_skipped_layer_is_loud(ranks, tmp_path):
+    ranks(2).run(_nosy, tmp_path / "generated")
+
+
+def _encoder(folder):
+    torch.manual_seed(0)
+    model, x = perturbed(nn.TransformerEncoderLayer(8, 2, 13, batch_first=True)), torch.randn(2, 5, 8)
+    parallel = installed(model, folder, example_inputs=x)
+    assert_same_step(parallel, model, x)
+    with torch.no_grad():  # where torch has a fused path that reads the weights directly
+        torch.testing.assert_close(parallel(x), model(x))
+
+
+def test_torchs_own_encoder_layer(ranks, tmp_path):
+    ranks(2).run(_encoder, tmp_path / "generated")
 
 
 def test_renaming_every_module_leaves_the_plan_as_it_is():
@@ -124,7 +150,7 @@ def test_an_override_keeps_one_block_whole():
 def test_an_override_is_checked_like_the_rest():
     with pytest.raises(codegen.UnsoundPlanError, match="unreduced-partial"):
         codegen.freeze(Gpt(), tp=2, overrides={"h.*.mlp": {"out_dst": {"output": {"tp": "P(sum)"}}}})
-    with pytest.raises(codegen.PlanError, match="did you mean 'h.*.mlp'"):
+    with pytest.raises(codegen.PlanError, match=r"did you mean 'h\.\*\.mlp'"):
         codegen.freeze(Gpt(), tp=2, overrides={"h.*.mpl": "replicate"})
     with pytest.raises(codegen.PlanError, match="did you mean 'out_dst'"):
         codegen.freeze(Gpt(), tp=2, overrides={"h.*.mlp": {"out_dts": {}}})

@@ -71,7 +71,9 @@ class Inputs:
         optional: list[Code] = []
         for parameter in self._named:
             name, kind, default = parameter.name, parameter.kind, parameter.default
-            if kind == Parameter.POSITIONAL_ONLY or (kind in POSITIONAL and (self._args or default is Parameter.empty)):
+            # A decorator may know an argument by another name, unless it is one that reads **kwargs.
+            as_keyword = self._kwargs and not self._args and default is not Parameter.empty
+            if kind == Parameter.POSITIONAL_ONLY or (kind in POSITIONAL and not as_keyword):
                 by_position.append(name)
             else:
                 (optional if default is None and self._kwargs else by_keyword).append(f"{name}={name}")

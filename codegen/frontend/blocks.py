@@ -167,6 +167,8 @@ class Host:
         if self._taken.kept.intersection(drafter.tensors):
             raise Unsafe(OVERRIDDEN)
         found = prove(self._recording, self._path, split, islands)
+        for name in (name for name in found.local if self._graph.read_outside(name, self._path)):
+            raise Unsafe(f"code outside it reads its {name}, which would change")
         for path, entry in entries.items():
             inner = paths.relative(path, self._path)
             mine = [name for name in found.local if self._site_of(name, entries) == path]
@@ -253,7 +255,8 @@ def _has_attributes(recording: Recording, path: str, outcome: Outcome) -> bool:
     changed = [
         paths.join(at, name) for at, entry in entries for name in (*entry.tp_divide_attrs, *entry.tp_local_attrs)
     ]
-    return all(_attribute(recording, path, name) == outcome.attributes[name] for name in changed)
+    private = not any(recording.graph.read_outside(name, path) for name in changed)
+    return private and all(_attribute(recording, path, name) == outcome.attributes[name] for name in changed)
 
 
 def signature(graph: Graph, path: str, *marked: Collection[str]) -> object:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import attrs
 import numpy as np
 
-from codegen.frontend.graph import Graph, Op, Unsafe, Value
+from codegen.frontend.graph import CUSTOM, Graph, Op, Unsafe, Value
 from codegen.frontend.partial import Exit, find_exit
 from codegen.frontend.propagate import Mask, Split
 from codegen.plan import paths
@@ -105,7 +105,9 @@ class Drafter:
             if any(value.root in local for value in op.inputs if value.floating) or self._masked.intersection(
                 op.outputs
             ):
-                if any(value.root.differentiable and value.root not in local for value in op.inputs):
+                if op.name == CUSTOM or any(
+                    value.root.differentiable and value.root not in local for value in op.inputs
+                ):
                     return None
                 local.update(value.root for value in op.outputs)
         ports = [value for path in scopes for call in self._graph.calls[path] for value in call.input_values]
@@ -123,6 +125,9 @@ class Drafter:
         entering, leaving = self._graph.leaks(path)
         for value in filter(matters, (*entering, *leaving)):
             raise Unsafe(f"it shares {value.name or 'a tensor'} with code outside it, other than by argument or result")
+        whole = (op for op in self._graph.ops_in(path) if not any(self._graph.inside(op, at) for at in self._islands))
+        if among is None and any(op.name == CUSTOM and any(map(matters, op.inputs)) for op in whole):
+            raise Unsafe(f"{CUSTOM} in it would get only one rank's share of the gradient")
         arguments = {value.root for call in self._graph.calls[path] for value in call.input_values if matters(value)}
         if any(op.mutates and op.inputs[0].root in arguments for op in self._graph.ops_in(path)):
             raise Unsafe("it changes an argument in place")
@@ -153,7 +158,7 @@ class Drafter:
                 if placement != R and asked and not on_request and not isinstance(key, str):
                     on_request[name := "attentions"] = _ATTENTIONS
                 reported.append(name)
-            elif reporters - {None}:
+            elif reporters - {None, path if is_host else None}:
                 raise Unsafe("one of its results is used on some calls and only reported on others")
             out_src[name] = {TP: R if is_island else placement}
             out_dst[name] = {TP: R if is_host or placement == P or name in reported else placement}

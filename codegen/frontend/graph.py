@@ -7,6 +7,10 @@ from typing import Any
 
 import attrs
 
+from codegen.plan import paths
+
+CUSTOM = "a custom autograd function"
+
 
 class Unsafe(Exception):
     """Why a split cannot be shown to keep the model's results. `op` is the operator at fault, if there is one."""
@@ -26,6 +30,8 @@ class Value:
     hollow: bool = False  # too large to be given real numbers
     given: bool = False  # an input of the model, or a view of one
     returned: bool = False  # in the model's own result, perhaps by way of a hook
+    stashed: bool = False  # left on a module, where anybody may take it
+    measured_by: set[str] = attrs.field(factory=set)  # the modules that read a parameter's shape
     constant: tuple[int, ...] | None = None
     producer: "Op | None" = None
     consumers: list["Op"] = attrs.field(factory=list)
@@ -99,6 +105,10 @@ class Graph:
     ops: list[Op] = attrs.field(factory=list)
     calls: dict[str, list[Call]] = attrs.field(factory=lambda: defaultdict(list))
     tensors: dict[str, Value] = attrs.field(factory=dict)  # parameters and buffers, by their first name
+    readers: dict[str, set[str]] = attrs.field(factory=lambda: defaultdict(set))  # of each whole-number attribute
+
+    def read_outside(self, attribute: str, path: str) -> bool:
+        return not all(paths.is_under(reader, path) for reader in self.readers.get(paths.join(path, attribute), ()))
 
     def ops_in(self, path: str) -> list[Op]:
         return [op for call in self.calls[path] for op in self.ops[call.start : call.stop]]
@@ -114,19 +124,20 @@ class Graph:
         call = value.producer.call if value.producer else None
         while call and value not in call.output_values:
             call = call.parent
-        if call is None or value is call.output_values[0] or not all(map(call.holds, value.consumers)):
+        if call is None or value.stashed or value is call.output_values[0] or not all(map(call.holds, value.consumers)):
             return None
         return call.path
 
     @contextlib.contextmanager
     def as_owned(self, value: Value, name: str, path: str) -> Iterator[None]:
         """See a tied parameter as one module's alone. The caller answers for its other uses."""
-        earlier = value.name, value.consumers
+        earlier = value.name, value.consumers, value.measured_by
+        value.measured_by = value.measured_by & {path}
         value.name, value.consumers = name, [op for op in value.consumers if self.inside(op, path)]
         try:
             yield
         finally:
-            value.name, value.consumers = earlier
+            value.name, value.consumers, value.measured_by = earlier
 
     def leaks(self, path: str) -> tuple[list[Value], list[Value]]:
         """Values that enter or leave a module's calls other than as its arguments, results or own tensors."""
@@ -140,8 +151,10 @@ class Graph:
         entering, leaving = [], []
         for value in dict.fromkeys(value for op in ops for value in (*op.inputs, *op.outputs)):
             owned = value.name is not None and (not path or value.name.startswith(path + "."))
+            seen = value.stashed or not all(paths.is_under(reader, path) for reader in value.measured_by)
+            used = value.returned or not inside.issuperset(value.consumers)
             if value.producer not in inside and not owned:
                 entering += [] if value in arguments else [value]
-            elif (owned or value not in results) and (value.returned or not inside.issuperset(value.consumers)):
+            elif seen or (used and (owned or value not in results)):
                 leaving.append(value)
         return entering, leaving

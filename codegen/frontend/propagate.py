@@ -79,6 +79,8 @@ class Split:
             allowed = {dim for group in links.same for dim in group} | set(_indirect(links))
             allowed |= {dim for dim, indices in links.picked if self._whole(dim)[:, list(indices)].all()}
             if not allowed.issuperset(split):
+                if op.name in ("scaled_dot_product_attention", "matmul", "bmm", "baddbmm"):
+                    yield Unsafe(CUTS_A_HEAD, op)
                 yield Unsafe(f"`{op.name}` needs the whole of the dimension that would be split", op)
 
     def unit(self, dim: Dim) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from codegen.frontend.graph import Call, Op, Value
 from codegen.frontend.scenarios import scenarios
+from codegen.frontend.sizes import watching_sizes
 from codegen.frontend.skeleton import copy_with, skeleton
 from codegen.frontend.tracer import Tracer, leaves
 from codegen.plan import paths
@@ -25,6 +26,7 @@ class Snapshot:
     tensors: list[tuple[Value | None, Tensor]]
 
 
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
 Snapshots = dict[tuple[int, str], Snapshot]
 
 
@@ -52,6 +54,13 @@ class Recording:
         for call in self.graph.calls[""]:
             for value in call.output_values:
                 value.returned = True
+        for (path, _), found in tracer.left_behind.items():
+            # What a later call reads again is the module's own state.
+            if not any(
+                op.index >= stop and self.graph.inside(op, path) for stop, value in found for op in value.consumers
+            ):
+                for _, value in found:
+                    value.stashed = value.producer is not None and value.root.differentiable
         self.replaced = [path for path, module in self.model.named_modules() if id(module) not in self._shared]
 
     def value_of(self, name: str) -> Value:
@@ -89,7 +98,7 @@ class Recording:
     def _run(self, tracer: Tracer) -> None:
         for tracer.scenario, scenario in enumerate(self.scenarios):
             scenario.enter(self.model, self.model)
-            with tracer.watching():
+            with watching_sizes(self.model, tracer), tracer.watching():
                 scenario.run(self.model, lambda inputs: tracer.give(self._fresh(inputs, tracer)))
 
     @staticmethod
@@ -104,6 +113,7 @@ class _Keeper(Tracer):
     def __init__(self, recording: Recording, layers: Collection[str], values: Mapping[int, Value] | None) -> None:
         super().__init__(recording.model)
         self.snapshots: Snapshots = {}
+        self.left_behind: dict[tuple[str, str], list[tuple[int, Value]]] = {}
         self._recording, self._first_values = recording, values
         modules = recording.model.named_modules()
         self._kept = {path for path, _ in modules if any(at in layers for at in (path, *paths.ancestors(path)))}
@@ -118,6 +128,9 @@ class _Keeper(Tracer):
             self.snapshots[call.index, "arguments"] = self._keep_each(leaves((args, kwargs)))
 
     def left(self, call: Call, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        for name, item in vars(module).items():
+            for tensor in leaves(item) if name not in _MODULE_FIELDS else ():
+                self.left_behind.setdefault((call.path, name), []).append((call.stop, self.value(tensor)))
         if call.path in self._kept:
             self.snapshots[call.index, "left"] = self._keep((args, kwargs, module_state(module)))
             self.snapshots[call.index, "results"] = self._keep_each(leaves(result))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from codegen.frontend.graph import Call, Graph, Op, Unsafe, Value
 from codegen.frontend.propagate import Split
 from codegen.frontend.recording import Recording, Snapshot, module_state
+from codegen.frontend.sizes import disguised_subclass
 from codegen.frontend.skeleton import copy_with, hidden_tensors, hollow
 from codegen.frontend.tracer import Tracer, leaves
 from codegen.plan import paths
@@ -239,5 +240,4 @@ def _spy_class(cls: type, path: str, answer: Callable[[str, Any], Any]) -> type:
         own = not name.startswith("_") and name in object.__getattribute__(self, "__dict__")
         return answer(paths.join(path, name), found) if own else found
 
-    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(cls.__name__, (cls,), {"__getattribute__": read, **names})
+    return disguised_subclass(cls, {"__getattribute__": read})

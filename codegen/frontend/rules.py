@@ -45,7 +45,7 @@ _PRODUCT_OPERANDS = {
 
 def links_of(op: Op) -> Links:
     links = Links()
-    rule = RULES.get(op.name) or (_elementwise if torch.Tag.pointwise in op.func.tags else None)
+    rule = RULES.get(op.name) or (_elementwise if op.func and torch.Tag.pointwise in op.func.tags else None)
     if rule and op.outputs:
         rule(op, links)
     return links

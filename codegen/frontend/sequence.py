@@ -1,5 +1,6 @@
 """Sequence parallelism: a layer's own code runs on a shard of the tokens, and its blocks on all of them."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import attrs
 
 from codegen.frontend.blocks import signature
 from codegen.frontend.entries import by_port, output_name
-from codegen.frontend.graph import Call, Graph, Op, Unsafe, Value
+from codegen.frontend.graph import CUSTOM, Call, Graph, Op, Unsafe, Value
 from codegen.frontend.propagate import Linked, Split, consecutive
 from codegen.frontend.recording import Recording
 from codegen.frontend.replay import prove_along_sequence
@@ -30,10 +31,13 @@ def shard_sequence(recording: Recording, entries: dict[str, Entry]) -> dict[str,
         inner = {paths.relative(at, path): entry for at, entry in entries.items() if paths.is_under(at, path)}
         key = type(recording.model.get_submodule(path)), signature(graph, path), repr(inner)
         if key not in known:
-            try:
-                known[key] = _Layer(recording, path, inner).entries()
-            except Unsafe as unsafe:
-                known[key] = unsafe
+            # The modules around a block may need every token too, for the length that they read.
+            for cuts in (inner, {at.partition(".")[0] for at in inner}):
+                try:
+                    known[key] = _Layer(recording, path, inner, cuts).entries()
+                    break
+                except Unsafe as unsafe:
+                    known.setdefault(key, unsafe)
         if isinstance(found := known[key], Unsafe):
             reasons[path] = f"it keeps the whole sequence: {found}"
         else:
@@ -62,7 +66,7 @@ def _layers(graph: Graph, entries: Collection[str]) -> list[str]:
 def _chain(recording: Recording, layers: Collection[str]) -> dict[str, str]:
     """For each layer whose result always goes to the same next layer and nowhere else, that layer."""
     graph = recording.graph
-    if any("layerdrop" in name and value for m in recording.model.modules() for name, value in _numbers(m)):
+    if any(map(_tosses_a_coin, graph.ops)):
         return {}  # any layer may be skipped
     takers = {call.input_values[0]: call for path in layers for call in graph.calls[path]}
     links = {}
@@ -72,18 +76,20 @@ def _chain(recording: Recording, layers: Collection[str]) -> dict[str, str]:
         after = following.pop()
         if after and not following and len(graph.calls[after]) == len(results):
             private = all(call.holds(op) or takers[v].holds(op) for call, v in results for op in v.consumers)
-            links.update({path: after} if private else {})
+            links.update({path: after} if private and not any(value.stashed for _, value in results) else {})
     return links
 
 
-def _numbers(module: object) -> Iterator[tuple[str, Any]]:
-    return ((name, value) for name, value in vars(module).items() if isinstance(value, float))
+def _tosses_a_coin(op: Op) -> bool:
+    """Whether it compares one random number with a rate other than zero."""
+    drawn = any(v.producer and v.producer.name in ("rand", "uniform") and math.prod(v.shape) == 1 for v in op.inputs)
+    return drawn and op.name in ("lt", "le", "gt", "ge") and op.arguments["other"] != 0
 
 
 class _Layer:
     """`cuts` are the inner modules that need every token: they gather on entry, and scatter on exit."""
 
-    def __init__(self, recording: Recording, path: str, inner: Mapping[str, Entry]) -> None:
+    def __init__(self, recording: Recording, path: str, inner: Mapping[str, Entry], cuts: Collection[str]) -> None:
         self._recording, self._graph, self._path, self._inner = recording, recording.graph, path, inner
         self._calls = self._graph.calls[path]
         for call in self._calls:
@@ -95,7 +101,7 @@ class _Layer:
         own = inner.get("")
         if not self._long or (own and (own.rank_local or own.in_src != own.in_dst or own.out_src != own.out_dst)):
             raise Unsafe("it is a block itself" if own else "its example inputs have one token")
-        self._cuts = _outermost(paths.join(path, at) for at in inner if at)
+        self._cuts = _outermost(paths.join(path, at) for at in cuts if at)
 
     def entries(self) -> dict[str, Entry]:
         while op := next(self._faults(split := self._split(self._long, empty_rank=False)), None):
@@ -125,7 +131,7 @@ class _Layer:
             alike = {dim for group in links.same for dim in group}
             dims = [(value, dim) for value in (*op.inputs, *op.outputs) for dim in split.masks(value)]
             hooked = any(value.returned and not self._is_stream(value) for value in op.outputs)
-            if hooked or not alike.issuperset(dims) or any(value.name for value, _ in dims):
+            if hooked or op.name == CUSTOM or not alike.issuperset(dims) or any(value.name for value, _ in dims):
                 yield op
 
     def _is_stream(self, value: Value) -> bool:

@@ -15,13 +15,34 @@ _POOL = 2**16 + 1
 _BORROWED = 48
 
 
+class Measured(nn.Parameter):
+    """Tells a tracer when its size is read, which no operator shows."""
+
+    on_measure: Callable[[], None] | None = None
+
+    def _measure(self) -> Any:
+        if self.on_measure:
+            self.on_measure()
+        return super()
+
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        return self._measure().shape
+
+    def size(self, *args: Any, **kwargs: Any) -> Any:
+        return self._measure().size(*args, **kwargs)
+
+    def numel(self) -> Any:
+        return self._measure().numel()
+
+
 def skeleton(model: nn.Module) -> nn.Module:
     """Call this in inference mode."""
     memo: dict[int, Any] = {}
     for number, parameter in enumerate(model.parameters()):
         shape = tuple(parameter.shape)
         data = hollow(shape) if _is_matrix(shape) else noise(shape, number)
-        memo[id(parameter)] = nn.Parameter(data if parameter.is_floating_point() else real(parameter), False)
+        memo[id(parameter)] = Measured(data if parameter.is_floating_point() else real(parameter), False)
     return copy_with(model, real, memo)
 
 

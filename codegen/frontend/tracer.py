@@ -4,21 +4,24 @@ import contextlib
 import functools
 import inspect
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from codegen.frontend import rules
-from codegen.frontend.graph import Call, Graph, Op, Value
+from codegen.frontend.graph import CUSTOM, Call, Graph, Op, Value
 from codegen.frontend.skeleton import borrowed, hollow, is_borrowed, is_hollow, noise
 from codegen.runtime.examples import Inputs
 from codegen.runtime.shards import named_tensors
 from codegen.runtime.support import named_values
 
 _VALUE = "_traced_as"
+_KEEPS_TOKENS = ("clone", "_to_copy", "clamp", "clamp_min", "clamp_max", "masked_fill")
 _HEAVY = 2**15
 
 
@@ -48,7 +51,29 @@ class Tracer(TorchDispatchMode):
                 enter = functools.partial(self._enter, path)
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(self._leave, with_kwargs=True, prepend=True))
+            stack.enter_context(self._seeing_functions())
             stack.enter_context(self)
+            yield
+
+    @contextlib.contextmanager
+    def _seeing_functions(self) -> Iterator[None]:
+        """A custom backward is code that no trace sees, so it counts as one unknown operator."""
+        original, thread = vars(torch.autograd.Function)["apply"], threading.get_ident()
+
+        def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+            result = original.__func__(cls, *args, **kwargs)
+            if threading.get_ident() == thread and not cls.__module__.startswith("torch."):
+                inputs, outputs = (list(map(self.value, leaves(side))) for side in ((args, kwargs), result))
+                op = Op(len(self.graph.ops), CUSTOM, None, {}, inputs, outputs, self._current, False)
+                self.graph.ops.append(op)
+                for value in inputs:
+                    value.consumers.append(op)
+                for value in outputs:
+                    value.root.differentiable |= value.floating and any(v.root.differentiable for v in inputs)
+                self.ran(op, result)
+            return result
+
+        with mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)):
             yield
 
     @contextlib.contextmanager
@@ -58,6 +83,11 @@ class Tracer(TorchDispatchMode):
             yield
         finally:
             self.paused = earlier
+
+    @property
+    def place(self) -> str | None:
+        """The module whose own code is running."""
+        return None if self.paused or self._current.parent is None else self._current.path
 
     def give(self, inputs: Inputs) -> Inputs:
         for tensor in leaves(inputs):
@@ -150,7 +180,7 @@ class Tracer(TorchDispatchMode):
                 value.producer, value.weight = op, from_weight if value.floating else None
                 value.hollow = bool(from_weight) and any(source.hollow for source in read)
                 value.base = inputs[0].root if is_view and name != "lift_fresh" else None
-                value.given = bool(inputs) and inputs[0].given and (is_view or name in ("clone", "_to_copy"))
+                value.given = bool(inputs) and inputs[0].given and (is_view or name in _KEEPS_TOKENS)
             if differentiable and value.floating:
                 value.root.differentiable = True
             op.outputs.append(value)

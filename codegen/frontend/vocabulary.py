@@ -58,6 +58,8 @@ def _shard(recording: Recording, weight: Value, rows: int, ranks: int, taken: Ou
     owners = {name.rpartition(".")[0]: name for name in recording.names_of()[weight]}
     if any(op.call.path not in owners for op in weight.consumers if op.name != "detach"):
         raise Unsafe("it is used outside the module that holds it")
+    if weight.measured_by - owners.keys():
+        raise Unsafe("its shape is read outside the module that holds it")
     for path, name in owners.items():
         module = recording.model.get_submodule(path)
         if isinstance(module, nn.Embedding):
