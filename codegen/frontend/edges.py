@@ -43,7 +43,7 @@ def find_edges(graph: Graph, entries: Mapping[str, Entry]) -> tuple[Edge, ...]:
             sent = entries[origin.path].out_dst[origin.output] if origin.output else {}
             made = (value.producer.index if value.producer else -1) + 1
             direct = origin.value is value and all(call.holds(op) or op.index < made for op in value.consumers)
-            ends = (None, None) if direct else (sent, entry.in_src[name])
+            ends = (None, None) if direct and sent == entry.in_src[name] else (sent, entry.in_src[name])
             edges.append(Edge(Pattern(origin.path), Pattern(call.path), origin.output, name, *ends))
     for (path, output), around in unused.items():
         edges.append(Edge(Pattern(path), Pattern(around), output, None, entries[path].out_dst[output or ""], {}))
