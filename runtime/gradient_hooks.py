@@ -115,7 +115,8 @@ class UnplannedGradientGuard(_ArgumentHook):
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for key, value in (*enumerate(args), *kwargs.items()) if torch.is_grad_enabled() else ():
-            if key not in self._ports:
+            # A mapping is a store that layers share, and freeze has followed what goes through it.
+            if key not in self._ports and not isinstance(value, Mapping):
                 each_tensor(lambda tensor, key=key: self._refuse(key, tensor), value)  # type: ignore[misc]
 
     def _refuse(self, key: object, tensor: Tensor) -> Tensor:

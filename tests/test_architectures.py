@@ -18,6 +18,8 @@ KINDS = {
     "olmo2": "a norm across heads",
     "apertus": "an activation with parameters",
     "bert": "halves in different modules, a head with a bias",
+    "llama4_text": "rotation by complex numbers",
+    "gemma3n_text": "keys and values shared between layers",
     "mamba": "a state-space mixer",
     "qwen3_next": "linear attention, a grouped matrix",
 }

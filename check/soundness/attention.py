@@ -50,6 +50,9 @@ def _is_wrapped(subject: Subject, site: Site) -> bool:
 
 
 def _heads(subject: Subject) -> Iterator[Finding]:
+    """A guess from names, for plans without `source.units`: there freeze has recorded the real head widths."""
+    if subject.plan.source.derived:
+        return
     ranks, structure = subject.sizes["tp"], subject.plan.source.structure
     for name in subject.declared:
         module = name.rpartition(".")[0]

@@ -94,8 +94,8 @@ def _derive(
     with _tracing():
         recording = Recording(model, copy_with(inputs, real))
         outcome = find_blocks(recording, dims.tp_size, {recording.value_of(name).name or "" for name in overrides.kept})
-        split_leftovers(recording, dims.tp_size, outcome)
         shard_vocabularies(recording, dims.tp_size, outcome)
+        split_leftovers(recording, dims.tp_size, outcome)
         if dims.loss_parallel:
             keep_logits_sharded(recording, outcome)
         reasons = _reasons(recording, outcome)

@@ -193,6 +193,12 @@ def _on_last_dims(op: Op, links: Links) -> None:
     _align(links, *(_dims(value)[:-last] for value in (*op.inputs, *op.outputs)))
 
 
+@_rule("view_as_complex view_as_real")
+def _complex(op: Op, links: Links) -> None:
+    numbers, pairs = sorted((op.inputs[0], op.outputs[0]), key=lambda value: len(value.shape))
+    _align(links, _dims(numbers), _dims(pairs)[:-1])
+
+
 @_rule("constant_pad_nd unfold")
 def _pad(op: Op, links: Links) -> None:
     if op.name == "unfold":

@@ -50,8 +50,12 @@ def scenarios(model: Any, inputs: Inputs) -> list[Scenario]:
         Scenario("forward", forward(**no_cache), attention="sdpa"),
         Scenario("training", forward(**no_cache, **everything), training=True, attention="eager"),
     ]
-    if "encoder_hidden_states" in inspect.signature(model.forward).parameters and "input_ids" in inputs:
-        memory = {"encoder_hidden_states": noise((len(inputs["input_ids"]), 5, model.config.hidden_size), 0)}
+    takes = inspect.signature(model.forward).parameters.keys() & {"encoder_hidden_states", "encoder_outputs"}
+    if takes and inputs.keys() == {"input_ids"}:
+        states = noise((len(inputs["input_ids"]), 5, model.config.get_text_config().hidden_size), 0)
+        memory: Inputs = (
+            {"encoder_hidden_states": states} if "encoder_hidden_states" in takes else {"encoder_outputs": [states]}
+        )
 
         def attend(model: Any, give: Give) -> object:
             return call(model, give(inputs | memory) | no_cache | everything)
