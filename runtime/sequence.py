@@ -26,7 +26,7 @@ def stream_dim(site: Site, sites: Mapping[str, Site]) -> int | None:
 
 def guard_layer_order(model: nn.Module, sites: Mapping[str, Site]) -> None:
     """A skipped first or last layer would leave a shard where a whole tensor is expected, or the reverse."""
-    order, outer = _Order(), set()
+    order, outer = _Order(), set[str]()
     for path, site in sites.items():
         if inside := _inner_stream(site, sites):
             takes = inside in [placement_on(layout, "tp") for layout in site.entry.in_src.values()]

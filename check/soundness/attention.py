@@ -16,7 +16,7 @@ def find(subject: Subject) -> Iterator[Finding]:
     if subject.sizes.get("cp", 1) > 1:
         yield from _context(subject)
     # A frozen plan's units say exactly where a cut may fall.
-    if subject.is_transformer and not subject.plan.source.units and "tp" in subject.axes:
+    if subject.is_transformer and not subject.plan.source.derived and "tp" in subject.axes:
         yield from _heads(subject)
 
 
@@ -50,9 +50,6 @@ def _is_wrapped(subject: Subject, site: Site) -> bool:
 
 
 def _heads(subject: Subject) -> Iterator[Finding]:
-    """A guess from names, for plans without `source.units`: there freeze has recorded the real head widths."""
-    if subject.plan.source.derived:
-        return
     ranks, structure = subject.sizes["tp"], subject.plan.source.structure
     for name in subject.declared:
         module = name.rpartition(".")[0]

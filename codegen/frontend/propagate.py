@@ -135,7 +135,8 @@ class Split:
                 for side in (left, right):
                     shaped = flat.reshape(self.ranks, *(value.shape[at] for value, at in side))
                     for position, dim in enumerate(side, 1):
-                        self._narrow(dim, np.moveaxis(shaped, position, 1).any(tuple(range(2, len(side) + 1))))
+                        others = tuple(axis for axis in range(1, len(side) + 1) if axis != position)
+                        self._narrow(dim, np.asarray(shaped.any(others)))
         for whole, where, piece in links.parts:
             if self._involved([whole, piece]):
                 mask = self._whole(whole).copy()
