@@ -17,6 +17,7 @@ from codegen.runtime.axis import Axis, Wire
 from codegen.runtime.collectives import Collectives
 from codegen.runtime.engine import Engine, collectives_for
 from codegen.runtime.fit import ENGINE, INSTALLED
+from codegen.runtime.gathered_logits import take_lean_loss
 from codegen.runtime.gradient_hooks import ParameterSum, PortSums, UnplannedGradientGuard
 from codegen.runtime.logits import keep_logits_sharded
 from codegen.runtime.sequence import guard_layer_order, report_whole_activations, stream_dim
@@ -56,11 +57,24 @@ def bind(
             module.register_forward_pre_hook(UnplannedGradientGuard(module, site.contract, path), with_kwargs=True)
     if tp_sites := {path: site for path, site in sites.items() if "tp" in site.contract.axes}:
         guard_layer_order(model, tp_sites)
+    if head := _gathered_head(model, sites):
+        take_lean_loss(model, model.get_submodule(head))
     vars(model)[INSTALLED] = wires
 
 
 def wires_of(model: nn.Module) -> list[Wire]:
     return [wire for module in model.modules() for wire in vars(module).get(INSTALLED, ())]
+
+
+def _gathered_head(model: nn.Module, sites: Mapping[str, Site]) -> str | None:
+    """The widest linear layer whose result is gathered."""
+    widths = {
+        path: sum(tp.output_widths)
+        for path, site in sites.items()
+        if (tp := vars(model.get_submodule(path)).get("tp")) and tp.output_widths and site.contract.outputs
+        if all(placement == R for placement in site.contract.outputs[0].dst)
+    }
+    return max(widths, key=widths.__getitem__, default=None)
 
 
 def _place_parameters(

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codegen.runtime.transport.base import Route, Transport
-from codegen.runtime.transport.tensors import check_pieces, ordered_sum, require_cpu, resized
+from codegen.runtime.transport.tensors import check_pieces, large_empty, ordered_sum, require_cpu, resized
 
 # torch 2.13 renamed these two and deprecated the old names.
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -96,7 +96,7 @@ def _swap_and_join(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequenc
 
 def _swap(group: ProcessGroup, tensor: Tensor, peer_shape: Sequence[int]) -> list[Tensor]:
     """The tensors of both ranks of a pair, in rank order."""
-    theirs = tensor.new_empty(peer_shape)
+    theirs = large_empty(tensor, peer_shape)
     order = -1 if group.rank() else 1
     dist.all_to_all_single(
         _bytes(theirs), _bytes(tensor), [0, theirs.nbytes][::order], [0, tensor.nbytes][::order], group=group
@@ -133,7 +133,7 @@ def _pad_into(flat: Tensor, piece: Tensor) -> Tensor:
 
 def _join(pieces: list[Tensor], dim: int) -> Tensor:
     whole = resized(pieces[0].shape, dim, sum(piece.shape[dim] for piece in pieces))
-    return torch.cat(pieces, dim, out=pieces[0].new_empty(whole))  # with `out`, autocast keeps away
+    return torch.cat(pieces, dim, out=large_empty(pieces[0], whole))  # with `out`, autocast keeps away
 
 
 def _bytes(tensor: Tensor) -> Tensor:

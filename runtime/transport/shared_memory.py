@@ -13,7 +13,7 @@ from torch import Tensor
 
 from codegen.runtime.transport.base import Route, Transport
 from codegen.runtime.transport.channel import Channel, TransportError, label
-from codegen.runtime.transport.tensors import check_pieces, is_one_add, ordered_sum, require_cpu, resized
+from codegen.runtime.transport.tensors import check_pieces, is_one_add, large_empty, ordered_sum, require_cpu, resized
 
 _CACHED_CALLS = 128
 _Prepared = Callable[[Tensor], Tensor]
@@ -73,7 +73,7 @@ def _prepare_all_reduce(channel: Channel, shape: torch.Size, dtype: torch.dtype)
         return sums[turn]()
 
     def in_chunks(tensor: Tensor) -> Tensor:
-        result = tensor.new_empty(shape)
+        result = large_empty(tensor, shape)
         for source, target in zip(tensor.reshape(-1).split(capacity), result.view(-1).split(capacity), strict=True):
             parts = [slot[: len(source)] for slot in slots[channel.turn]]
             parts[rank].copy_(source)
@@ -102,7 +102,7 @@ def _prepare_all_gather(
         return torch.cat(parts, dim, out=tensor.new_empty(whole))  # with `out`, autocast keeps away
 
     def in_chunks(tensor: Tensor) -> Tensor:
-        result = tensor.new_empty(whole)
+        result = large_empty(tensor, whole)
         source, pieces = tensor.reshape(rows, widths[rank]), result.view(rows, sum(widths)).split(widths, 1)
         for tile in _tiles(rows, max(widths), capacity):
             targets = [piece[tile] for piece in pieces]
@@ -126,7 +126,7 @@ def _prepare_reduce_scatter(
     slots = _slots(channel, dtype, [(channel.size, capacity)] * channel.size)  # a row for each receiver
 
     def in_chunks(tensor: Tensor) -> Tensor:
-        result = tensor.new_empty(resized(shape, dim, sizes[rank]))
+        result = large_empty(tensor, resized(shape, dim, sizes[rank]))
         pieces, target = tensor.reshape(rows, sum(widths)).split(widths, 1), result.view(rows, widths[rank])
         for tile in _tiles(rows, max(widths), capacity):
             senders, sources = slots[channel.turn], [piece[tile] for piece in pieces]
