@@ -1,7 +1,16 @@
 """Compile a frozen parallel plan for a PyTorch model into readable Python with explicit collectives."""
 
 from codegen import plan
-from codegen.api import emit, freeze, full_state_dict, install, record
+from codegen.api import (
+    clip_grad_norm_,
+    emit,
+    freeze,
+    from_pretrained,
+    full_state_dict,
+    install,
+    record,
+    save_pretrained,
+)
 from codegen.plan import Plan
 from codegen.plan.errors import CodegenError, InstallError, PlanError, UnsoundPlanError
 
@@ -11,10 +20,13 @@ __all__ = [
     "Plan",
     "PlanError",
     "UnsoundPlanError",
+    "clip_grad_norm_",
     "emit",
     "freeze",
+    "from_pretrained",
     "full_state_dict",
     "install",
     "plan",
     "record",
+    "save_pretrained",
 ]

@@ -13,7 +13,7 @@ from codegen.plan.files import PlanLike
 from codegen.plan.records import ParallelDims
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
     from torch.distributed.device_mesh import DeviceMesh
 
     from codegen.runtime.routes import Report
@@ -29,12 +29,15 @@ def freeze(
     loss_parallel: bool = False,
     example_inputs: Any = None,
     overrides: Mapping[str, Any] | None = None,
+    cp_attention: str | None = None,
+    decode_merge: str | None = None,
 ) -> Plan:
     """Derive a plan from what the model does. The model is left untouched.
 
     `model` is a module, on any device, or a name as the command line takes it. `example_inputs` is a
     tensor, a tuple of arguments or a dict of keywords; transformers models need none. `overrides` maps a
     path pattern to "replicate", or to the keys of an entry or an injection that replace the derived ones.
+    `cp_attention` and `decode_merge` replace freeze's choices of how attention spans the `cp` ranks.
     """
     if any(type(size) is not int for size in (tp, cp, ep)):
         raise PlanError(f"tp, cp and ep must be whole numbers, not {tp!r}, {cp!r} and {ep!r}")
@@ -49,7 +52,7 @@ def freeze(
     with torch.device("meta"):
         built = Built(model) if isinstance(model, torch.nn.Module) else build_named(os.fspath(model))
     inputs = built.example_inputs if example_inputs is None else example_inputs
-    plan = freeze(built.model, dims, inputs, overrides or {}, built.factory)
+    plan = freeze(built.model, dims, inputs, overrides or {}, built.factory, cp_attention, decode_merge)
     signatures = {name: record.signature for name, record in plan.source.classes.items()}
     if overrides and (findings := find_unsound(plan, signatures=signatures)):
         raise UnsoundPlanError("\n".join(["the overrides make the plan unsound:", *map(str, findings)]))
@@ -70,17 +73,57 @@ def install(
     folder: str | os.PathLike[str],
     mesh: DeviceMesh,
     *,
+    expert_mesh: DeviceMesh | None = None,
     shared_memory: bool | None = None,
     debug: bool | None = None,
 ) -> Report:
     """Shard the model in place and bind the generated forwards. Every rank of the mesh must call this.
 
+    `expert_mesh` holds the ranks that share one set of experts, where the mesh has no `ep` axis.
     The two switches default to the environment's CODEGEN_SHARED_MEMORY (on) and CODEGEN_DEBUG (off).
     """
     from codegen.check.live import vet
     from codegen.runtime.install import install
 
-    return install(model, Path(folder), mesh, vet, shared_memory, debug)
+    return install(model, Path(folder), mesh, vet, shared_memory, debug, expert_mesh)
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    mesh: DeviceMesh,
+    *,
+    expert_mesh: DeviceMesh | None = None,
+    shared_memory: bool | None = None,
+    debug: bool | None = None,
+    **options: Any,
+) -> Any:
+    """An installed transformers model, for which this rank has read only its own slices. Every rank must call this.
+
+    `options` are those of transformers' `from_pretrained`, such as `dtype`.
+    """
+    from codegen.runtime.checkpoint.load import from_pretrained
+
+    def install_on(model: nn.Module) -> Report:
+        return install(model, folder, mesh, expert_mesh=expert_mesh, shared_memory=shared_memory, debug=debug)
+
+    return from_pretrained(os.fspath(name), Path(folder), mesh, install_on, options)
+
+
+def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], **options: Any) -> None:
+    """Write a folder that plain transformers loads. Every rank must call this."""
+    from codegen.runtime.checkpoint.save import save_pretrained
+
+    save_pretrained(model, Path(folder), **options)
+
+
+def clip_grad_norm_(
+    model: nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
+    """Clip as one process would, and return the norm that it would find. Every rank must call this."""
+    from codegen.runtime.training.clipping import clip_grad_norm_
+
+    return clip_grad_norm_(model, max_norm, norm_type, error_if_nonfinite)
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:

@@ -31,10 +31,9 @@ class Axis:
     @functools.cached_property
     def routes(self) -> dict[str, Route]:
         """By the name that dispatch uses. DTensor's route is listed once for each collective that it issues."""
-        bare = self.transport.all_reduce, self.transport.all_gather, self.transport.reduce_scatter
-        routes = {route.collective: route for route in bare}
+        routes = {route.collective: route for route in self.transport.routes}
         if inner := self.redistribute:
-            for kind in (*routes, "all_to_all"):
+            for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
                 issued = "all_gather+slice" if (kind, self.device_type) == ("all_to_all", "cpu") else kind
                 routes[f"dtensor_{kind}"] = attrs.evolve(inner, algorithm=f"{inner.algorithm}:{issued}")
         return routes
@@ -43,10 +42,19 @@ class Axis:
         return self
 
 
+@attrs.frozen
+class Usage:
+    """What a built-in injection communicates, as (axis, route name) pairs, and what its route line adds."""
+
+    forward: tuple[tuple[str, str], ...] = ()
+    backward: tuple[tuple[str, str], ...] = ()
+    remarks: tuple[str, ...] = ()
+
+
 class Watcher(Protocol):
     def communicates(self, wire: "Wire", route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None: ...
 
-    def computes(self, wire: "Wire", kind: str, name: str, tensor: Tensor) -> None: ...
+    def computes(self, wire: "Wire", kind: str, name: str, tensor: Tensor, **details: Any) -> None: ...
 
 
 class Wire:
@@ -60,9 +68,10 @@ class Wire:
         self.watchers = watchers
         self.run = {name: self._watched(route) if watchers else route.run for name, route in self.axis.routes.items()}
 
-    def note(self, kind: str, name: str, tensor: Tensor) -> None:
+    def note(self, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
+        """`details` are fields of the op log's record."""
         for watcher in self.watchers:
-            watcher.computes(self, kind, name, tensor)
+            watcher.computes(self, kind, name, tensor, **details)
 
     def __deepcopy__(self, memo: object) -> "Wire":
         """A copy of a model talks over the same routes."""

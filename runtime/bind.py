@@ -15,13 +15,17 @@ from codegen.runtime import shards
 from codegen.runtime.attributes import local_values, set_local
 from codegen.runtime.axis import Axis, Wire
 from codegen.runtime.collectives import Collectives
+from codegen.runtime.context import binding as context
 from codegen.runtime.engine import Engine, collectives_for
+from codegen.runtime.experts import binding as experts
 from codegen.runtime.fit import ENGINE, INSTALLED
 from codegen.runtime.gathered_logits import take_lean_loss
 from codegen.runtime.gradient_hooks import ParameterSum, PortSums, UnplannedGradientGuard
 from codegen.runtime.logits import keep_logits_sharded
 from codegen.runtime.sequence import guard_layer_order, report_whole_activations, stream_dim
 from codegen.runtime.support import owner_of
+
+BINDINGS = {"ep": experts, "cp": context}
 
 
 def bind(
@@ -60,6 +64,9 @@ def bind(
     if head := _gathered_head(model, sites):
         take_lean_loss(model, model.get_submodule(head))
     vars(model)[INSTALLED] = wires
+    for name, binding in BINDINGS.items():
+        if name in axes:
+            binding.bind(model, sites, axes)
 
 
 def wires_of(model: nn.Module) -> list[Wire]:

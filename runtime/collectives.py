@@ -95,6 +95,14 @@ class Collectives:
         dim = checked_dim(value, dim, self.wire.boundary)
         return self._scatter(value, dim, chunk_sizes(value.shape[dim], self.size))
 
+    def all_to_all(self, tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        """Rank s sends `counts[s][r]` rows to rank r, and rows lie in rank order. Backward: the way back."""
+        return paired(
+            tensor,
+            lambda rows: self._run_exchange(rows, counts),
+            lambda gradient: self.all_to_all(gradient, list(zip(*counts, strict=True))),
+        )
+
     def local_rows(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Token ids as rows of this rank's table, and which of them other ranks hold.
 
@@ -138,6 +146,9 @@ class Collectives:
 
     def _run_scatter(self, whole: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         return self.wire.run["reduce_scatter"](whole, dim, sizes)
+
+    def _run_exchange(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        return self.wire.run["all_to_all"](rows, counts)
 
     def _sum_grad(self, tensor: Tensor) -> Tensor:
         return paired(tensor, _same, self.all_reduce)

@@ -36,11 +36,13 @@ class Lockstep:
         shape: list[object] = list(tensor.shape)
         if route.collective == "all_gather":
             shape[arguments[0]] = sum(arguments[1])
+        elif route.collective == "all_to_all":
+            shape[0] = arguments[0]
         elif arguments and isinstance(arguments[0], Shard):
             shape = list(arguments[-1])
         self._agree(f"issues {route.collective} of {tensor.dtype}{shape} at {wire.boundary}", [wire.axis])
 
-    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor) -> None:
+    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
         """Local work may differ."""
 
     def _inputs(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

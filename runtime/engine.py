@@ -175,6 +175,12 @@ class Reordered(Collectives):
         parts = self._in_group_order(whole.split(list(sizes), dim))
         return super()._run_scatter(torch.cat(parts, dim), dim, self._in_group_order(sizes))
 
+    def _run_exchange(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        sent = torch.cat(self._in_group_order(rows.split(list(counts[self.rank]))))
+        arrived = super()._run_exchange(sent, self._in_group_order([self._in_group_order(row) for row in counts]))
+        parts = arrived.split(self._in_group_order([row[self.rank] for row in counts]))
+        return torch.cat([parts[rank] for rank in self._order])
+
     @property
     def _order(self) -> Sequence[int]:
         return self.wire.axis.order or range(self.size)

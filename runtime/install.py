@@ -20,13 +20,15 @@ from codegen.plan.placement import R
 from codegen.runtime import fit, routes
 from codegen.runtime.axis import Watcher
 from codegen.runtime.bind import bind, wires_of
+from codegen.runtime.checkpoint import binding as checkpoint
 from codegen.runtime.debug import Lockstep, content_digest
 from codegen.runtime.generated import Generated
-from codegen.runtime.mesh import from_every_rank, mesh_misfits, open_axis, replica_of
+from codegen.runtime.mesh import from_every_rank, mesh_misfits, open_axes, replica_of
 from codegen.runtime.optional_outputs import refuse_flags
 from codegen.runtime.randomness import watch_randomness
 from codegen.runtime.rehearsal import rehearse
 from codegen.runtime.shards import named_tensors
+from codegen.runtime.training import binding as training
 
 # Checks from the layers above, which yield what is wrong.
 Vet = Callable[[nn.Module, Generated, Inventory], Iterable[str]]
@@ -63,14 +65,20 @@ def prepare(model: nn.Module, generated: Generated, vet: Vet = lambda *_: ()) ->
 
 
 def install(
-    model: nn.Module, folder: Path, mesh: DeviceMesh, vet: Vet, shared_memory: bool | None, debug: bool | None
+    model: nn.Module,
+    folder: Path,
+    mesh: DeviceMesh,
+    vet: Vet,
+    shared_memory: bool | None,
+    debug: bool | None,
+    expert_mesh: DeviceMesh | None,
 ) -> routes.Report:
     if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
         raise InstallError(f"mesh must be a DeviceMesh that holds this rank, not {mesh!r}")
     cause = None
     try:
         generated = Generated.read(folder)
-        _refuse(mesh_misfits(generated.plan, mesh))
+        _refuse(mesh_misfits(generated.plan, mesh, expert_mesh))
         _refuse(_device_misfits(model, mesh))
         prepared = prepare(model, generated, vet)
         rehearsal = rehearse(model, generated, prepared.sites, prepared.classes)
@@ -87,11 +95,13 @@ def install(
     if refusal := _verdict(votes):
         raise InstallError(refusal) from (None if isinstance(cause, InstallError) else cause)
 
-    axes = {str(name): open_axis(mesh, name, shared_memory) for name in generated.plan.mesh_dim_names}
+    axes = open_axes(generated.plan, mesh, shared_memory, expert_mesh)
     with torch.inference_mode(False):
         bind(model, prepared.sites, prepared.classes, axes)
         _release_memory(model)
     watch_randomness(model, axes.values())
+    checkpoint.attach(model, mesh)
+    training.attach(model, mesh)
     refuse_flags(model, sorted({flag for vote in votes.values() for flag in vote.refused_flags}))
 
     watchers: list[Watcher] = [routes.FirstDispatch()] if routes.logger.isEnabledFor(logging.DEBUG) else []

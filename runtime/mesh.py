@@ -16,7 +16,7 @@ from codegen.runtime.transport import Route, open_transport
 T = TypeVar("T")
 
 
-def mesh_misfits(plan: Plan, mesh: DeviceMesh) -> Iterator[str]:
+def mesh_misfits(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None = None) -> Iterator[str]:
     names = mesh.mesh_dim_names or ()
     sizes = dict(zip(names, mesh.shape, strict=False))
     for axis in AXES:
@@ -43,6 +43,12 @@ def from_every_rank(mesh: DeviceMesh, value: T) -> dict[int, T]:
         dist.all_gather_object(gathered, known, group=mesh.get_group(dim))
         known = {rank: item for part in gathered for rank, item in part.items()}
     return dict(sorted(known.items()))
+
+
+def open_axes(
+    plan: Plan, mesh: DeviceMesh, shared_memory: bool | None, expert_mesh: DeviceMesh | None = None
+) -> dict[str, Axis]:
+    return {str(name): open_axis(mesh, name, shared_memory) for name in plan.mesh_dim_names}
 
 
 def open_axis(mesh: DeviceMesh, name: str, shared_memory: bool | None) -> Axis:

@@ -25,6 +25,8 @@ class Op:
     name: str
     bytes: int
     round: int
+    expert: int | None = None
+    tokens: int | None = None
 
 
 class _Recorder:
@@ -37,8 +39,9 @@ class _Recorder:
         self.computes(wire, "comm", route.collective, tensor)
         self._rounds[wire.boundary] += 1
 
-    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor) -> None:
-        self.log.append(Op(self._rank, wire.boundary, kind, name, tensor.nbytes, self._rounds[wire.boundary]))
+    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
+        turn = self._rounds[wire.boundary]
+        self.log.append(Op(self._rank, wire.boundary, kind, name, tensor.nbytes, turn, **details))
 
 
 @contextlib.contextmanager

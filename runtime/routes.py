@@ -8,11 +8,13 @@ import attrs
 from torch import Tensor
 
 from codegen.plan import Plan, paths
+from codegen.plan.builtins import builtin_axis
 from codegen.plan.contracts import Port, Site, group_sites
 from codegen.plan.forms import Form, classify_boundary_form
 from codegen.plan.placement import Cut, Sharded
 from codegen.runtime import engine
-from codegen.runtime.axis import Axis, Wire
+from codegen.runtime.axis import Axis, Usage, Wire
+from codegen.runtime.bind import BINDINGS
 from codegen.runtime.sequence import stream_dim
 from codegen.runtime.transport import Route
 
@@ -37,12 +39,13 @@ class BoundaryReport:
     fallback: str | None = None
     on_request: tuple[tuple[str, Route], ...] = ()
     asks_sizes: bool = False
+    remarks: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         parts = [self.form + (f" (fallback: {self.fallback})" if self.fallback else "")]
         listed = {"forward": self.forward, "backward": self.backward, "on request": self.on_request}
         parts += [f"{when} {', '.join(route_text(*pair) for pair in pairs)}" for when, pairs in listed.items() if pairs]
-        parts += ["sizes are gathered first"] * self.asks_sizes
+        parts += ["sizes are gathered first"] * self.asks_sizes + list(self.remarks)
         return f"{', '.join(map(paths.shown, self.patterns))}: {'; '.join(parts)}"
 
 
@@ -84,6 +87,10 @@ def report(
             for axis, ahead, back in _collectives(port, site.contract.axes, axes):
                 (optional if port.on_request else forward).extend((axis, name) for name in ahead)
                 (optional if port.on_request else backward).extend((axis, name) for name in back)
+        builtin = builtin_axis(site.contract.injection)
+        usage = BINDINGS[builtin].usage(site, axes) if builtin else Usage()
+        forward += usage.forward
+        backward += usage.backward
         forward += [("tp", "all_gather")] * site.entry.holds_logits
         optional += [("tp", "all_gather")] * (stream_dim(site, sites) is not None)  # of hidden states
         asks = paths.shown(site.path) not in known_widths and any(
@@ -92,11 +99,8 @@ def report(
         fallback = _fallback(site, axes)
         form = Form.GENERIC if fallback and site.contract.form != Form.REGION else site.contract.form
         members = tuple(path for pattern in patterns for path in paths.select(pattern, sites))
-        boundaries.append(
-            BoundaryReport(
-                tuple(patterns), members, str(form), routes(forward), routes(backward), fallback, routes(optional), asks
-            )
-        )
+        used = routes(forward), routes(backward), fallback, routes(optional)
+        boundaries.append(BoundaryReport(tuple(patterns), members, str(form), *used, asks, usage.remarks))
     transports = [f"{name}: {axis.transport.note}" for name, axis in axes.items() if axis.transport.note]
     return Report(tuple(boundaries), (*transports, *notes))
 
@@ -115,7 +119,7 @@ class FirstDispatch:
             text = route_text(wire.axis.name, route)
             logger.debug("%s: first %s, %s%s", wire.boundary, text, tensor.dtype, list(tensor.shape))
 
-    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor) -> None:
+    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
         """Only communication has a route."""
 
 

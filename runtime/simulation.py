@@ -93,6 +93,10 @@ class _World:
         def reduce_scatter(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
             return total("reduce_scatter", tensor).split(list(sizes), dim)[rank].contiguous()
 
+        def all_to_all(tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+            sent = zip(meet("all_to_all", tensor), counts, strict=True)
+            return torch.cat([rows.split(list(row))[rank] for rows, row in sent])
+
         def redistribute(tensor: Tensor, src: Placement, dst: Placement, shape: torch.Size) -> Tensor:
             if isinstance(src, Shard):
                 tensor = all_gather(tensor, src.dim, ())
@@ -110,6 +114,7 @@ class _World:
             route("all_reduce", functools.partial(total, "all_reduce")),
             route("all_gather", all_gather),
             route("reduce_scatter", reduce_scatter),
+            route("all_to_all", all_to_all),
         )
         return Axis(name, rank, transport, redistribute=route("redistribute", redistribute))
 

@@ -3,7 +3,19 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from codegen.check.soundness import attention, attributes, biases, blocks, cuts, flow, layers, names, support
+from codegen.check.soundness import (
+    attention,
+    attributes,
+    biases,
+    blocks,
+    context,
+    cuts,
+    experts,
+    flow,
+    layers,
+    names,
+    support,
+)
 from codegen.check.soundness.subject import Subject
 from codegen.plan import paths
 from codegen.plan.contracts import Inventory
@@ -12,7 +24,7 @@ from codegen.plan.records import Plan
 
 __all__ = ["find_unsound"]
 
-_RULES = (support, names, cuts, attributes, attention, biases, layers, blocks, flow)
+_RULES = (support, names, cuts, attributes, attention, biases, layers, blocks, flow, experts, context)
 
 
 def find_unsound(plan: Plan, inventory: Inventory | None = None, signatures: Mapping[str, str] = {}) -> list[Finding]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from codegen.check.soundness.subject import Subject
+from codegen.plan.builtins import AXIS_OF
 from codegen.plan.contracts import Site
 from codegen.plan.findings import Finding
 from codegen.plan.forms import Form
@@ -43,7 +44,7 @@ def _injections(plan: Plan) -> Iterator[Finding]:
         if not targets:
             yield Finding("unsupported", where, "the rule names no function", "add local_compute_fn or inner_wrapper")
         for target in targets:
-            if "." not in target.path:
+            if "." not in target.path and target.path not in AXIS_OF:
                 cause = f"there is no built-in injection {target.path!r}"
                 yield Finding("unsupported", where, cause, 'name your own: {"_target_": "package.module.function"}')
 

@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{axis}", type=int, default=1, metavar="N", help=f"{what}-parallel ranks")
     parser.add_argument("--sequence-parallel", action="store_true", help="shard activations along the sequence")
     parser.add_argument("--loss-parallel", action="store_true", help="keep the logits sharded")
+    parser.add_argument("--cp-attention", metavar="KIND", help="all_gather, ulysses or ring; by default freeze chooses")
+    parser.add_argument("--decode-merge", metavar="KIND", help="chain, tree, two_level or all")
     parser.add_argument(
         "--override",
         type=_override,
@@ -40,7 +42,8 @@ def _override(text: str) -> tuple[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = {name: getattr(args, name) for name in ("tp", "cp", "ep", "sequence_parallel", "loss_parallel")}
+    names = "tp", "cp", "ep", "sequence_parallel", "loss_parallel", "cp_attention", "decode_merge"
+    options = {name: getattr(args, name) for name in names}
     plan = codegen.freeze(args.model, **options, overrides=dict(args.override))
     save(plan, args.output)
 

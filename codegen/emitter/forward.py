@@ -6,10 +6,12 @@ from inspect import Parameter
 
 import attrs
 
-from codegen.emitter import remarks
+from codegen.emitter import context, experts, remarks
 from codegen.emitter.arguments import Inputs
-from codegen.emitter.layout import Code, Group, Names, around, call, comment, fits, lines, literal, prose, string
+from codegen.emitter.layout import Code, Group, Names, around, call, fits, literal, prose, string
 from codegen.emitter.namespace import Namespace
+from codegen.emitter.steps import DEPTH, Scope, Step
+from codegen.plan.builtins import builtin_axis
 from codegen.plan.contracts import Contract, Port
 from codegen.plan.convert import is_dotted_name
 from codegen.plan.errors import PlanError
@@ -18,23 +20,7 @@ from codegen.plan.placement import R
 from codegen.plan.records import ClassRecord, Injection, Target
 
 LOCAL_NAMES = ("extra", "others", "outside", "output", "outputs")
-_DEPTH = 2
-
-
-@attrs.frozen
-class Step:
-    """`target = value`, or a bare statement if there is no target, or a bare remark if there is no value."""
-
-    target: str | None
-    value: Code | None
-    remark: str = ""
-    nested: int = 0
-
-    def lines(self) -> list[str]:
-        depth = _DEPTH + self.nested
-        if self.value is None:
-            return comment(self.remark, depth)
-        return lines(around(f"{self.target} = " if self.target else "", self.value), depth, self.remark)
+_BUILT_IN = {"ep": experts.steps, "cp": context.steps}
 
 
 class Forward:
@@ -42,6 +28,7 @@ class Forward:
         self, contract: Contract, record: ClassRecord, parameters: Sequence[Parameter], namespace: Namespace
     ) -> None:
         self._contract, self._helper, self._function = contract, namespace.helper, namespace.function
+        self._namespace = namespace
         self._names = Names(parameter.name for parameter in parameters)
         self._inputs = Inputs(parameters, contract, self._names, namespace)
         self._outside = self._names.claim("outside")
@@ -55,17 +42,17 @@ class Forward:
         untouched = all(port.idle and not port.on_request for port in (*contract.outputs, contract.other_outputs))
         if untouched and not contract.deferred_biases and not contract.lookup_axis:
             notes = [step for port in contract.outputs for step in self._unchanged("output", port)]
-            call_steps, exit_steps = [*notes, *_returning(self._call("output", self._invocation()))], []
+            call_steps, exit_steps = [*notes, *_returning(self._call("output"))], []
         elif self._returns_tensor:
             output = self._names.claim("output")
-            call_steps = self._call(output, self._invocation())
+            call_steps = self._call(output)
             exit_steps = self._exit([output], None if contract.outputs else output)
             foldable = exit_steps and exit_steps[-1].value and not exit_steps[-1].nested
             exit_steps = _returning(exit_steps) if foldable else [*exit_steps, Step(None, f"return {output}")]
         else:
             outputs = self._names.claim("outputs")
             keys = [string(port.name) for port in contract.outputs]
-            call_steps = self._call(outputs, self._invocation())
+            call_steps = self._call(outputs)
             exit_steps = [
                 Step(outputs, call(self._helper("Outputs"), outputs, *keys)),
                 *self._exit([f"{outputs}[{key}]" for key in keys], f"{outputs}.rest"),
@@ -91,11 +78,11 @@ class Forward:
             return self._cross(holders[0], port)
         together, listed = Group("(", tuple(holders), ")"), ", ".join(holders)
         direct = self._cross(listed, port, source=together)
-        if all(fits(f"{step.target} = {step.value}", _DEPTH) for step in direct):
+        if all(fits(f"{step.target} = {step.value}", DEPTH) for step in direct):
             return direct
         others = self._names.claim("others")
         unpack = f"{listed} = {others}"
-        unpacking = unpack if fits(unpack, _DEPTH) else around("", together, f" = {others}")
+        unpacking = unpack if fits(unpack, DEPTH) else around("", together, f" = {others}")
         return [Step(others, together), *self._cross(others, port), Step(None, unpacking)]
 
     def _invocation(self) -> Code:
@@ -119,22 +106,26 @@ class Forward:
             raise PlanError(f"the keyword {twice[0]!r} for {target.path} is also an argument of its forward")
         return self._inputs.passed(_keywords(target))
 
-    def _call(self, target: str, invocation: Code) -> list[Step]:
+    def _call(self, target: str) -> list[Step]:
         contract, rule = self._contract, self._contract.injection or Injection()
         contexts: list[Code] = []
         if contract.deferred_biases:
             contexts.append(call(self._helper("without_bias"), "self", *map(string, contract.deferred_biases)))
         if contract.split_biases:
             contexts.append(call("self.tp.split_bias", *map(string, contract.split_biases)))
-        if rule.inner_wrapper and rule.inner_target and not self._wraps_self(rule):
+        if axis := builtin_axis(rule):
+            steps = _BUILT_IN[axis](Scope(target, contract, self._inputs, self._names, self._namespace))
+        else:
+            steps = [Step(target, self._invocation())]
+        if not axis and rule.inner_wrapper and rule.inner_target and not self._wraps_self(rule):
             wrapping = string(rule.inner_target), self._function(rule.inner_wrapper), *_keywords(rule.inner_wrapper)
             contexts.append(call(self._helper("wrapped"), "self", *wrapping))
         if not contexts:
-            return [Step(target, invocation)]
+            return steps
         header = around("with ", contexts[0], ":") if len(contexts) == 1 else f"with {', '.join(map(str, contexts))}:"
-        if len(contexts) > 1 and not fits(header, _DEPTH):
+        if len(contexts) > 1 and not fits(header, DEPTH):
             header = Group("with (", tuple(contexts), "):")
-        return [Step(None, header), Step(target, invocation, nested=1)]
+        return [Step(None, header), *(attrs.evolve(step, nested=step.nested + 1) for step in steps)]
 
     def _exit(self, holders: Sequence[str], rest: str | None) -> list[Step]:
         contract = self._contract

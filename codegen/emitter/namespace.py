@@ -24,13 +24,14 @@ class Namespace:
         self._imports: dict[str, dict[str, str]] = defaultdict(dict)
         self._constants: dict[Code, str] = {}
 
-    def helper(self, name: str) -> str:
-        return self._imported(SUPPORT, name, name)
+    def helper(self, name: str, module: str = SUPPORT) -> str:
+        """Stored folders import it, so it must stay in that module for good."""
+        return self._imported(module, name, name)
 
     def parent(self, record: ClassRecord) -> str:
         module, qualname = record.module, record.qualname
         if module in SCRIPTS or module == "__future__" or not is_dotted_name(f"{module}.{qualname}"):
-            return self._constant(call(self.helper("model_class"), string(qualname)), qualname.rpartition(".")[2])
+            return self.constant(call(self.helper("model_class"), string(qualname)), qualname.rpartition(".")[2])
         if qualname in TORCH_NN and module == f"torch.nn.modules.{TORCH_NN[qualname][0]}":
             module = "torch.nn"
         outer, dot, inner = qualname.partition(".")
@@ -38,15 +39,16 @@ class Namespace:
 
     def function(self, target: Target) -> str:
         wishes = target.path.rpartition(".")[2], target.path
-        return self._constant(call(self.helper("load_target"), string(target.path)), *wishes)
+        return self.constant(call(self.helper("load_target"), string(target.path)), *wishes)
 
     def default(self, parent: str, argument: str) -> str:
-        return self._constant(call(self.helper("default_of"), parent, string(argument)), f"{parent}_{argument}".upper())
+        return self.constant(call(self.helper("default_of"), parent, string(argument)), f"{parent}_{argument}".upper())
 
     def blocks(self) -> list[list[str]]:
         """The model's imports, ours, and the constants."""
-        theirs = [line for module in sorted(self._imports) if module != SUPPORT for line in self._import(module)]
-        ours = self._import(SUPPORT) if SUPPORT in self._imports else []
+        own = sorted(module for module in self._imports if module.startswith("codegen.runtime."))
+        theirs = [line for module in sorted(self._imports) if module not in own for line in self._import(module)]
+        ours = [line for module in own for line in self._import(module)]
         constants = [line for value, name in self._constants.items() for line in lines(around(f"{name} = ", value), 0)]
         return [block for block in (theirs, ours, constants) if block]
 
@@ -55,7 +57,7 @@ class Namespace:
             self._imports[module][name] = self.names.claim(name, second_choice)
         return self._imports[module][name]
 
-    def _constant(self, value: Code, *wishes: str) -> str:
+    def constant(self, value: Code, *wishes: str) -> str:
         if value not in self._constants:
             self._constants[value] = self.names.claim(*wishes)
         return self._constants[value]

@@ -12,7 +12,7 @@ from codegen.frontend.recording import Recording
 from codegen.frontend.replay import prove
 from codegen.frontend.rules import GROUPED_PRODUCTS, Dim, Links, links_of
 from codegen.plan import paths
-from codegen.plan.records import Entry
+from codegen.plan.records import Entry, Injection
 from codegen.runtime.support import owner_of
 
 Seeds = Mapping[Dim, Mask]
@@ -29,6 +29,7 @@ class Outcome:
     attributes: dict[str, Any] = attrs.field(factory=dict)
     reasons: dict[str, str] = attrs.field(factory=dict)  # by parameter
     kept: set[str] = attrs.field(factory=set)  # parameters that an override keeps whole
+    injections: dict[str, Injection] = attrs.field(factory=dict)  # by module, with no `match`
     open: list[str] = attrs.field(factory=list)  # weights whose block may yet be a larger module
 
     def absorb(self, other: "Outcome", path: str) -> None:

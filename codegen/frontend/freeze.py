@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from codegen.emitter.source import describe, signature_of
 from codegen.frontend.blocks import GATHERED, Outcome, find_blocks, split_leftovers
+from codegen.frontend.context import shard_context
 from codegen.frontend.edges import find_edges
 from codegen.frontend.overrides import Overrides
 from codegen.frontend.recording import Recording
@@ -22,7 +23,20 @@ from codegen.plan import paths
 from codegen.plan.errors import PlanError
 from codegen.plan.files import decisions_digest, dumps
 from codegen.plan.placement import R
-from codegen.plan.records import TP, ClassRecord, Edge, Entry, ParallelDims, Pattern, Plan, Source, placement_on
+from codegen.plan.records import (
+    AXES,
+    TP,
+    Axis,
+    ClassRecord,
+    Edge,
+    Entry,
+    Injection,
+    ParallelDims,
+    Pattern,
+    Plan,
+    Source,
+    placement_on,
+)
 from codegen.runtime import examples
 from codegen.runtime.fit import INSTALLED, live_inventory
 from codegen.runtime.models import config_settings
@@ -33,11 +47,18 @@ _STRUCTURE = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hi
 
 
 def freeze(
-    model: nn.Module, dims: ParallelDims, example_inputs: Any, wishes: Mapping[str, Any], factory: str | None = None
+    model: nn.Module,
+    dims: ParallelDims,
+    example_inputs: Any,
+    wishes: Mapping[str, Any],
+    factory: str | None = None,
+    cp_attention: str | None = None,
+    decode_merge: str | None = None,
 ) -> Plan:
-    for axis, what in (("cp", "context"), ("ep", "expert")):
-        if dims.size(axis) > 1:
-            raise PlanError(f"freeze cannot derive {what} parallelism yet")
+    if dims.ep_size > 1:
+        raise PlanError("freeze cannot derive expert parallelism yet")
+    if dims.cp_size == 1 and cp_attention:
+        raise PlanError("cp_attention needs cp above 1")
     if any(INSTALLED in vars(module) for module in model.modules()):
         raise PlanError("a plan is installed on this model; freeze a whole one")
     overrides = Overrides.read(wishes, model)
@@ -51,6 +72,9 @@ def freeze(
         raise PlanError(f"cannot tell what a {type(model).__name__} takes; pass example_inputs")
 
     outcome, edges = _derive(model, inputs, dims, overrides) if dims.tp_size > 1 else (Outcome(), ())
+    if dims.cp_size > 1:
+        with _tracing():
+            edges = shard_context(model, inputs, dims, outcome, edges, cp_attention, decode_merge)
     entries = overrides.applied(outcome.entries)
     modules = dict(model.named_modules(remove_duplicate=False))
     among = paths.census(modules)
@@ -58,7 +82,8 @@ def freeze(
     hosts = [modules[path.rpartition(".")[0]] for path, entry in entries.items() if _is_open(entry)]
     names = _class_names([*touched, *hosts])
     derived = Plan(
-        mesh_dim_names=(TP,) if dims.tp_size > 1 else (),
+        mesh_dim_names=tuple(Axis(axis) for axis in AXES if dims.size(axis) > 1),
+        injections=_rules(outcome.injections, among),
         parallel_dims=dims,
         param_plan=_by_pattern(outcome.entries, among),
         boundary_classes=_by_pattern({path: names[type(modules[path])] for path in entries}, among),
@@ -66,7 +91,9 @@ def freeze(
         dataflow=edges,
         replicated=_by_pattern(outcome.reasons, among),
     )
-    plan = attrs.evolve(derived, param_plan=_by_pattern(entries, among), injections=overrides.injections)
+    replaced = {path for rule in overrides.injections for match in rule.match for path in paths.select(match, modules)}
+    rules = _rules({path: rule for path, rule in outcome.injections.items() if path not in replaced}, among)
+    plan = attrs.evolve(derived, param_plan=_by_pattern(entries, among), injections=rules + overrides.injections)
     inventory, config = live_inventory(model, plan), config_settings(model)
     source = Source(
         module_name=type(model).__module__,
@@ -183,6 +210,10 @@ def _class_record(cls: Any) -> ClassRecord:
     return describe(cls.__module__, cls.__qualname__) or ClassRecord(
         cls.__module__, cls.__qualname__, signature_of(cls.forward)
     )
+
+
+def _rules(table: Mapping[str, Injection], among: Mapping[str, int]) -> tuple[Injection, ...]:
+    return tuple(attrs.evolve(rule, match=(pattern,)) for pattern, rule in _by_pattern(table, among).items())
 
 
 def _by_pattern(table: Mapping[str, T], among: Mapping[str, int] | None = None) -> dict[Pattern, T]:

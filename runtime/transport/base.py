@@ -1,4 +1,4 @@
-"""What a transport offers: three collectives, each as one named route."""
+"""What a transport offers: collectives, each as one named route."""
 
 from collections.abc import Callable
 
@@ -27,10 +27,16 @@ class Transport:
         all_reduce.run(tensor)
         all_gather.run(tensor, dim, sizes)
         reduce_scatter.run(tensor, dim, sizes)
+        all_to_all.run(tensor, counts)  # rank s sends counts[s][r] rows to rank r; rows lie in rank order
     """
 
     rank: int
     all_reduce: Route
     all_gather: Route
     reduce_scatter: Route
+    all_to_all: Route
     note: str = ""  # why a faster transport is not in use
+
+    @property
+    def routes(self) -> list[Route]:
+        return [value for value in attrs.astuple(self, recurse=False) if isinstance(value, Route)]

@@ -1,4 +1,4 @@
-"""The three collectives through torch.distributed. The group fixes each algorithm, never the tensor."""
+"""The collectives through torch.distributed. The group fixes each algorithm, never the tensor."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codegen.runtime.transport.base import Route, Transport
-from codegen.runtime.transport.tensors import check_pieces, large_empty, ordered_sum, require_cpu, resized
+from codegen.runtime.transport.tensors import check_counts, check_pieces, large_empty, ordered_sum, require_cpu, resized
 
 # torch 2.13 renamed these two and deprecated the old names.
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -30,6 +30,7 @@ def process_group_transport(group: ProcessGroup, device_type: str, backend: str)
 
     reduce, gather, scatter = (partial(route, name) for name in ("all_reduce", "all_gather", "reduce_scatter"))
     padded_gather = gather(f"padded_{_GATHER}", _padded_gather)
+    exchange = route("all_to_all", "all_to_all_single", _exchange)
     if device_type != "cpu":
         # gloo stages device tensors through the host, and all_reduce is the sum it has always had for them.
         return Transport(
@@ -39,15 +40,16 @@ def process_group_transport(group: ProcessGroup, device_type: str, backend: str)
             scatter("all_reduce+slice", _reduce_and_slice)
             if backend == "gloo"
             else scatter(f"padded_{_SCATTER}", _padded_scatter),
+            exchange,
         )
 
     # Summing locally fixes the order and the precision, and gloo's all_to_all is far quicker than its all_reduce.
     summed = "all_to_all_single+local_sum"
     if size == 2:
         swapped = reduce(summed, _swap_and_sum), gather("all_to_all_single", _swap_and_join)
-        return Transport(rank, *swapped, scatter(summed, _deal_and_sum))
+        return Transport(rank, *swapped, scatter(summed, _deal_and_sum), exchange)
     two_steps = reduce(f"{summed}+{padded_gather.algorithm}", _scatter_and_gather)
-    return Transport(rank, two_steps, padded_gather, scatter(summed, _deal_and_sum))
+    return Transport(rank, two_steps, padded_gather, scatter(summed, _deal_and_sum), exchange)
 
 
 def _native_reduce(group: ProcessGroup, tensor: Tensor) -> Tensor:
@@ -83,6 +85,16 @@ def _padded_gather(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequenc
     received = tensor.new_empty(len(sizes), longest)
     getattr(dist, _GATHER)(_bytes(received), _bytes(sent), group=group)
     return _join([row[: prod(shape)].view(shape) for row, shape in zip(received, shapes, strict=True)], dim)
+
+
+def _exchange(group: ProcessGroup, tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+    rank = group.rank()
+    check_counts(tensor.shape, counts, group.size(), rank)
+    arriving, row_bytes = [row[rank] for row in counts], prod(tensor.shape[1:]) * tensor.itemsize
+    result = large_empty(tensor, resized(tensor.shape, 0, sum(arriving)))
+    splits = [[rows * row_bytes for rows in side] for side in (arriving, counts[rank])]
+    dist.all_to_all_single(_bytes(result), _bytes(tensor), *splits, group=group)
+    return result
 
 
 def _swap_and_sum(group: ProcessGroup, tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The three collectives over a channel: each rank fills its slot, and reads its peers' slots directly.
+"""The collectives over a channel: each rank fills its slot, and reads its peers' slots directly.
 
 Python costs more than copying does for small tensors. So all that follows from a call's shape and
 dtype is worked out once, in a `_prepare_*` function, and the closure that it returns is cached.
@@ -13,16 +13,24 @@ from torch import Tensor
 
 from codegen.runtime.transport.base import Route, Transport
 from codegen.runtime.transport.channel import Channel, TransportError, label
-from codegen.runtime.transport.tensors import check_pieces, is_one_add, large_empty, ordered_sum, require_cpu, resized
+from codegen.runtime.transport.tensors import (
+    check_counts,
+    check_pieces,
+    is_one_add,
+    large_empty,
+    ordered_sum,
+    require_cpu,
+    resized,
+)
 
 _CACHED_CALLS = 128
 _Prepared = Callable[[Tensor], Tensor]
 
 
 def shared_memory_transport(channel: Channel) -> Transport:
-    reduce, gather, scatter = (
+    reduce, gather, scatter, outboxes = (
         lru_cache(_CACHED_CALLS)(partial(prepare, channel))
-        for prepare in (_prepare_all_reduce, _prepare_all_gather, _prepare_reduce_scatter)
+        for prepare in (_prepare_all_reduce, _prepare_all_gather, _prepare_reduce_scatter, _outboxes)
     )
 
     def run(prepared: _Prepared, tensor: Tensor) -> Tensor:
@@ -49,11 +57,16 @@ def shared_memory_transport(channel: Channel) -> Transport:
     def reduce_scatter(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         return run(scatter(tensor.shape, tensor.dtype, dim, tuple(sizes)), tensor)
 
+    def all_to_all(tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        check_counts(tensor.shape, counts, channel.size, channel.rank)
+        return run(partial(_exchange, channel, outboxes(tensor.dtype), counts), tensor)
+
     return Transport(
         channel.rank,
         Route("all_reduce", "shared_memory", "direct_sum", channel.size, all_reduce),
         Route("all_gather", "shared_memory", "direct_copy", channel.size, all_gather),
         Route("reduce_scatter", "shared_memory", "direct_sum", channel.size, reduce_scatter),
+        Route("all_to_all", "shared_memory", "direct_copy", channel.size, all_to_all),
     )
 
 
@@ -140,6 +153,37 @@ def _prepare_reduce_scatter(
         return result
 
     return in_chunks
+
+
+def _outboxes(channel: Channel, dtype: torch.dtype) -> list[list[Sequence[Tensor]]]:
+    """By turn, sender and receiver."""
+    shape = channel.size, channel.layout.slot_bytes // dtype.itemsize // channel.size
+    with torch.inference_mode(False):
+        return [[slot.unbind() for slot in slots] for slots in _slots(channel, dtype, [shape] * channel.size)]
+
+
+def _exchange(
+    channel: Channel, outboxes: list[list[Sequence[Tensor]]], counts: Sequence[Sequence[int]], tensor: Tensor
+) -> Tensor:
+    """Not prepared, as the counts follow the data."""
+    rank, width, capacity = channel.rank, prod(tensor.shape[1:]), outboxes[0][0][0].numel()
+    call = label(f"all_to_all({tensor.dtype}{list(tensor.shape[1:])}, counts={[list(row) for row in counts]})")
+    result = large_empty(tensor, resized(tensor.shape, 0, sum(row[rank] for row in counts)))
+    sources = tensor.reshape(-1).split([rows * width for rows in counts[rank]])
+    targets = result.view(-1).split([row[rank] * width for row in counts])
+    targets[rank].copy_(sources[rank])
+    peers = [peer for peer in range(channel.size) if peer != rank]
+    longest = width * max(rows * (s != r) for s, row in enumerate(counts) for r, rows in enumerate(row))
+    for start in range(0, max(1, longest), capacity):
+        boxes = outboxes[channel.turn]
+        for peer in peers:
+            part = sources[peer][start : start + capacity]
+            boxes[rank][peer][: part.numel()].copy_(part)
+        channel.meet(call)
+        for peer in peers:
+            part = targets[peer][start : start + capacity]
+            part.copy_(boxes[peer][rank][: part.numel()])
+    return result
 
 
 def _slots(channel: Channel, dtype: torch.dtype, shapes: Sequence[Sequence[int]]) -> list[list[Tensor]]:

@@ -39,6 +39,12 @@ def check_pieces(shape: Sequence[int], dim: int, sizes: Sequence[int], group_siz
         raise ValueError(f"shape {list(shape)} does not fit sizes {list(sizes)} along dim {dim} on {group_size} ranks")
 
 
+def check_counts(shape: Sequence[int], counts: Sequence[Sequence[int]], group_size: int, rank: int) -> None:
+    square = len(counts) == group_size and all(len(row) == group_size and min(row) >= 0 for row in counts)
+    if not square or not shape or shape[0] != sum(counts[rank]):
+        raise ValueError(f"shape {list(shape)} does not fit counts {counts} on rank {rank} of {group_size}")
+
+
 def _accumulator(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_floating_point and dtype.itemsize < 4:
         return torch.float32

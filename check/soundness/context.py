@@ -1,0 +1,10 @@
+"""Whether the built-in injections of context parallelism fit their entries."""
+
+from collections.abc import Iterator
+
+from codegen.check.soundness.subject import Subject
+from codegen.plan.findings import Finding
+
+
+def find(subject: Subject) -> Iterator[Finding]:
+    yield from ()

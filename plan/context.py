@@ -1,0 +1,3 @@
+"""The built-in injections of context parallelism."""
+
+NAMES: tuple[str, ...] = ()

@@ -1,0 +1,3 @@
+"""The built-in injections of expert parallelism."""
+
+NAMES: tuple[str, ...] = ()

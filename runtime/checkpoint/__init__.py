@@ -1,0 +1,1 @@
+"""Loading, saving and resuming an installed model."""
