@@ -50,6 +50,10 @@ class Pieces:
         return int(copied.sum()), (copied.cumsum(0) - 1)[mine[local]], local
 
 
+# Outermost axis first.
+Cuts = tuple[tuple[Pieces, Collectives], ...]
+
+
 @functools.lru_cache(maxsize=1024)
 def _pieces(placement: Sharded, dim: int, extent: int, ranks: int) -> Pieces:
     return Pieces(dim, extent, tuple(map(merged, placement.spans(extent, ranks))))

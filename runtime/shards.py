@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from codegen.plan import paths
-from codegen.plan.errors import InstallError
 from codegen.plan.placement import Placement, Sharded
+from codegen.runtime.checkpoint.layout import is_distributed
+from codegen.runtime.checkpoint.module_state import ModuleState
 from codegen.runtime.collectives import Collectives
-from codegen.runtime.pieces import Pieces
+from codegen.runtime.pieces import Cuts, Pieces
 
-# Outermost axis first.
-Cuts = tuple[tuple[Pieces, Collectives], ...]
 _CUTS = "_parallel_cuts"
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def plan_cuts(shape: Sequence[int], placements: Sequence[Placement], collectives: Mapping[str, Collectives]) -> Cuts:
@@ -45,7 +45,9 @@ def cuts_of(owner: nn.Module, attribute: str) -> Cuts:
 
 
 def remember(owner: nn.Module, attribute: str, cuts: Cuts) -> None:
-    vars(owner).setdefault(_CUTS, {})[attribute] = cuts
+    if _CUTS not in vars(owner):
+        ModuleState(owner, vars(owner).setdefault(_CUTS, {}))
+    vars(owner)[_CUTS][attribute] = cuts
 
 
 def shrink(tensor: Tensor, cuts: Cuts, release: bool) -> None:
@@ -68,26 +70,45 @@ def named_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tenso
                 yield paths.join(path, attribute), module, attribute, tensor
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of DDP, torch.compile and activation checkpointing."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    return module if inner is None else unwrapped(inner)
+
+
+def original_name(name: str) -> str:
+    return ".".join(step for step in name.split(".") if step not in _WRAPPED)
+
+
+def held_state(model: nn.Module) -> dict[str, tuple[Any, Cuts]]:
+    """The state dict's own parameters and buffers, under their original names, with their cuts."""
+    state = unwrapped(model).state_dict(keep_vars=True)  # first, as FSDP then puts its shards back
+    cuts = {id(tensor): found for _, owner, name, tensor in named_tensors(model) if (found := cuts_of(owner, name))}
+    return {original_name(name): (value, cuts.get(id(value), ())) for name, value in state.items()}
+
+
+def whole_of(held: Any, cuts: Cuts) -> Tensor:
+    """From a tensor as a module holds it, which FSDP may have cut again. All ranks must call this."""
+    return join(held.full_tensor() if is_distributed(held) else held, cuts)
+
+
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Whole tensors under their original names, on every rank. All ranks must call this."""
-    cuts = {id(tensor): found for _, owner, name, tensor in named_tensors(model) if (found := cuts_of(owner, name))}
-    state = model.state_dict(keep_vars=True)
-    whole: dict[int, Tensor] = {}
-    for name, tensor in state.items():
-        if not isinstance(tensor, Tensor):
-            continue
-        if id(tensor) not in whole:
-            if id(tensor) in cuts and type(tensor.detach()) is not Tensor:
-                raise InstallError(f"{name} was wrapped in a {type(tensor).__name__} after install")
-            whole[id(tensor)] = join(tensor.detach(), cuts.get(id(tensor), ()))
-        state[name] = whole[id(tensor)]
+    state: dict[str, Any] = {}
+    whole: dict[int, Any] = {}
+    for name, (value, cuts) in held_state(model).items():
+        if id(value) not in whole:
+            whole[id(value)] = whole_of(value.detach(), cuts) if isinstance(value, Tensor) else value
+        state[name] = whole[id(value)]
     return state
 
 
 def full_gradients(model: nn.Module) -> dict[str, Tensor | None]:
-    """Each parameter's whole gradient. All ranks must call this."""
+    """Each parameter's whole gradient, under its original name. All ranks must call this."""
     return {
-        name: None if tensor.grad is None else join(tensor.grad, cuts_of(owner, attribute))
-        for name, owner, attribute, tensor in named_tensors(model)
+        name: None if tensor.grad is None else whole_of(tensor.grad, cuts)
+        for name, (tensor, cuts) in held_state(model).items()
         if isinstance(tensor, nn.Parameter)
     }

@@ -1,0 +1,158 @@
+"""Tensors without values, of which any part can be fetched later.
+
+transformers converts checkpoints with ordinary tensor code. Run on these, that code only records where each part of
+its results comes from.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from codegen.runtime.checkpoint import boxes
+from codegen.runtime.checkpoint.boxes import Box
+from codegen.runtime.checkpoint.errors import CheckpointError
+
+# Puts a part of the tensor into a tensor of that part's shape.
+Source = Callable[[Box, Tensor], object]
+aten = torch.ops.aten
+
+
+class Deferred(Tensor):
+    source: Source
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, source: Source) -> "Deferred":
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        tensor.source = source
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func is aten.equal.default:
+            return _equal(*args)
+        if func._schema.is_mutable:
+            raise CheckpointError(f"{func} changes a weight before it is read; load the model whole, then install")
+        meta_args, meta_kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+        results = func(*meta_args, **meta_kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        forms = tree_leaves(results)
+        sources = _traced(func, args, kwargs, forms)
+        if sources is None:
+            call = _Call(func, args, kwargs)
+            sources = [functools.partial(call.fetch, index) for index in range(len(forms))]
+        made = (cls(form.shape, form.dtype, source) for form, source in zip(forms, sources, strict=True))
+        return tree_map(lambda _: next(made), results)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"Deferred({list(self.shape)}, {self.dtype})"
+
+
+def fetch(tensor: Tensor, box: Box, out: Tensor) -> None:
+    """With `out` on the meta device, a rank only plays its part in another rank's fetch."""
+    if not isinstance(tensor, Deferred):
+        out.copy_(boxes.view(tensor.detach(), box))
+    elif out.dtype == tensor.dtype:
+        tensor.source(box, out)
+    else:
+        out.copy_(fetched(tensor, box, out.is_meta))
+
+
+def fetched(tensor: Tensor, box: Box, hollow: bool = False) -> Tensor:
+    out = torch.empty(boxes.sizes(box), dtype=tensor.dtype, device="meta" if hollow else "cpu")
+    fetch(tensor, box, out)
+    return out
+
+
+def release() -> None:
+    _results.cache_clear()
+
+
+def _traced(func: Any, args: Any, kwargs: Any, forms: list[Tensor]) -> list[Source] | None:
+    """For the operators whose results' parts are parts of their operands."""
+    given = {argument.name: argument.default_value for argument in func._schema.arguments}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    name, first, dim = func.overloadpacket.__name__, args[0], given.get("dim")
+    if name in ("detach", "alias", "clone", "_to_copy"):
+        return [functools.partial(fetch, first)]
+    if name == "transpose":
+        order = list(range(first.dim()))
+        order[given["dim0"]], order[given["dim1"]] = order[given["dim1"]], order[given["dim0"]]
+        return [functools.partial(_permuted, first, order)]
+    if name == "permute":
+        return [functools.partial(_permuted, first, [dim % first.dim() for dim in given["dims"]])]
+    if not isinstance(dim, int):
+        return None
+    if name == "stack":
+        return [functools.partial(_stacked, first, dim % forms[0].dim())]
+    if name == "unsqueeze":
+        return [functools.partial(_stacked, [first], dim % forms[0].dim())]
+    if name == "cat":
+        return [functools.partial(_joined, [part for part in first if part.numel()], dim % forms[0].dim())]
+    if name in ("split", "split_with_sizes"):
+        starts = itertools.accumulate((form.shape[dim] for form in forms[:-1]), initial=0)
+        return [functools.partial(_shifted, first, dim % first.dim(), start) for start in starts]
+    if name == "slice" and given["step"] == 1:
+        start = range(first.shape[dim])[given["start"] :].start
+        return [functools.partial(_shifted, first, dim % first.dim(), start)]
+    if name in ("select", "squeeze") and forms[0].dim() < first.dim():
+        return [functools.partial(_selected, first, dim % first.dim(), given.get("index", 0) % first.shape[dim])]
+    return None
+
+
+def _permuted(tensor: Tensor, order: list[int], box: Box, out: Tensor) -> None:
+    back = [order.index(dim) for dim in range(len(order))]
+    fetch(tensor, tuple(box[dim] for dim in back), out.permute(back))
+
+
+def _stacked(tensors: Sequence[Tensor], dim: int, box: Box, out: Tensor) -> None:
+    for at, index in enumerate(box[dim]):
+        fetch(tensors[index], (*box[:dim], *box[dim + 1 :]), out.select(dim, at))
+
+
+def _joined(tensors: Sequence[Tensor], dim: int, box: Box, out: Tensor) -> None:
+    start = 0
+    for tensor in tensors:
+        place = (*box[:dim], range(start, start + tensor.shape[dim]), *box[dim + 1 :])
+        if shared := boxes.overlap(box, place):
+            _shifted(tensor, dim, -start, shared, boxes.view(out, shared, box))
+        start += tensor.shape[dim]
+
+
+def _shifted(tensor: Tensor, dim: int, by: int, box: Box, out: Tensor) -> None:
+    fetch(tensor, (*box[:dim], range(box[dim].start + by, box[dim].stop + by), *box[dim + 1 :]), out)
+
+
+def _selected(tensor: Tensor, dim: int, index: int, box: Box, out: Tensor) -> None:
+    fetch(tensor, (*box[:dim], range(index, index + 1), *box[dim:]), out.unsqueeze(dim))
+
+
+class _Call:
+    """Any other operator runs on whole operands, when a part of its result is first wanted."""
+
+    def __init__(self, func: Any, args: Any, kwargs: Any) -> None:
+        self.func, self.args, self.kwargs = func, args, kwargs
+
+    def fetch(self, index: int, box: Box, out: Tensor) -> None:
+        out.copy_(boxes.view(_results(self, out.is_meta)[index], box))
+
+
+@functools.lru_cache(maxsize=1)
+def _results(call: _Call, hollow: bool) -> list[Tensor]:
+    args, kwargs = tree_map_only(
+        Tensor, lambda tensor: fetched(tensor, boxes.everything(tensor.shape), hollow), (call.args, call.kwargs)
+    )
+    return tree_leaves(call.func(*args, **kwargs))
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    parts = boxes.blocks(boxes.everything(first.shape), first.shape, first.itemsize)
+    return first.shape == second.shape and all(torch.equal(fetched(first, box), fetched(second, box)) for box in parts)
+
+
+def on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

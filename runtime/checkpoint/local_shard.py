@@ -1,0 +1,133 @@
+"""What a state dict holds for a cut tensor: the whole tensor's shape, and this rank's values."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from codegen.runtime.checkpoint import boxes
+from codegen.runtime.checkpoint.errors import CheckpointError
+from codegen.runtime.checkpoint.layout import Layout, is_distributed, local_part
+
+_PICKLE_VERSION = 1
+_ADVICE = (
+    "on every rank, call codegen.save_pretrained(model, folder), codegen.full_state_dict(model) "
+    "or torch.distributed.checkpoint.save"
+)
+_COPIES = frozenset("detach detach_ alias clone _to_copy copy_ zero_ empty_like zeros_like _pin_memory".split())
+_TESTS = frozenset("equal allclose all any".split())
+
+
+class LocalShard(Tensor):
+    """torch.distributed.checkpoint reads and writes it in place. It can be copied, cast, compared and changed
+    element by element. Whatever would take it for the whole tensor raises."""
+
+    local: Tensor
+    layout_in_whole: Layout
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, local: Tensor, layout: Layout) -> "LocalShard":
+        shard = Tensor._make_wrapper_subclass(cls, layout.shape, dtype=local.dtype, device=local.device)
+        shard.local, shard.layout_in_whole = local, layout
+        return shard
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        layout = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)).layout_in_whole
+        if name == "new_empty" and tuple(args[1]) == layout.shape:  # how async_save makes its copy
+            return cls(func(args[0].local, args[0].local.shape, **kwargs), layout)
+        in_place = func._schema.is_mutable
+        is_test = name in _TESTS and func._overloadname == "default"
+        known = is_test or name in _COPIES or torch.Tag.pointwise in func.tags
+        if not known and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if not known or (in_place and not isinstance(kwargs.get("out", args[0]), cls)):
+            raise _not_whole(f"{name} needs")
+
+        def own(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, cls) or tensor.shape == layout.shape:
+                return _local_values(tensor, layout, name)
+            return tensor if tensor.dim() == 0 else layout.take(tensor.expand(layout.shape))
+
+        result = func(*tree_map_only(Tensor, own, args), **tree_map_only(Tensor, own, kwargs))
+        if in_place:
+            return kwargs.get("out", args[0])
+        return result if is_test else tree_map_only(Tensor, lambda local: cls(local, layout), result)
+
+    def __create_write_items__(self, name: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+        properties = TensorProperties.create_from_tensor(self.local)
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in self.__create_chunk_list__(first_copies=True)
+        ]
+
+    def __create_chunk_list__(self, first_copies: bool = False) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        return [
+            ChunkStorageMetadata(torch.Size(span.start for span in box), torch.Size(boxes.sizes(box)))
+            for box, _ in self.layout_in_whole.parts(first_copies)
+        ]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        places = {tuple(span.start for span in box): local for box, local in self.layout_in_whole.parts()}
+        return boxes.view(self.local, places[tuple(index.offset)])
+
+    def untyped_storage(self) -> Any:
+        raise _not_whole("writing it to a file needs")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        raise _not_whole("numpy needs")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LocalShard":
+        return LocalShard(copy.deepcopy(self.local, memo), self.layout_in_whole)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        warnings.warn(f"this file gets only this rank's shards. To save the whole model, {_ADVICE}", stacklevel=1)
+        return restore_shard, (_PICKLE_VERSION, self.local, self.layout_in_whole.shape, self.layout_in_whole.runs)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"LocalShard(of {list(self.shape)}, local={self.local!r})"
+
+
+def restore_shard(version: int, local: Tensor, shape: Any, runs: Any) -> LocalShard:
+    """Pickles name this function."""
+    if version != _PICKLE_VERSION:
+        raise CheckpointError(f"this shard has format version {version}; upgrade parallel-codegen to read it")
+    return LocalShard(local, Layout(shape, runs))
+
+
+def to_held(value: Any, layout: Layout, name: str) -> Any:
+    """A loaded shard or whole tensor, as this rank holds it. Anything else is left for torch to judge."""
+    if isinstance(value, LocalShard) or (isinstance(value, Tensor) and value.shape == layout.shape):
+        return layout.as_held(_local_values(value, layout, name))
+    return value
+
+
+def _local_values(value: Any, layout: Layout, name: str) -> Tensor:
+    if not isinstance(value, LocalShard):
+        return layout.take(value.full_tensor() if is_distributed(value) else local_part(value))
+    if value.layout_in_whole != layout:
+        raise CheckpointError(
+            f"{name}: this is the shard of another rank or another plan; "
+            "only torch.distributed.checkpoint and whole tensors can move between them"
+        )
+    return value.local
+
+
+def _not_whole(who_needs: str) -> CheckpointError:
+    return CheckpointError(f"this tensor of a state dict is one rank's shard, and {who_needs} the whole; {_ADVICE}")
+
+
+torch.serialization.add_safe_globals([restore_shard])

@@ -1,0 +1,188 @@
+"""Writing an installed model as a folder that plain transformers, or peft, loads."""
+
+import contextlib
+import copy
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from huggingface_hub import split_state_dict_into_shards_factory
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from codegen.runtime import shards
+from codegen.runtime.checkpoint import boxes, deferred, draft, files
+from codegen.runtime.checkpoint.binding import is_peft_model, team_of
+from codegen.runtime.checkpoint.errors import CheckpointError
+from codegen.runtime.checkpoint.layout import Layout
+from codegen.runtime.checkpoint.local_shard import LocalShard, to_held
+from codegen.runtime.checkpoint.outline import outline
+from codegen.runtime.checkpoint.spread import spread
+from codegen.runtime.checkpoint.team import Team, alone_at
+from codegen.runtime.pieces import Cuts
+
+Held = Mapping[str, tuple[Any, Cuts]]
+# Fills a draft, which only the writing rank has. Returns the entry to the weights and their variant, if any.
+Write = Callable[[Path | None], tuple[str | None, str | None]]
+
+
+def save_pretrained(
+    model: nn.Module, folder: Path, state_dict: Mapping[str, Any] | None = None, **options: Any
+) -> None:
+    """All ranks must call this. The first one writes."""
+    model = shards.unwrapped(model)
+    _save(
+        model,
+        folder,
+        shards.held_state(model) if state_dict is None else _given(model, state_dict),
+        team_of(model),
+        options,
+    )
+
+
+def save_alone(model: nn.Module, folder: Path, state_dict: Mapping[str, Tensor], **options: Any) -> None:
+    """For a rank that has the whole tensors already."""
+    _save(model, folder, _given(model, state_dict), Team(), options)
+
+
+def _given(model: nn.Module, state_dict: Mapping[str, Any]) -> Held:
+    own = shards.held_state(model)
+    held: dict[str, tuple[Any, Cuts]] = {}
+    for key, value in state_dict.items():
+        name = shards.original_name(key)
+        name = name if name in own else name.removeprefix("module.")  # DDP's
+        if name in own and isinstance(value, Tensor):
+            layout = Layout.of(*own[name])
+            if value.shape != layout.shape:
+                raise CheckpointError(
+                    f"state_dict[{key!r}] has the shape {list(value.shape)}, not {list(layout.shape)}"
+                )
+            if isinstance(value, LocalShard):
+                held[name] = to_held(value, layout, key), own[name][1]
+        held.setdefault(name, (value, ()))
+    return held
+
+
+def _save(model: Any, folder: Path, held: Held, team: Team, options: Mapping[str, Any]) -> None:
+    what = f"save to {folder}"
+    tensors = {name: (value, cuts) for name, (value, cuts) in held.items() if isinstance(value, Tensor)}
+    adapters = is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
+    with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+        writer, wholes = spread(tensors, team)
+
+        def begin() -> tuple[Write, Path | None]:
+            if unfit := [name for name in held if name not in tensors or tensors[name][0].is_meta]:
+                raise CheckpointError(f"{unfit[0]} is no tensor with values")
+            write = (_adapters if adapters else _weights)(model, wholes, **options)
+            if dist.get_rank() != writer:
+                return write, None
+            stack.enter_context(alone_at(folder.resolve()))
+            begun = draft.begin(folder)
+            stack.callback(draft.abandon, begun)
+            return write, begun
+
+        write, begun = team.attempt(what, begin)
+        stack.callback(deferred.release)
+        entry, variant = team.attempt(what, lambda: write(begun))
+        team.attempt(what, lambda: begun and draft.publish(begun, entry, variant))
+
+
+def _weights(
+    model: Any,
+    wholes: dict[str, Tensor],
+    *,
+    max_shard_size: int | str = "50GB",
+    variant: str | None = None,
+    save_original_format: bool = True,
+    safe_serialization: bool = True,
+    **unknown: Any,
+) -> Write:
+    if unknown or not safe_serialization:
+        option = next(iter(unknown), "safe_serialization=False")
+        raise CheckpointError(f"{option} is not supported; max_shard_size, variant and save_original_format are")
+    twin = None
+    if isinstance(model, transformers.PreTrainedModel):
+        held = {name: value for name, (value, _) in shards.held_state(model).items()}
+        twin = outline(model, {id(held[name]): _like(held[name], wholes[name]) for name in wholes if name in held})
+        ties = model.all_tied_weights_keys.items()
+        dropped = {target for target, source in ties if source in wholes and held.get(target) is held.get(source)}
+        dropped.update(model._keys_to_ignore_on_save or ())
+        wholes = {name: tensor for name, tensor in wholes.items() if name not in dropped}
+        if save_original_format:
+            wholes = revert_weight_conversion(twin, wholes)
+    tag = f".{variant}" if variant else ""
+    split = split_state_dict_into_shards_factory(
+        wholes,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern=f"model{tag}{{suffix}}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+
+    def write(begun: Path | None) -> tuple[str, str | None]:
+        failure = None
+        for file, names in split.filename_to_tensors.items():
+            blocks = files.contents({name: wholes[name] for name in names}, hollow=begun is None)
+            try:
+                if begun and not failure:
+                    with (begun / file).open("wb") as stream:
+                        stream.writelines(blocks)
+            except OSError as error:
+                failure = error
+            for _ in blocks:  # the other ranks send all their blocks, even to a full disk
+                pass
+        if failure:
+            raise failure
+        entry = f"model.safetensors.index{tag}.json" if split.is_sharded else f"model{tag}.safetensors"
+        if begun and split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            (begun / entry).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        if begun and twin is not None:
+            _write_settings(twin, begun)
+        return entry, variant
+
+    return write
+
+
+def _like(held: Tensor, whole: Tensor) -> Tensor:
+    return nn.Parameter(deferred.on_meta(whole), False) if isinstance(held, nn.Parameter) else whole
+
+
+def _write_settings(model: Any, begun: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    if model._auto_class is not None:
+        transformers.dynamic_module_utils.custom_object_save(model, begun, config=config)
+    config.save_pretrained(begun)
+    if model.can_generate():
+        model.generation_config.save_pretrained(begun)
+
+
+def _adapters(model: Any, wholes: dict[str, Tensor], **options: Any) -> Write:
+    """Adapters are small, so the writer gets them whole and peft does the rest."""
+    from peft import get_peft_model_state_dict
+
+    embeddings = options.get("save_embedding_layers", "auto")
+    wanted = {
+        id(tensor)
+        for adapter in model.peft_config
+        for tensor in get_peft_model_state_dict(model, wholes, adapter, save_embedding_layers=embeddings).values()
+    }
+
+    def write(begun: Path | None) -> tuple[None, None]:
+        state = {
+            name: deferred.fetched(tensor, boxes.everything(tensor.shape), hollow=begun is None)
+            for name, tensor in wholes.items()
+            if id(tensor) in wanted
+        }
+        if begun and (card := begun.parent / "README.md").is_file():
+            (begun / card.name).write_bytes(card.read_bytes())  # peft adds to the model card
+        if begun:
+            type(model).save_pretrained(model, os.fspath(begun), state_dict=wholes | state, **options)
+        return None, None
+
+    return write

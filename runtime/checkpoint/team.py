@@ -1,0 +1,84 @@
+"""The ranks that load or save one model together."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import attrs
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from codegen.plan.errors import first_line
+from codegen.runtime.checkpoint.errors import CheckpointError
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.01
+
+
+@attrs.frozen
+class Team:
+    """With no mesh, this rank alone."""
+
+    meshes: tuple[DeviceMesh, ...] = ()
+
+    @property
+    def ranks(self) -> set[int]:
+        return {dist.get_rank(), *(rank for mesh in self.meshes for rank in mesh.mesh.flatten().tolist())}
+
+    def widened(self, meshes: Iterable[DeviceMesh]) -> "Team":
+        team = self
+        for mesh in dict.fromkeys(meshes):
+            if not Team((mesh,)).ranks <= team.ranks:
+                team = Team((*team.meshes, mesh))
+        return team
+
+    def gather(self, value: T) -> dict[int, T]:
+        """Each rank's value. Axis by axis, since a mesh has no group of all its ranks."""
+        known = {dist.get_rank(): value}
+        for group in (group for mesh in self.meshes for group in mesh.get_all_groups()):
+            gathered: list[Any] = [None] * group.size()
+            dist.all_gather_object(gathered, known, group=group)
+            known = {rank: item for part in gathered for rank, item in part.items()}
+        return dict(sorted(known.items()))
+
+    def attempt(self, what: str, work: Callable[[], T]) -> T:
+        """If `work` fails on any rank, it fails on all."""
+        cause = None
+        try:
+            result = work()
+        except Exception as error:  # whatever it is, the other ranks must hear of it
+            cause = error
+        reports = self.gather("" if cause is None else first_line(cause))
+        if problem := next(filter(None, reports.values()), ""):
+            ranks = [str(rank) for rank, report in reports.items() if report == problem]
+            where = "" if len(ranks) == len(reports) else f" on rank {', '.join(ranks)}"
+            raise CheckpointError(f"cannot {what}{where}: {problem}") from cause
+        return result
+
+    def meets_within(self, seconds: float) -> bool:
+        """Whether all ranks call this in time. It uses no process group, in which the others may be waiting."""
+        store, size = dist.distributed_c10d._get_default_store(), len(self.ranks)
+        key = f"codegen/meeting/{hash(tuple(sorted(self.ranks)))}"
+        complete, deadline = -(-store.add(key, 1) // size) * size, time.monotonic() + seconds
+        while (count := store.add(key, 0)) < complete:
+            # A rank that gives up takes itself off the count, unless another has just come.
+            if time.monotonic() > deadline and int(store.compare_set(key, str(count), str(count - 1))) < count:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def __deepcopy__(self, memo: object) -> "Team":
+        return self
+
+
+@contextlib.contextmanager
+def alone_at(place: object) -> Iterator[None]:
+    """Replicas that were installed on meshes of their own take turns. This lock ends with the job."""
+    store, key, me = dist.distributed_c10d._get_default_store(), f"codegen/turn/{place}", str(dist.get_rank())
+    while store.compare_set(key, "", me).decode() != me:
+        time.sleep(_POLL_SECONDS)
+    try:
+        yield
+    finally:
+        store.set(key, "")
