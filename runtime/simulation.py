@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -78,6 +79,8 @@ class _World:
         self.errors: list[BaseException] = []
         self._runnable = ranks
         self._meetings: dict[object, dict[int, tuple[str, Tensor]]] = {}
+        self._messages: dict[object, deque[Tensor]] = defaultdict(deque)
+        self._awaited: set[object] = set()
 
     def axis(self, name: str, group: object, rank: int, size: int) -> Axis:
         def meet(collective: str, tensor: Tensor) -> list[Tensor]:
@@ -97,6 +100,19 @@ class _World:
             sent = zip(meet("all_to_all", tensor), counts, strict=True)
             return torch.cat([rows.split(list(row))[rank] for rows, row in sent])
 
+        def broadcast(tensor: Tensor, root: int) -> Tensor:
+            sent = meet(f"broadcast of {list(tensor.shape)} from {root}", tensor)[root]
+            return sent.clone(memory_format=torch.contiguous_format)
+
+        def send_receive(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
+            for peer, tensor in sends.items():
+                self._send((group, rank, peer), tensor.detach().clone())
+            for peer, tensor in receives.items():
+                sent = self._receive((group, peer, rank))
+                if (sent.shape, sent.dtype) != (tensor.shape, tensor.dtype):
+                    raise RuntimeError(f"rank {rank} expects another message than rank {peer} sends")
+                tensor.copy_(sent)
+
         def redistribute(tensor: Tensor, src: Placement, dst: Placement, shape: torch.Size) -> Tensor:
             if isinstance(src, Shard):
                 tensor = all_gather(tensor, src.dim, ())
@@ -106,7 +122,7 @@ class _World:
                 tensor = tensor.split(chunk_sizes(shape[dst.dim], size), dst.dim)[rank]
             return (tensor / size if dst == P else tensor).clone(memory_format=torch.contiguous_format)
 
-        def route(collective: str, run: Callable[..., Tensor]) -> Route:
+        def route(collective: str, run: Callable[..., Any]) -> Route:
             return Route(collective, "simulated", "threads", size, run)
 
         transport = Transport(
@@ -115,14 +131,33 @@ class _World:
             route("all_gather", all_gather),
             route("reduce_scatter", reduce_scatter),
             route("all_to_all", all_to_all),
+            route("broadcast", broadcast),
+            route("send_receive", send_receive),
         )
         return Axis(name, rank, transport, redistribute=route("redistribute", redistribute))
 
     def leave(self) -> None:
         self._runnable -= 1
-        if self._meetings and not self._runnable:
+        if not self._runnable and (self._meetings or self._awaited or any(self._messages.values())):
             self.errors.append(RuntimeError("the ranks do not issue the same collectives"))
         self.turn.notify_all()
+
+    def _send(self, pair: object, tensor: Tensor) -> None:
+        self._messages[pair].append(tensor)
+        if pair in self._awaited:
+            self._awaited.remove(pair)
+            self._runnable += 1
+            self.turn.notify_all()
+
+    def _receive(self, pair: object) -> Tensor:
+        queue = self._messages[pair]
+        if not queue:
+            self._awaited.add(pair)
+            self.leave()
+            self.turn.wait_for(lambda: queue or self.errors)
+        if not queue:
+            raise RuntimeError("another rank failed")
+        return queue.popleft()
 
     def _meet(self, group: object, rank: int, size: int, collective: str, tensor: Tensor) -> list[Tensor]:
         arrived = self._meetings.setdefault(group, {})

@@ -88,9 +88,63 @@ def check_large_messages(shared_memory):
     check_collectives(transport, (2, sum(long_rows), 2), torch.bfloat16, 1, long_rows)
 
 
+def check_all_to_all(shared_memory):
+    transport, size = opened(shared_memory), dist.get_world_size()
+
+    def check(rows, tail, dtype, disguise=lambda tensor: tensor):
+        counts = [[rows(sender, receiver) for receiver in range(size)] for sender in range(size)]
+        sent = [sample(peer, (sum(row), *tail), dtype) for peer, row in enumerate(counts)]
+        expected = torch.cat([tensor.split(row)[transport.rank] for tensor, row in zip(sent, counts, strict=True)])
+        assert_same(transport.all_to_all.run(disguise(sent[transport.rank]), counts), expected)
+
+    for dtype in DTYPES:
+        check(lambda s, r: (2 * s + r + 1) % 4, (3,), dtype)
+    check(lambda s, r: 0, (3,), torch.float32)
+    check(lambda s, r: 2, (0,), torch.float32)
+    check(lambda s, r: 5 * (s == 1), (), torch.int64)  # the others send nothing
+    check(lambda s, r: 3 * (s == r), (2,), torch.float32, torch.Tensor.requires_grad_)
+    check(lambda s, r: 3001 if (s, r) == (1, 0) else s, (101,), torch.float32, transposed)  # several slots
+
+
+def check_broadcast(shared_memory):
+    transport, size = opened(shared_memory), dist.get_world_size()
+    cases = [((3, 5), dtype) for dtype in DTYPES] + [((0, 2), torch.float32), ((601, 1001), torch.float32)]
+    for turn, (shape, dtype) in enumerate(cases):
+        own = transposed(sample(transport.rank, shape, dtype))
+        assert_same(transport.broadcast.run(own, turn % size), sample(turn % size, shape, dtype))
+        assert_same(own.contiguous(), sample(transport.rank, shape, dtype))
+
+
+def check_send_receive(shared_memory):
+    transport, size = opened(shared_memory), dist.get_world_size()
+    rank, run = transport.rank, transport.send_receive.run
+    peers = [peer for peer in range(size) if peer != rank]
+    for shape, dtype in [*(((3, 5), dtype) for dtype in DTYPES), ((0, 2), torch.int8), ((401, 301), torch.float32)]:
+        received = {peer: torch.empty(shape, dtype=dtype) for peer in peers}
+        run({peer: transposed(sample(rank * size + peer, shape, dtype)) for peer in peers}, received)
+        for peer in peers:
+            assert_same(received[peer], sample(peer * size + rank, shape, dtype))
+    for step in range(200):  # in order, and without the other ranks
+        if rank == 1:
+            run({0: torch.tensor(step)}, {})
+        elif rank == 0:
+            run({}, {1: (arrived := torch.tensor(-1))})
+            assert arrived == step
+    if size > 2:  # rank 0's receive ends only after its long send, which rank 1 passes on
+        long, arrived = sample(0, (200_000,), torch.float32), torch.empty(200_000)
+        if rank == 0:
+            run({1: long}, {2: arrived})
+            assert_same(arrived, long)
+        elif rank < 3:
+            run({}, {rank - 1: arrived})
+            run({(rank + 1) % 3: arrived}, {})
+
+
 @both_transports
 @pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("check", [check_dtypes_and_shapes, check_large_messages])
+@pytest.mark.parametrize(
+    "check", [check_dtypes_and_shapes, check_large_messages, check_all_to_all, check_broadcast, check_send_receive]
+)
 def test_values(ranks, check, size, shared_memory):
     ranks(size).run(check, shared_memory)
 
@@ -143,6 +197,18 @@ def check_bad_arguments(shared_memory):
         for dim, sizes in ((0, [2, 2]), (0, [1]), (1, [1, 1])):
             with pytest.raises(ValueError, match="does not fit"):
                 route.run(torch.ones(1), dim, sizes)
+    for counts in ([[1, 1], [1, 1]], [[1, 0]], [[2, -1], [2, -1]]):
+        with pytest.raises(ValueError, match="does not fit"):
+            transport.all_to_all.run(torch.ones(1), counts)
+    with pytest.raises(ValueError, match="has no rank 2"):
+        transport.broadcast.run(torch.ones(1), 2)
+    for peer in (transport.rank, -1, 2):
+        with pytest.raises(ValueError, match="has no peer"):
+            transport.send_receive.run({peer: torch.ones(1)}, {})
+    with pytest.raises(ValueError, match="must be contiguous"):
+        transport.send_receive.run({}, {1 - transport.rank: torch.ones(2, 2).T})
+    with pytest.raises(ValueError, match="CPU tensors, but got one on meta"):
+        transport.send_receive.run({1 - transport.rank: torch.ones(2, device="meta")}, {})
     with pytest.raises(ValueError, match="no backend for meta"):
         open_transport(dist.group.WORLD, "meta")
     check_collectives(transport, (3,), torch.float32)

@@ -142,13 +142,45 @@ def test_ctrl_c_ends_a_wait_and_the_peer_hears_of_it(ranks):
     ranks(2).run(check_interrupt)
 
 
+def check_message_failures():
+    rank, (group, transport) = dist.get_rank(), fresh()
+    if rank == 0:
+        with pytest.raises(
+            TransportError, match=r"expected torch.float32\[3\], but rank 1 sent torch.float32\[900000\]"
+        ):
+            transport.send_receive.run({}, {1: torch.ones(3)})
+    else:
+        with pytest.raises(TransportError, match=r"rank 0 of the group .* gave up: rank 0 expected"):
+            transport.send_receive.run({0: torch.ones(900_000)}, {})
+    with pytest.raises(TransportError, match="an earlier collective failed"):
+        transport.send_receive.run({1 - rank: torch.ones(1)}, {})
+
+    transport = open_transport(group, "cpu", shared_memory=True)
+    with pytest.raises(TransportError, match=r"called all_reduce.*, while rank 0 waits to exchange a message"):
+        transport.all_reduce.run(torch.ones(1)) if rank else transport.send_receive.run({}, {1: torch.ones(1)})
+
+    transport = open_transport(group, "cpu", shared_memory=True)
+    _channels[group].timeout = 0.2
+    if rank == 0:
+        with pytest.raises(TransportError, match=r"rank 1 of the group .* did not send within 0.2 s"):
+            transport.send_receive.run({}, {1: torch.ones(1)})
+    dist.barrier()
+
+
+def test_a_message_that_differs_or_never_comes_is_an_error(ranks):
+    ranks(2).run(check_message_failures)
+
+
 def lose_a_peer():
     _, transport = fresh()
     tell(("ready", os.getpid(), dist.get_rank()))
     if dist.get_rank() == 1:
         time.sleep(1000)
     with pytest.raises(TransportError) as error:
-        transport.all_reduce.run(torch.ones(1))
+        if dist.get_rank() == 0:
+            transport.send_receive.run({}, {1: torch.ones(1)})
+        else:
+            transport.all_reduce.run(torch.ones(1))
     Path(f"error-{dist.get_rank()}.part").write_text(str(error.value))
     Path(f"error-{dist.get_rank()}.part").rename(f"error-{dist.get_rank()}")
     time.sleep(1000)
@@ -170,7 +202,9 @@ def test_a_killed_peer_is_named_and_killed_ranks_leave_nothing(ranks, tmp_path, 
 
     with pytest.raises(RankFailure, match="rank 1: died"):  # and the pool kills the rest
         ranks(3).run(lose_a_peer, on_message=kill_once_all_are_ready)
-    assert [path.read_text() for path in errors] == [f"rank 1 of the group (pid {pids[1]}) died"] * 2
+    death = f"rank 1 of the group (pid {pids[1]}) died"
+    assert errors[0].read_text() == death
+    assert errors[1].read_text().endswith(f"gave up: {death}")  # it waits for rank 0 first
     # All that was shared had no name, so the kernel freed it with the last rank.
     assert mapped and all(line.endswith("(deleted)") for line in mapped)
 
@@ -182,7 +216,7 @@ def test_only_the_segment_with_the_token_is_attached():
 
 @pytest.mark.parametrize("size", [1, 2, 3, 17, 64, 256])
 def test_the_segment_stays_small(size):
-    assert Layout(size).length < min(48 << 20, size * (3 << 20))
+    assert Layout(size).length < min(64 << 20, size * (3 << 20))
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """What a transport offers: collectives, each as one named route."""
 
 from collections.abc import Callable
+from typing import Any
 
 import attrs
-from torch import Tensor
 
 
 @attrs.frozen
@@ -14,7 +14,7 @@ class Route:
     transport: str
     algorithm: str
     group_size: int
-    run: Callable[..., Tensor] = attrs.field(eq=False, repr=False)
+    run: Callable[..., Any] = attrs.field(eq=False, repr=False)
 
 
 @attrs.frozen
@@ -28,6 +28,12 @@ class Transport:
         all_gather.run(tensor, dim, sizes)
         reduce_scatter.run(tensor, dim, sizes)
         all_to_all.run(tensor, counts)  # rank s sends counts[s][r] rows to rank r; rows lie in rank order
+        broadcast.run(tensor, root)  # the other ranks' tensors give only the shape and the dtype
+
+    Only the ranks that it names take part in `send_receive`. Its messages travel at once, so two ranks may send to each
+    other. It fills the contiguous tensors of `receives`, and returns nothing. A send may wait for its receive.
+
+        send_receive.run(sends, receives)  # each maps peers to tensors
     """
 
     rank: int
@@ -35,6 +41,8 @@ class Transport:
     all_gather: Route
     reduce_scatter: Route
     all_to_all: Route
+    broadcast: Route
+    send_receive: Route
     note: str = ""  # why a faster transport is not in use
 
     @property

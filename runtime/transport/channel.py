@@ -17,10 +17,13 @@ from torch import Tensor
 
 from codegen.runtime.transport import host
 
-_SEMAPHORE_BYTES = 128  # more than any sem_t, and a cache line of its own
+_SEMAPHORE_BYTES = 128  # room for two of any sem_t, and a cache line of its own
 _TEXT_BYTES = 256
 _SLOT_BYTES = 1 << 20
 _ALL_SLOTS_BYTES = 32 << 20
+_MAILBOX_BYTES = 128 << 10
+_ALL_MAILBOXES_BYTES = 4 << 20
+MESSAGE_LABEL_BYTES = 128
 _SPINS = 5000  # about a millisecond
 _POLL_NANOSECONDS = 100_000_000
 
@@ -29,30 +32,42 @@ class TransportError(RuntimeError):
     """A peer died, stalled or made a different call. The transport stays failed."""
 
 
-def label(call: str) -> bytes:
+def label(call: str, width: int = _TEXT_BYTES) -> bytes:
     """The fixed-width form in which ranks compare their calls."""
     text = call.encode()
-    if len(text) > _TEXT_BYTES:
-        text = text[: _TEXT_BYTES - 20] + b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
-    return text.ljust(_TEXT_BYTES, b"\0")
+    if len(text) > width:
+        text = text[: width - 20] + b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
+    return text.ljust(width, b"\0")
 
 
-def _text(field: bytes) -> str:
+def text_of(field: bytes) -> str:
     return field.rstrip(b"\0").decode(errors="replace")
 
 
 class Layout:
-    """Offsets in the segment: a semaphore for each pair of ranks, then texts, then slots."""
+    """Offsets in the segment: a semaphore for each pair of ranks, then texts, slots and mailboxes."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.slot_bytes = min(_SLOT_BYTES, _ALL_SLOTS_BYTES // (2 * size)) // 64 * 64
         self._texts = size * size * _SEMAPHORE_BYTES
         self._slots = self._texts + 3 * size * _TEXT_BYTES
-        self.length = self._slots + 2 * size * self.slot_bytes
+        self._mailboxes = self._slots + 2 * size * self.slot_bytes
+        self.mailbox_bytes = max(64, min(_MAILBOX_BYTES, _ALL_MAILBOXES_BYTES // size**2) // 64 * 64)
+        self._mailbox_stride = _SEMAPHORE_BYTES + MESSAGE_LABEL_BYTES + self.mailbox_bytes
+        self.length = self._mailboxes + size * size * self._mailbox_stride
 
     def semaphore(self, sender: int, receiver: int) -> int:
         return (receiver * self.size + sender) * _SEMAPHORE_BYTES
+
+    def bell(self, rank: int) -> int:
+        return self.semaphore(rank, rank)
+
+    def mailbox(self, sender: int, receiver: int) -> tuple[int, int, slice, int]:
+        """Its semaphores for "full" and for "free", its label and its data."""
+        start = self._mailboxes + (receiver * self.size + sender) * self._mailbox_stride
+        data = start + _SEMAPHORE_BYTES + MESSAGE_LABEL_BYTES
+        return start, start + _SEMAPHORE_BYTES // 2, slice(start + _SEMAPHORE_BYTES, data), data
 
     def label(self, turn: int, rank: int) -> slice:
         start = self._texts + (turn * self.size + rank) * _TEXT_BYTES
@@ -76,20 +91,23 @@ class Channel:
         self.failure = ""
         self.spin = False
         self.timeout = 1800.0
-        self._memory, self._processes = memory, processes
+        self.memory, self._processes = memory, processes
         self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        self.address = self._bytes.data_ptr()
 
         # PyDLL keeps the GIL, which is cheaper for calls that never block.
         quick, blocking = ctypes.PyDLL(None), ctypes.CDLL(None, use_errno=True)
-        self._post, self._try_wait, self._timed_wait = quick.sem_post, quick.sem_trywait, blocking.sem_timedwait
+        self.post, self.try_wait, self._timed_wait = quick.sem_post, quick.sem_trywait, blocking.sem_timedwait
 
         def semaphore(sender: int, receiver: int) -> ctypes.c_void_p:
-            return ctypes.c_void_p(self._bytes.data_ptr() + layout.semaphore(sender, receiver))
+            return self.pointer(layout.semaphore(sender, receiver))
 
         peers = [peer for peer in range(self.size) if peer != rank]
-        for peer in peers:
-            if blocking.sem_init(semaphore(peer, rank), 1, 0):
-                raise OSError(f"sem_init: {os.strerror(ctypes.get_errno())}")
+        for sender in range(self.size):
+            full, free, _, _ = layout.mailbox(sender, rank)
+            for offset, value in ((layout.semaphore(sender, rank), 0), (full, 0), (free, 1)):
+                if blocking.sem_init(self.pointer(offset), 1, value):
+                    raise OSError(f"sem_init: {os.strerror(ctypes.get_errno())}")
         self._outgoing = [semaphore(rank, peer) for peer in peers]
         self._turns = [
             (layout.label(turn, rank), [(peer, semaphore(peer, rank), layout.label(turn, peer)) for peer in peers])
@@ -102,42 +120,63 @@ class Channel:
 
     def meet(self, call: bytes) -> None:
         """Publish this turn's slot, wait for every peer's, and move on to the next turn."""
-        memory = self._memory
+        memory = self.memory
         own_label, incoming = self._turns[self.turn]
         memory[own_label] = call
         for semaphore in self._outgoing:
-            self._post(semaphore)
+            self.post(semaphore)
         for peer, semaphore, peer_label in incoming:
-            if self._try_wait(semaphore):
+            if self.try_wait(semaphore):
                 self._wait(peer, semaphore)
             if memory[peer_label] != call:
-                theirs = _text(memory[peer_label])
-                raise TransportError(f"rank {self.rank} called {_text(call)}, but rank {peer} called {theirs}")
+                theirs = text_of(memory[peer_label])
+                raise TransportError(f"rank {self.rank} called {text_of(call)}, but rank {peer} called {theirs}")
         self.turn ^= 1
 
     def fail(self, error: BaseException) -> None:
         """Remember why this rank gave up, and let waiting peers know."""
         self.failure = str(error) if isinstance(error, TransportError) else repr(error)
-        self._memory[self.layout.failure(self.rank)] = label(self.failure)
+        self.memory[self.layout.failure(self.rank)] = label(self.failure)
+
+    def pointer(self, offset: int) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.address + offset)
+
+    def spin_on(self, semaphore: ctypes.c_void_p) -> bool:
+        """Whether the semaphore was taken."""
+        try_wait = self.try_wait
+        return any(not try_wait(semaphore) for _ in range(_SPINS if self.spin else 0))
+
+    def sleep_on(self, semaphore: ctypes.c_void_p) -> bool:
+        """A short wait, so that Python handles Ctrl-C and we notice a peer that will never come."""
+        return not self._timed_wait(semaphore, (ctypes.c_long * 2)(*divmod(time.time_ns() + _POLL_NANOSECONDS, 10**9)))
+
+    def problem_with(self, peer: int, deadline: float, expected: str) -> str:
+        """Empty while it is worth waiting for `peer`."""
+        pid, started = self._processes[peer]
+        alive = host.start_time(pid) == started
+        if failure := text_of(self.memory[self.layout.failure(peer)]):
+            return f"gave up: {failure}"
+        if not alive:
+            return "died"
+        return f"did not {expected} within {self.timeout:g} s" if time.monotonic() > deadline else ""
+
+    def waiting_call(self, peer: int) -> str:
+        """The collective in which `peer` waits for this rank, if any."""
+        semaphore = self.pointer(self.layout.semaphore(peer, self.rank))
+        if self.try_wait(semaphore):
+            return ""
+        self.post(semaphore)
+        return text_of(self.memory[self.layout.label(self.turn, peer)])
+
+    def blame(self, peer: int, problem: str) -> TransportError:
+        return TransportError(f"rank {peer} of the group (pid {self._processes[peer][0]}) {problem}")
 
     def _wait(self, peer: int, semaphore: ctypes.c_void_p) -> None:
-        try_wait = self._try_wait
-        for _ in range(_SPINS if self.spin else 0):
-            if not try_wait(semaphore):
-                return
+        if self.spin_on(semaphore):
+            return
         deadline = time.monotonic() + self.timeout
-        # Short waits, so that Python handles Ctrl-C and we notice a peer that will never come.
-        while self._timed_wait(semaphore, (ctypes.c_long * 2)(*divmod(time.time_ns() + _POLL_NANOSECONDS, 10**9))):
-            pid, started = self._processes[peer]
-            alive = host.start_time(pid) == started
-            if failure := _text(self._memory[self.layout.failure(peer)]):
-                problem = f"gave up: {failure}"
-            elif not alive:
-                problem = "died"
-            elif time.monotonic() > deadline:
-                problem = f"did not join the collective within {self.timeout:g} s"
-            else:
-                continue
-            if not try_wait(semaphore):  # it may have posted just before it ended
-                return
-            raise TransportError(f"rank {peer} of the group (pid {pid}) {problem}")
+        while not self.sleep_on(semaphore):
+            if problem := self.problem_with(peer, deadline, "join the collective"):
+                if not self.try_wait(semaphore):  # it may have posted just before it ended
+                    return
+                raise self.blame(peer, problem)

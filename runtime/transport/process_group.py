@@ -1,6 +1,6 @@
 """The collectives through torch.distributed. The group fixes each algorithm, never the tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import prod
 
@@ -10,7 +10,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codegen.runtime.transport.base import Route, Transport
-from codegen.runtime.transport.tensors import check_counts, check_pieces, large_empty, ordered_sum, require_cpu, resized
+from codegen.runtime.transport.tensors import (
+    check_counts,
+    check_messages,
+    check_pieces,
+    check_root,
+    dense,
+    large_empty,
+    ordered_sum,
+    require_cpu,
+    resized,
+)
 
 # torch 2.13 renamed these two and deprecated the old names.
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -30,7 +40,12 @@ def process_group_transport(group: ProcessGroup, device_type: str, backend: str)
 
     reduce, gather, scatter = (partial(route, name) for name in ("all_reduce", "all_gather", "reduce_scatter"))
     padded_gather = gather(f"padded_{_GATHER}", _padded_gather)
-    exchange = route("all_to_all", "all_to_all_single", _exchange)
+    messages = partial(_send_receive, group, device_type, backend)
+    moves = (
+        route("all_to_all", "all_to_all_single", _exchange),
+        route("broadcast", "broadcast", _broadcast),
+        Route("send_receive", backend, "batch_isend_irecv", size, messages),
+    )
     if device_type != "cpu":
         # gloo stages device tensors through the host, and all_reduce is the sum it has always had for them.
         return Transport(
@@ -40,16 +55,16 @@ def process_group_transport(group: ProcessGroup, device_type: str, backend: str)
             scatter("all_reduce+slice", _reduce_and_slice)
             if backend == "gloo"
             else scatter(f"padded_{_SCATTER}", _padded_scatter),
-            exchange,
+            *moves,
         )
 
     # Summing locally fixes the order and the precision, and gloo's all_to_all is far quicker than its all_reduce.
     summed = "all_to_all_single+local_sum"
     if size == 2:
         swapped = reduce(summed, _swap_and_sum), gather("all_to_all_single", _swap_and_join)
-        return Transport(rank, *swapped, scatter(summed, _deal_and_sum), exchange)
+        return Transport(rank, *swapped, scatter(summed, _deal_and_sum), *moves)
     two_steps = reduce(f"{summed}+{padded_gather.algorithm}", _scatter_and_gather)
-    return Transport(rank, two_steps, padded_gather, scatter(summed, _deal_and_sum), exchange)
+    return Transport(rank, two_steps, padded_gather, scatter(summed, _deal_and_sum), *moves)
 
 
 def _native_reduce(group: ProcessGroup, tensor: Tensor) -> Tensor:
@@ -95,6 +110,37 @@ def _exchange(group: ProcessGroup, tensor: Tensor, counts: Sequence[Sequence[int
     splits = [[rows * row_bytes for rows in side] for side in (arriving, counts[rank])]
     dist.all_to_all_single(_bytes(result), _bytes(tensor), *splits, group=group)
     return result
+
+
+def _broadcast(group: ProcessGroup, tensor: Tensor, root: int) -> Tensor:
+    check_root(root, group.size())
+    result = large_empty(tensor, tensor.shape)
+    if group.rank() == root:
+        result.copy_(tensor)
+    dist.broadcast(_bytes(result), group=group, group_src=root)
+    return result
+
+
+def _send_receive(
+    group: ProcessGroup, device_type: str, backend: str, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
+) -> None:
+    check_messages(sends, receives, group.size(), group.rank())
+    if device_type == "cpu":
+        for tensor in (*sends.values(), *receives.values()):
+            require_cpu(tensor)
+
+    def reachable(tensor: Tensor) -> Tensor:
+        return tensor.cpu() if backend == "gloo" else tensor  # gloo sends only from the host
+
+    targets = {peer: _bytes(tensor.detach()) for peer, tensor in receives.items()}
+    landed = {peer: reachable(target) for peer, target in targets.items()}
+    batch = [dist.P2POp(dist.isend, reachable(_bytes(t.detach())), group=group, group_peer=p) for p, t in sends.items()]
+    batch += [dist.P2POp(dist.irecv, tensor, group=group, group_peer=peer) for peer, tensor in landed.items()]
+    for work in dist.batch_isend_irecv(batch) if batch else ():
+        work.wait()
+    for peer, target in targets.items():
+        if landed[peer] is not target:
+            target.copy_(landed[peer])
 
 
 def _swap_and_sum(group: ProcessGroup, tensor: Tensor) -> Tensor:
@@ -150,5 +196,4 @@ def _join(pieces: list[Tensor], dim: int) -> Tensor:
 
 def _bytes(tensor: Tensor) -> Tensor:
     """Backends know only some dtypes, but all of them move bytes. A view, if the tensor is contiguous."""
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    return dense(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -4,18 +4,23 @@ Python costs more than copying does for small tensors. So all that follows from 
 dtype is worked out once, in a `_prepare_*` function, and the closure that it returns is cached.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from math import prod
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from codegen.runtime.transport.base import Route, Transport
 from codegen.runtime.transport.channel import Channel, TransportError, label
+from codegen.runtime.transport.mailboxes import Mailboxes
 from codegen.runtime.transport.tensors import (
     check_counts,
+    check_messages,
     check_pieces,
+    check_root,
+    dense,
     is_one_add,
     large_empty,
     ordered_sum,
@@ -28,17 +33,27 @@ _Prepared = Callable[[Tensor], Tensor]
 
 
 def shared_memory_transport(channel: Channel) -> Transport:
-    reduce, gather, scatter, outboxes = (
+    reduce, gather, scatter, spread, outboxes = (
         lru_cache(_CACHED_CALLS)(partial(prepare, channel))
-        for prepare in (_prepare_all_reduce, _prepare_all_gather, _prepare_reduce_scatter, _outboxes)
+        for prepare in (
+            _prepare_all_reduce,
+            _prepare_all_gather,
+            _prepare_reduce_scatter,
+            _prepare_broadcast,
+            _outboxes,
+        )
     )
+    mailboxes = Mailboxes(channel)
+
+    def refuse() -> NoReturn:
+        failure = channel.failure and f"an earlier collective failed: {channel.failure}"
+        raise TransportError(failure or "another thread is in a collective on this group")
 
     def run(prepared: _Prepared, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu:
             require_cpu(tensor)
         if channel.busy:
-            failure = channel.failure and f"an earlier collective failed: {channel.failure}"
-            raise TransportError(failure or "another thread is in a collective on this group")
+            refuse()
         try:
             channel.busy = True
             result = prepared(tensor.detach() if tensor.requires_grad else tensor)
@@ -61,12 +76,32 @@ def shared_memory_transport(channel: Channel) -> Transport:
         check_counts(tensor.shape, counts, channel.size, channel.rank)
         return run(partial(_exchange, channel, outboxes(tensor.dtype), counts), tensor)
 
+    def broadcast(tensor: Tensor, root: int) -> Tensor:
+        return run(spread(tensor.shape, tensor.dtype, root), tensor)
+
+    def send_receive(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
+        check_messages(sends, receives, channel.size, channel.rank)
+        for tensor in (*sends.values(), *receives.values()):
+            require_cpu(tensor)
+        sends = {peer: dense(tensor) for peer, tensor in sends.items()}
+        if channel.busy:
+            refuse()
+        try:
+            channel.busy = True
+            mailboxes.send_receive(sends, receives)
+        except BaseException as error:
+            channel.fail(error)
+            raise
+        channel.busy = False
+
     return Transport(
         channel.rank,
         Route("all_reduce", "shared_memory", "direct_sum", channel.size, all_reduce),
         Route("all_gather", "shared_memory", "direct_copy", channel.size, all_gather),
         Route("reduce_scatter", "shared_memory", "direct_sum", channel.size, reduce_scatter),
         Route("all_to_all", "shared_memory", "direct_copy", channel.size, all_to_all),
+        Route("broadcast", "shared_memory", "direct_copy", channel.size, broadcast),
+        Route("send_receive", "shared_memory", "mailbox", channel.size, send_receive),
     )
 
 
@@ -153,6 +188,33 @@ def _prepare_reduce_scatter(
         return result
 
     return in_chunks
+
+
+def _prepare_broadcast(channel: Channel, shape: torch.Size, dtype: torch.dtype, root: int) -> _Prepared:
+    check_root(root, channel.size)
+    call = label(f"broadcast({dtype}{list(shape)}, root={root})")
+    is_root, capacity = channel.rank == root, channel.layout.slot_bytes // dtype.itemsize
+    fits = prod(shape) <= capacity
+    slots = [parts[root] for parts in _slots(channel, dtype, [shape if fits else (capacity,)] * channel.size)]
+
+    def at_once(tensor: Tensor) -> Tensor:
+        slot = slots[channel.turn]
+        if is_root:
+            slot.copy_(tensor)
+        channel.meet(call)
+        return slot.clone()
+
+    def in_chunks(tensor: Tensor) -> Tensor:
+        result = large_empty(tensor, shape)
+        for source, target in zip(tensor.reshape(-1).split(capacity), result.view(-1).split(capacity), strict=True):
+            slot = slots[channel.turn][: len(source)]
+            if is_root:
+                slot.copy_(source)
+            channel.meet(call)
+            target.copy_(slot)
+        return result
+
+    return at_once if fits else in_chunks
 
 
 def _outboxes(channel: Channel, dtype: torch.dtype) -> list[list[Sequence[Tensor]]]:

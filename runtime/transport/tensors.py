@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -43,6 +43,25 @@ def check_counts(shape: Sequence[int], counts: Sequence[Sequence[int]], group_si
     square = len(counts) == group_size and all(len(row) == group_size and min(row) >= 0 for row in counts)
     if not square or not shape or shape[0] != sum(counts[rank]):
         raise ValueError(f"shape {list(shape)} does not fit counts {counts} on rank {rank} of {group_size}")
+
+
+def check_root(root: int, group_size: int) -> None:
+    if not 0 <= root < group_size:
+        raise ValueError(f"a group of {group_size} has no rank {root}")
+
+
+def check_messages(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], group_size: int, rank: int) -> None:
+    for peer in (*sends, *receives):
+        if peer == rank or not 0 <= peer < group_size:
+            raise ValueError(f"rank {rank} of {group_size} has no peer {peer}")
+    for peer, tensor in receives.items():
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            raise ValueError(f"the tensor that receives from rank {peer} must be contiguous")
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor itself, if its memory holds just its values, in order."""
+    return tensor.resolve_conj().resolve_neg().contiguous()
 
 
 def _accumulator(dtype: torch.dtype) -> torch.dtype:
