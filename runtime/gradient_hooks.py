@@ -1,5 +1,6 @@
 """The gradient sums that no generated forward holds: those of parameters, and of identity boundaries."""
 
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,8 +19,9 @@ _HOOKED = "_parallel_gradient_is_summed"
 class ParameterSum:
     """Sums one parameter's gradient before it is accumulated.
 
-    It is also a forward pre-hook that attaches itself again: a copied, replaced or newly unfrozen
-    parameter would otherwise lose the sum without a word.
+    It is also a forward pre-hook that attaches itself again: a parameter that is replaced, as FSDP does, would
+    otherwise lose the sum without a word. Frozen and copied ones have it beforehand, because torch.compile allows
+    no such side effect inside activation checkpointing.
     """
 
     def __init__(self, owner: nn.Module, attribute: str, over: Sequence[Collectives]) -> None:
@@ -27,14 +29,31 @@ class ParameterSum:
         cuts = {collectives.wire.axis.name: pieces for pieces, collectives in cuts_of(owner, attribute)}
         sharded = [(c, cuts[c.wire.axis.name]) for c in over if c.wire.axis.name in cuts]
         self._copies = {c.wire.axis.name: (pieces.dim, *pieces.copies(c.rank)) for c, pieces in sharded}
-        self()
+        self._attach_early(owner._parameters.get(attribute))
 
     def __call__(self, *_: object) -> None:
         if torch.is_grad_enabled():
             parameter = self._owner._parameters.get(self._attribute)
-            if parameter is not None and parameter.requires_grad and not hasattr(parameter, _HOOKED):
-                setattr(parameter, _HOOKED, True)
-                parameter.register_hook(self._sum)
+            if parameter is not None and parameter.requires_grad:
+                self._attach(parameter)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParameterSum":
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        # The owner's copy may be unfinished, but will get this same tensor.
+        twin._attach_early(copy.deepcopy(self._owner._parameters.get(self._attribute), memo))
+        return twin
+
+    def _attach(self, parameter: Tensor) -> None:
+        if not hasattr(parameter, _HOOKED):
+            setattr(parameter, _HOOKED, True)
+            parameter.register_hook(self._sum)
+
+    def _attach_early(self, parameter: Tensor | None) -> None:
+        if parameter is not None and parameter.is_floating_point() and not parameter.is_inference():
+            trained = parameter.requires_grad
+            self._attach(parameter.requires_grad_())
+            parameter.requires_grad_(trained)
 
     def _sum(self, gradient: Tensor | None) -> Tensor | None:
         for collectives in self._over if gradient is not None else ():

@@ -1,0 +1,64 @@
+"""Which ranks of a job share a batch, and which split the data between them."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from codegen.runtime.debug import content_digest
+from codegen.runtime.training.parameters import Installation, from_each_rank
+
+
+class DataRanks:
+    """One rank of each replica: those that have this rank's place in theirs. Every rank of the job must build it.
+
+    Nothing is read from the mesh's other axes, since install may have been given only a slice of the mesh.
+    """
+
+    def __init__(self, installation: Installation) -> None:
+        self._axes = [axis for axis in installation.same_batch if axis.size > 1]
+        leader = torch.tensor([dist.get_rank()], device="cpu")
+        for axis in self._axes:
+            leader = from_each_rank(axis, leader).amin(0)
+        mine = tuple(axis.rank for axis in self._axes), int(leader)
+        everyone: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, mine)
+
+        leaders = sorted({leader for _, leader in everyone})
+        self.size, self.index = len(leaders), leaders.index(mine[1])
+        self.ranks_in_replica = len(everyone) // self.size
+        peers = {place: [rank for rank, (at, _) in enumerate(everyone) if at == place] for place, _ in everyone}
+        self._replicas = [leaders.index(everyone[rank][1]) for rank in peers[mine[0]]]
+        self.group: Any = dist.new_subgroups_by_enumeration(list(peers.values()))[0] if self.size > 1 else None
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """The replicas' tensors, end to end."""
+        tensor = torch.atleast_1d(tensor).contiguous()
+        if self.size == 1:
+            return tensor
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor, group=self.group)
+        return torch.cat(self._in_order(parts))
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        parts = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(parts, value, group=self.group)
+        return self._in_order(parts)
+
+    def require_same_batch(self, batch: Mapping[str, Any]) -> None:
+        digests = [(name, content_digest(value)) for name, value in sorted(batch.items()) if isinstance(value, Tensor)]
+        mine = torch.tensor([zlib.crc32(repr(digests).encode())], device="cpu")
+        for axis in self._axes:
+            if (from_each_rank(axis, mine) != mine).any():
+                raise RuntimeError(
+                    f"the ranks of axis {axis.name} were given different batches. The dataset, sampler and collator "
+                    "must not depend on the rank or on unseeded randomness; pass a data loader of your own through "
+                    "trainer.accelerator.prepare"
+                )
+
+    def _in_order(self, by_group_rank: list[Any]) -> list[Any]:
+        return [by_group_rank[self._replicas.index(replica)] for replica in range(self.size)]
