@@ -10,6 +10,7 @@ from codegen.api import (
     install,
     record,
     save_pretrained,
+    save_state,
 )
 from codegen.plan import Plan
 from codegen.plan.errors import CodegenError, InstallError, PlanError, UnsoundPlanError
@@ -29,4 +30,5 @@ __all__ = [
     "plan",
     "record",
     "save_pretrained",
+    "save_state",
 ]

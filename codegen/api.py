@@ -83,9 +83,12 @@ def install(
     The two switches default to the environment's CODEGEN_SHARED_MEMORY (on) and CODEGEN_DEBUG (off).
     """
     from codegen.check.live import vet
+    from codegen.runtime import adapters
     from codegen.runtime.install import install
 
-    return install(model, Path(folder), mesh, vet, shared_memory, debug, expert_mesh)
+    adapters.watch_for_adapters()
+    with adapters.set_aside(model) as base:
+        return install(base, Path(folder), mesh, vet, shared_memory, debug, expert_mesh)
 
 
 def from_pretrained(
@@ -115,6 +118,13 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], **options:
     from codegen.runtime.checkpoint.save import save_pretrained
 
     save_pretrained(model, Path(folder), **options)
+
+
+def save_state(state: dict[str, Any], folder: str | os.PathLike[str]) -> None:
+    """As `torch.distributed.checkpoint.save`, but a kill leaves the previous checkpoint whole. Every rank calls it."""
+    from codegen.runtime.checkpoint.resume import save_state
+
+    save_state(state, Path(folder))
 
 
 def clip_grad_norm_(

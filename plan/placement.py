@@ -59,7 +59,8 @@ class StridedShard:
 
 @attrs.frozen
 class Cut:
-    """Each rank's index ranges, written out. Ranks that list the same range hold copies of it.
+    """Each rank's index ranges, written out. Ranks that list the same range hold copies of it, and a
+    rank may list none.
 
     A longer dimension repeats the pattern, as batch-times-heads does.
     """
@@ -83,14 +84,40 @@ class Cut:
         return _repeated(self.pieces, self.period, extent // self.period)
 
 
-Sharded = Shard | StridedShard | Cut
+@attrs.frozen
+class Zigzag:
+    """A piece from the front of a sequence and its mirror image from the back, which balances causal work.
+
+    Every rank holds all of a sequence of up to two tokens a rank. The pieces' sizes alone tell the two cases apart.
+    """
+
+    dim: int
+
+    def __str__(self) -> str:
+        return f"Z({self.dim})"
+
+    def spans(self, extent: int, ranks: int) -> tuple[Spans, ...]:
+        if extent <= 2 * ranks:
+            return (((0, extent),),) * ranks
+        sizes = [extent // ranks + (rank < extent % ranks) for rank in range(ranks)]
+        if sizes[0] == sizes[-1] <= 2 * ranks:  # these would look like copies of a short sequence
+            sizes[0], sizes[-1] = sizes[0] + 1, sizes[-1] - 1
+        pieces, front, back = [], 0, extent
+        for size in sizes:
+            pieces.append(merged([(front, front + size - size // 2), (back - size // 2, back)]))
+            front, back = front + size - size // 2, back - size // 2
+        return tuple(pieces)
+
+
+Sharded = Shard | StridedShard | Cut | Zigzag
 Placement = Replicate | Partial | Sharded
 R = Replicate()
 P = Partial()
 
 _DIM = r"(-?[0-9]{1,2})"
-_PIECE = r"[0-9]{1,12}:[0-9]{1,12}(?:\+[0-9]{1,12}:[0-9]{1,12})*"
+_PIECE = r"(?:[0-9]{1,12}:[0-9]{1,12}(?:\+[0-9]{1,12}:[0-9]{1,12})*)?"
 SYNTAX = rf"R|P\((sum|avg|max|min)\)|S\({_DIM}\)|SS\({_DIM},([1-9][0-9]{{0,3}})\)|C\({_DIM},({_PIECE}(?:\|{_PIECE})*)\)"
+SYNTAX += rf"|Z\({_DIM}\)"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,14 +125,16 @@ def parse_placement(text: str) -> Placement:
     match = re.fullmatch(SYNTAX, "".join(text.split()))
     if not match:
         raise PlanError(f"{text[:80]!r} is no placement; write R, S(d), P(sum), SS(d,factor) or C(d,0:4|4:6)")
-    reduction, dim, strided_dim, factor, cut_dim, ranks = match.groups()
+    reduction, dim, strided_dim, factor, cut_dim, ranks, zigzag_dim = match.groups()
+    if zigzag_dim:
+        return Zigzag(int(zigzag_dim))
     if reduction:
         return Partial(reduction)
     if dim:
         return Shard(int(dim))
     if factor:
         return StridedShard(int(strided_dim), int(factor))
-    if not ranks:
+    if ranks is None:
         return R
     pieces = tuple(
         tuple((int(start), int(stop)) for start, stop in re.findall(r"(\d+):(\d+)", rank)) for rank in ranks.split("|")
@@ -114,7 +143,7 @@ def parse_placement(text: str) -> Placement:
         if any(start >= stop for start, stop in piece) or any(a[1] > b[0] for a, b in pairwise(piece)):
             raise PlanError(f"the ranges of one rank in {text[:80]!r} must rise, and none may be empty")
     covered = merged(span for piece in pieces for span in piece)
-    if len(covered) > 1 or covered[0][0]:
+    if len(covered) != 1 or covered[0][0]:
         raise PlanError(f"{text[:80]!r} leaves indices that no rank holds")
     return Cut(int(cut_dim), pieces)
 

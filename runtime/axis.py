@@ -6,8 +6,10 @@ from typing import Any, Protocol
 
 import attrs
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 
+from codegen.runtime.traced import Traced
 from codegen.runtime.transport import Route, Transport
 
 
@@ -23,6 +25,7 @@ class Axis:
     redistribute: Route | None = None
     group: ProcessGroup | None = None
     device_type: str = "cpu"
+    folded: bool = False  # its ranks are those of other axes, and may hold different batches
 
     @property
     def size(self) -> int:
@@ -62,16 +65,29 @@ class Wire:
 
     def __init__(self, axis: Axis, boundary: str) -> None:
         self.axis, self.boundary = axis, boundary
+        self._traced = Traced(self)
         self.watch(())
+
+    @property
+    def run(self) -> Any:
+        return self._traced if is_compiling() else self.eager
 
     def watch(self, watchers: tuple[Watcher, ...]) -> None:
         self.watchers = watchers
-        self.run = {name: self._watched(route) if watchers else route.run for name, route in self.axis.routes.items()}
+        routes = self.axis.routes.items()
+        self.eager = {name: self._watched(route) if watchers else route.run for name, route in routes}
 
     def note(self, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
         """`details` are fields of the op log's record."""
-        for watcher in self.watchers:
+        for watcher in () if is_compiling() else self.watchers:
             watcher.computes(self, kind, name, tensor, **details)
+
+    def expect_equal(self, tensor: Tensor, complaint: str) -> None:
+        """Raise on every rank unless all hold these values. A compiled graph does so when it runs."""
+        if is_compiling():
+            self._traced.expect_equal(tensor, complaint)
+        elif (self.axis.transport.all_gather.run(tensor[None], 0, [1] * self.axis.size) != tensor).any():
+            raise RuntimeError(f"{self.boundary}: {complaint}")
 
     def __deepcopy__(self, memo: object) -> "Wire":
         """A copy of a model talks over the same routes."""

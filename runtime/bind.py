@@ -14,7 +14,7 @@ from codegen.plan.placement import R
 from codegen.runtime import shards
 from codegen.runtime.attributes import local_values, set_local
 from codegen.runtime.axis import Axis, Wire
-from codegen.runtime.collectives import Collectives
+from codegen.runtime.collectives import Collectives, ModelInput
 from codegen.runtime.context import binding as context
 from codegen.runtime.engine import Engine, collectives_for
 from codegen.runtime.experts import binding as experts
@@ -22,6 +22,7 @@ from codegen.runtime.fit import ENGINE, INSTALLED
 from codegen.runtime.gathered_logits import take_lean_loss
 from codegen.runtime.gradient_hooks import ParameterSum, PortSums, UnplannedGradientGuard
 from codegen.runtime.logits import keep_logits_sharded
+from codegen.runtime.places import mark_places
 from codegen.runtime.sequence import guard_layer_order, report_whole_activations, stream_dim
 from codegen.runtime.support import owner_of
 
@@ -36,15 +37,21 @@ def bind(
     release: bool = True,
 ) -> None:
     """With `release` off, shards stay views of the whole weights."""
+    sites = experts.without_sums(sites)
     wires: list[Wire] = []
     bound: set[int] = set()
+    model_input = ModelInput()
+    if any(stream_dim(site, sites) is not None for site in sites.values()):
+        model.register_forward_pre_hook(model_input, with_kwargs=True)
     for path, site in sites.items():
         module = model.get_submodule(path)
         if id(module) in bound:
             continue
         bound.add(id(module))
         collectives = {name: collectives_for(axis, paths.shown(path), module) for name, axis in axes.items()}
-        wires += [on_axis.wire for on_axis in collectives.values()]
+        for on_axis in collectives.values():
+            wires.append(on_axis.wire)
+            on_axis.model_input = model_input
         _place_parameters(module, site, collectives, bound, release)
         if tp := collectives.get("tp"):
             for name, value in local_values(module, site.entry, tp.rank, tp.size).items():
@@ -64,6 +71,7 @@ def bind(
     if head := _gathered_head(model, sites):
         take_lean_loss(model, model.get_submodule(head))
     vars(model)[INSTALLED] = wires
+    mark_places(model, sites, axes, wires)
     for name, binding in BINDINGS.items():
         if name in axes:
             binding.bind(model, sites, axes)
@@ -114,7 +122,7 @@ def _hook_ports(module: nn.Module, site: Site, collectives: Mapping[str, Collect
 
 def _swap_class(module: nn.Module, site: Site, generated: Any, collectives: Mapping[str, Collectives]) -> None:
     contract, parent = site.contract, type(module)
-    bindings = {**collectives, ENGINE: Engine(collectives)}
+    bindings = {**collectives, ENGINE: Engine(collectives, contract.ports)}
     vars(module).update(bindings)
     if contract.injection and contract.injection.inner_target not in (None, "", "self"):
         vars(module.get_submodule(contract.injection.inner_target or "")).update(bindings)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from codegen.plan.placement import Shard, length
 from codegen.runtime.axis import Axis, Wire
 from codegen.runtime.support import has_fields, named_values, rebuilt, shadowed, with_fields
 
@@ -42,12 +41,26 @@ def each_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
         return value if all(a is b for a, b in zip(value, items, strict=True)) else rebuilt(value, items)
     if value is None or not has_fields(value):
         return value
-    changed = {key: new for key, old in named_values(value).items() if (new := each_tensor(change, old)) is not old}
+    old = named_values(value)
+    new = {key: each_tensor(change, item) for key, item in old.items()}
+    changed = {key: item for key, item in new.items() if item is not old[key]}
     return with_fields(value, changed) if changed else value
 
 
 def chunk_sizes(extent: int, ranks: int) -> list[int]:
-    return [length(spans) for spans in Shard(0).spans(extent, ranks)]
+    """As `Shard.spans`, in arithmetic that a symbolic extent can take."""
+    step = (extent + ranks - 1) // ranks
+    return [max(0, min(step, extent - rank * step)) for rank in range(ranks)]
+
+
+class ModelInput:
+    """A forward pre-hook that keeps the shape of the model's first tensor."""
+
+    shape: Sequence[int] = ()
+
+    def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        shapes = [value.shape for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        self.shape = shapes[0] if shapes else ()
 
 
 class Collectives:
@@ -60,6 +73,7 @@ class Collectives:
         # Set by install where they apply.
         self.output_widths: Sequence[int] | None = None
         self.row_of_token: Tensor | None = None
+        self.model_input = ModelInput()
 
     @property
     def group(self) -> Any:
@@ -123,6 +137,8 @@ class Collectives:
         return shadowed(self._module, names, lambda bias: bias / self.size)
 
     def exchange_sizes(self, tensor: Tensor, dim: int) -> list[int]:
+        if torch.compiler.is_compiling():
+            return self._expected_sizes(tensor, dim)
         mine = torch.tensor([tensor.shape[dim]], device="cpu" if tensor.is_meta else tensor.device)
         return self._run_gather(mine, 0, [1] * self.size).tolist()
 
@@ -133,6 +149,16 @@ class Collectives:
             return self._sum_grad(gradient).narrow(dim, sum(sizes[: self.rank]), sizes[self.rank])
 
         return paired(tensor, lambda piece: self._run_gather(piece, dim, sizes), back)
+
+    def _expected_sizes(self, tensor: Tensor, dim: int) -> list[int]:
+        """A graph cannot wait for its shapes. Pieces are taken to be those of the model's input, or else equal."""
+        sizes = [tensor.shape[dim]] * self.size
+        if dim < len(shape := self.model_input.shape):
+            pieces = chunk_sizes(shape[dim], self.size)
+            sizes = pieces if pieces[self.rank] == tensor.shape[dim] else sizes
+        complaint = "torch.compile cannot foresee these uneven pieces; use a size that the ranks divide"
+        self.wire.expect_equal(torch.tensor(sizes, device=tensor.device), complaint)
+        return sizes
 
     def _scatter(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         return paired(

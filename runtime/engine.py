@@ -6,42 +6,72 @@ Otherwise it is composed of the bare collectives.
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from codegen.plan.placement import Cut, P, Placement, R, Shard, Sharded, StridedShard, length, parse_placement
+from codegen.plan.contracts import Port
+from codegen.plan.placement import Cut, P, Placement, R, Shard, Sharded, StridedShard, Zigzag, length, parse_placement
 from codegen.runtime.axis import Axis
 from codegen.runtime.collectives import Collectives, checked_dim, chunk_sizes, each_tensor, paired
+from codegen.runtime.context.tokens import tokens_of
 from codegen.runtime.pieces import Pieces
 
 Step = tuple[str, Placement, Placement]
 
 
 class Engine:
-    def __init__(self, collectives: Mapping[str, Collectives]) -> None:
+    def __init__(self, collectives: Mapping[str, Collectives], ports: Iterable[Port] = ()) -> None:
         self._collectives = collectives
+        # Worked out in advance, as torch.compile cannot follow the parsing.
+        planned = (_moves(collectives, port) for port in ports if port.src != port.dst)
+        self._planned = {moves: _parsed_steps(moves) for moves in planned}
 
     def redistribute(self, value: Any, **pairs: tuple[str, str]) -> Any:
         """Move from the first placement to the second, on each named axis."""
-        named = [axis for axis in self._collectives if axis in pairs]
-        moves = tuple((axis, parse_placement(pairs[axis][0]), parse_placement(pairs[axis][1])) for axis in named)
+        moves = tuple((axis, *pairs[axis]) for axis in self._collectives if axis in pairs)
 
         def move(tensor: Tensor) -> Tensor:
-            for axis, src, dst in steps(moves):
+            for axis, src, dst in self._planned.get(moves) or _parsed_steps(moves):
                 collectives = self._collectives[axis]
                 if dst == P:
                     tensor = _to_partial(tensor, collectives)
-                elif uses_dtensor(collectives.wire.axis, src, dst):
+                elif isinstance(src, Zigzag):
+                    tensor = tokens_of(collectives).gather(tensor, src.dim)
+                elif isinstance(dst, Zigzag):
+                    tensor = tokens_of(collectives).shard(tensor, dst.dim)
+                elif not torch.compiler.is_compiling() and uses_dtensor(collectives.wire.axis, src, dst):
                     tensor = _through_dtensor(tensor, src, dst, collectives)
                 else:
                     tensor = _through_collectives(tensor, src, dst, collectives)
             return tensor
 
         return each_tensor(move, value)
+
+    def cross(self, value: Any, port: Port) -> Any:
+        """All that a generated forward does to a value at this port."""
+        for axis in port.shared:
+            value = self._collectives[axis].share_grad(value)
+        if port.op:
+            dims = [] if port.op.tensor_dim is None else [port.op.tensor_dim]
+            value = getattr(self._collectives["tp"], port.op.kind)(value, *dims)
+        elif port.src != port.dst:
+            value = self.redistribute(value, **{axis: (a, b) for axis, a, b in _moves(self._collectives, port)})
+        for axis in port.summed:
+            value = self._collectives[axis].sum_grad(value)
+        return value
+
+
+def _moves(axes: Iterable[str], port: Port) -> tuple[tuple[str, str, str], ...]:
+    pairs = zip(axes, port.src, port.dst, strict=True)
+    return tuple((axis, str(src), str(dst)) for axis, src, dst in pairs if (src, dst) != (R, R))
+
+
+def _parsed_steps(moves: tuple[tuple[str, str, str], ...]) -> tuple[Step, ...]:
+    return steps(tuple((axis, parse_placement(src), parse_placement(dst)) for axis, src, dst in moves))
 
 
 @functools.cache
@@ -75,6 +105,8 @@ def step_collectives(axis: Axis, src: Placement, dst: Placement) -> tuple[list[s
     """The routes that a step takes, forward and backward."""
     if dst == P:
         return [], []
+    if isinstance(src, Zigzag) or isinstance(dst, Zigzag):
+        return (["all_gather"], []) if isinstance(src, Zigzag) else ([], ["all_gather"])
     gathers = ["all_gather"] if isinstance(src, Sharded) else []
     if uses_dtensor(axis, src, dst):
         ahead, back = _dtensor_route(src, dst), _dtensor_route(dst, _dual(src))
@@ -142,7 +174,10 @@ def _to_partial(tensor: Tensor, collectives: Collectives) -> Tensor:
 
 def _own_piece(whole: Tensor, placement: Sharded, collectives: Collectives) -> Tensor:
     dim = checked_dim(whole, placement.dim, collectives.wire.boundary)
-    piece = Pieces.of(placement, dim, whole.shape[dim], collectives.size).take(whole, collectives.rank)
+    if isinstance(placement, Shard):
+        piece = whole.split(chunk_sizes(whole.shape[dim], collectives.size), dim)[collectives.rank]
+    else:
+        piece = Pieces.of(placement, dim, whole.shape[dim], collectives.size).take(whole, collectives.rank)
     collectives.wire.note("memory", "slice", piece)
     return piece.clone(memory_format=torch.contiguous_format)
 

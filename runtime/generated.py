@@ -1,6 +1,8 @@
 """Opening a generated folder: its plan, and the classes of its code."""
 
+import itertools
 import linecache
+import sys
 import types
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +16,8 @@ from codegen.plan.files import digest
 from codegen.plan.folder import CODE, PLAN, Manifest, read_manifest, read_text
 from codegen.plan.paths import PathTable
 from codegen.runtime.support import live_classes
+
+_numbers = itertools.count()
 
 
 @attrs.frozen
@@ -38,7 +42,8 @@ class Generated:
 
     def load_classes(self, model: nn.Module) -> PathTable[type]:
         """Run the text that was checked. An import could find bytecode of an older one."""
-        namespace = types.ModuleType("codegen_generated")
+        namespace = types.ModuleType(f"codegen_generated_{next(_numbers)}")
+        sys.modules[namespace.__name__] = namespace  # where torch.compile looks for a function's globals
         linecache.cache[self.filename] = (len(self.code), None, self.code.splitlines(True), self.filename)
         token = live_classes.set({type(module).__qualname__: type(module) for module in model.modules()})
         try:

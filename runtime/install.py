@@ -23,9 +23,10 @@ from codegen.runtime.bind import bind, wires_of
 from codegen.runtime.checkpoint import binding as checkpoint
 from codegen.runtime.debug import Lockstep, content_digest
 from codegen.runtime.generated import Generated
+from codegen.runtime.generation import generate_together
 from codegen.runtime.mesh import from_every_rank, mesh_misfits, open_axes, replica_of
 from codegen.runtime.optional_outputs import refuse_flags
-from codegen.runtime.randomness import watch_randomness
+from codegen.runtime.randomness import manage_randomness
 from codegen.runtime.rehearsal import rehearse
 from codegen.runtime.shards import named_tensors
 from codegen.runtime.training import binding as training
@@ -99,14 +100,16 @@ def install(
     with torch.inference_mode(False):
         bind(model, prepared.sites, prepared.classes, axes)
         _release_memory(model)
-    watch_randomness(model, axes.values())
+    manage_randomness(model, list(axes.values()))
+    generate_together(model, [axis for axis in axes.values() if not axis.folded])
     checkpoint.attach(model, mesh)
     training.attach(model, mesh)
     refuse_flags(model, sorted({flag for vote in votes.values() for flag in vote.refused_flags}))
 
     watchers: list[Watcher] = [routes.FirstDispatch()] if routes.logger.isEnabledFor(logging.DEBUG) else []
     if any(vote.debug for vote in votes.values()):
-        lockstep = Lockstep(axes.values(), mesh.device_type, _given_shards(prepared.sites.get("")))
+        folded = {name for name, axis in axes.items() if axis.folded}
+        lockstep = Lockstep(axes.values(), mesh.device_type, _given_shards(prepared.sites.get("")) | folded)
         lockstep.attach(model)
         watchers.append(lockstep)
     for wire in wires_of(model):

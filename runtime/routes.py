@@ -11,7 +11,7 @@ from codegen.plan import Plan, paths
 from codegen.plan.builtins import builtin_axis
 from codegen.plan.contracts import Port, Site, group_sites
 from codegen.plan.forms import Form, classify_boundary_form
-from codegen.plan.placement import Cut, Sharded
+from codegen.plan.placement import Cut, Sharded, Zigzag
 from codegen.runtime import engine
 from codegen.runtime.axis import Axis, Usage, Wire
 from codegen.runtime.bind import BINDINGS
@@ -142,7 +142,7 @@ def _asks_sizes(port: Port, names: Sequence[str]) -> bool:
     if port.op or port.src == port.dst:
         return port.op is not None and port.op.kind == "all_gather"
     steps = engine.steps(tuple(zip(names, port.src, port.dst, strict=True)))
-    return any(isinstance(src, Sharded) and not isinstance(src, Cut) for _, src, _ in steps)
+    return any(isinstance(src, Sharded) and not isinstance(src, Cut | Zigzag) for _, src, _ in steps)
 
 
 def _fallback(site: Site, axes: Mapping[str, Axis]) -> str | None:

@@ -176,17 +176,36 @@ def owner_of(module: nn.Module, name: str) -> tuple[Any, str]:
 @contextlib.contextmanager
 def shadowed(module: nn.Module, names: tuple[str, ...], change: Callable[[Any], Any]) -> Iterator[None]:
     """Show the forward other values for these attributes. Registered parameters stay as they are."""
-    owners = [owner_of(module, name) for name in names]
+    owners = [_holder(*owner_of(module, name)) for name in names]
     earlier = [vars(owner).get(attribute) for owner, attribute in owners]
     try:
         for owner, attribute in owners:
-            vars(owner)[attribute] = change(getattr(owner, attribute))
+            _show(owner, attribute, change(getattr(owner, attribute)))
         yield
     finally:
         for (owner, attribute), value in zip(owners, earlier, strict=True):
-            vars(owner).pop(attribute, None)
-            if value is not None:
-                vars(owner)[attribute] = value
+            _show(owner, attribute, value)
+
+
+def _holder(owner: Any, attribute: str) -> tuple[Any, str]:
+    """A wrapper, such as an adapter's, may only pass on the parameter of a layer inside it."""
+    if attribute == "forward" or attribute in owner._parameters or not owner._modules:
+        return owner, attribute
+    wanted = getattr(owner, attribute)
+    return ([inner for inner in owner.modules() if inner._parameters.get(attribute) is wanted] or [owner])[0], attribute
+
+
+def _show(owner: Any, attribute: str, value: Any) -> None:
+    def change() -> None:
+        vars(owner).pop(attribute, None)
+        if value is not None:
+            vars(owner)[attribute] = value
+
+    if torch.compiler.is_compiling():
+        # The compiler forbids side effects under activation checkpointing, and cannot see that this one is undone.
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change)
+    else:
+        change()
 
 
 def without_bias(module: nn.Module, *names: str) -> contextlib.AbstractContextManager[None]:

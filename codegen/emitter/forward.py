@@ -1,7 +1,7 @@
 """The body of one generated forward: the way in, the call, and the way out."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from inspect import Parameter
 
 import attrs
@@ -25,10 +25,15 @@ _BUILT_IN = {"ep": experts.steps, "cp": context.steps}
 
 class Forward:
     def __init__(
-        self, contract: Contract, record: ClassRecord, parameters: Sequence[Parameter], namespace: Namespace
+        self,
+        contract: Contract,
+        record: ClassRecord,
+        parameters: Sequence[Parameter],
+        namespace: Namespace,
+        sizes: Mapping[str, int],
     ) -> None:
         self._contract, self._helper, self._function = contract, namespace.helper, namespace.function
-        self._namespace = namespace
+        self._namespace, self._sizes = namespace, sizes
         self._names = Names(parameter.name for parameter in parameters)
         self._inputs = Inputs(parameters, contract, self._names, namespace)
         self._outside = self._names.claim("outside")
@@ -114,7 +119,7 @@ class Forward:
         if contract.split_biases:
             contexts.append(call("self.tp.split_bias", *map(string, contract.split_biases)))
         if axis := builtin_axis(rule):
-            steps = _BUILT_IN[axis](Scope(target, contract, self._inputs, self._names, self._namespace))
+            steps = _BUILT_IN[axis](Scope(target, contract, self._inputs, self._names, self._namespace, self._sizes))
         else:
             steps = [Step(target, self._invocation())]
         if not axis and rule.inner_wrapper and rule.inner_target and not self._wraps_self(rule):

@@ -68,7 +68,7 @@ def _module(plan: Plan, classes: Mapping[str, ClassRecord]) -> str:
                 header=lines(around("class ", call(name, base), ":"), 0),
                 docstring=_docstring(members),
                 declaration=lines(declaration(parameters, base, namespace), 1),
-                **Forward(contract, record, parameters, namespace).sections(),
+                **Forward(contract, record, parameters, namespace, plan.axis_sizes).sections(),
             )
         blocks.append(text)
         boundaries.update({pattern: name for patterns, _ in members for pattern in patterns})

@@ -1,5 +1,7 @@
 """The statements of a generated forward, and what is at hand for writing its call."""
 
+from collections.abc import Mapping
+
 import attrs
 
 from codegen.emitter.arguments import Inputs
@@ -35,3 +37,4 @@ class Scope:
     inputs: Inputs
     names: Names
     namespace: Namespace
+    sizes: Mapping[str, int]

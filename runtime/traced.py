@@ -1,0 +1,68 @@
+"""The collectives as operators for torch.compile. They have an ordered effect, so none is dropped or reordered."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+
+from codegen.runtime.transport.tensors import resized
+
+# An operator takes numbers, and no objects.
+_wires: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_keys = itertools.count()
+
+
+class Traced:
+    """A wire's routes, called as their eager ones are."""
+
+    def __init__(self, wire: Any) -> None:
+        self._key, self._rank = next(_keys), wire.axis.transport.rank
+        _wires[self._key] = wire
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return self._issue("all_reduce", tensor, 0, [], tensor.shape)
+
+    def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        return self._issue("all_gather", tensor, dim, sizes, resized(tensor.shape, dim, sum(sizes)))
+
+    def reduce_scatter(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        return self._issue("reduce_scatter", tensor, dim, sizes, resized(tensor.shape, dim, sizes[self._rank]))
+
+    def all_to_all(self, tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        shape = resized(tensor.shape, 0, sum([row[self._rank] for row in counts]))
+        return self._issue("all_to_all", tensor, 0, [count for row in counts for count in row], shape)
+
+    def expect_equal(self, tensor: Tensor, complaint: str) -> None:
+        _expect_equal(tensor, self._key, complaint)
+
+    def _issue(self, name: str, tensor: Tensor, dim: int, sizes: Sequence[int], shape: Sequence[int]) -> Tensor:
+        result: Tensor = _collective(tensor.detach(), self._key, name, dim, list(sizes), list(shape))
+        return result
+
+
+@torch.library.custom_op("codegen::collective", mutates_args=())
+def _collective(tensor: Tensor, key: int, name: str, dim: int, sizes: list[int], shape: list[int]) -> Tensor:
+    wire = _wires[key]
+    ranks, run = wire.axis.size, wire.eager
+    if name == "all_to_all":
+        return run[name](tensor, [sizes[at : at + ranks] for at in range(0, len(sizes), ranks)])
+    result: Tensor = run[name](tensor) if name == "all_reduce" else run[name](tensor, dim, sizes)
+    return result
+
+
+@torch.library.custom_op("codegen::expect_equal", mutates_args=())
+def _expect_equal(tensor: Tensor, key: int, complaint: str) -> None:
+    _wires[key].expect_equal(tensor, complaint)
+
+
+_expect_equal.register_fake(lambda tensor, key, complaint: None)
+_expect_equal.register_effect(EffectType.ORDERED)
+_collective.register_fake(lambda tensor, key, name, dim, sizes, shape: tensor.new_empty(shape))
+_collective.register_effect(EffectType.ORDERED)

@@ -1,0 +1,79 @@
+import warnings
+
+import pytest
+import torch
+from equality import assert_same_gradients, assert_same_outputs, installed, perturbed, tiny, tokens
+from plain_models import Gpt
+
+import codegen
+
+
+def communication(log):
+    return sorted((op.name, op.bytes) for op in log if op.kind == "comm" and op.bytes > 64)
+
+
+def assert_compiles(parallel, model, step, backend="aot_eager", lengths=(7,)):
+    torch.compiler.reset()
+    compiled = torch.compile(parallel, fullgraph=True, backend=backend)
+    for length in lengths:
+        results = []
+        for side in (model, compiled):
+            side.zero_grad()
+            results.append(step(side, length))
+            results[-1][0].backward()
+        assert_same_outputs(results[1], results[0])
+        assert_same_gradients(parallel, model)
+
+
+def language_step(side, length):
+    result = side(input_ids=tokens(2, length), labels=tokens(2, length).flip(1), use_cache=False)
+    return result.loss, result.logits
+
+
+def _language_model(name, folder, options, checkpointing=False, **how):
+    warnings.simplefilter("ignore")
+    model = tiny(name, vocab_size=257)
+    model.loss_type = "ForCausalLM"  # or GPT-2 logs a line, which no graph can hold
+    parallel = installed(model, folder, **options)
+    if checkpointing:
+        parallel.gradient_checkpointing_enable({"use_reentrant": False})
+        for module in parallel.modules():
+            module.training = not isinstance(module, torch.nn.Dropout) and not hasattr(module, "attn_dropout")
+    step = (lambda *given: language_step(*given)[:1]) if "loss_parallel" in options else language_step
+    assert_compiles(parallel, model, step, **how)
+
+
+@pytest.mark.parametrize(
+    ("size", "name", "options", "how"),
+    [
+        (2, "qwen3", {}, {}),
+        (2, "gpt2", {}, {}),
+        (3, "llama", {"sequence_parallel": True}, {"lengths": (7, 11)}),
+        (2, "gpt2", {"sequence_parallel": True}, {"checkpointing": True}),
+        (2, "gemma2", {"loss_parallel": True}, {}),
+        pytest.param(3, "qwen3", {}, {"backend": "inductor"}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_full_graph_equals_one_process(size, name, options, how, ranks, tmp_path):
+    ranks(size).run(_language_model, name, tmp_path / "generated", options, **how)
+
+
+def _unused_result(folder):
+    torch.manual_seed(0)
+    parallel = installed(perturbed(Gpt()), folder)
+    torch.compiler.reset()
+
+    def discard(ids):
+        parallel(ids)
+        return ids + 1
+
+    logs = []
+    for run in (discard, torch.compile(discard, fullgraph=True, backend="aot_eager")):
+        with torch.no_grad(), codegen.record(parallel) as log:
+            run(tokens(2, 7))
+        logs.append([(op.boundary, op.name, op.bytes) for op in log if op.kind == "comm"])
+    assert logs[0] and logs[1] == logs[0]
+
+
+def test_no_collective_is_dropped_or_reordered(ranks, tmp_path):
+    ranks(2).run(_unused_result, tmp_path / "generated")
