@@ -35,7 +35,10 @@ class Trace:
 
 @attrs.frozen
 class Row:
-    """An operation that each of `times` boundaries runs. `bytes` holds the least and the most among the ranks."""
+    """An operation that each of `times` boundaries runs. `bytes` holds the least and the most among the ranks.
+
+    `ranks` counts those that run it, and `buffers` says what a step of a decode schedule moves.
+    """
 
     boundaries: str
     times: int
@@ -43,6 +46,19 @@ class Row:
     name: str
     round: int
     bytes: tuple[int, int]
+    ranks: int
+    buffers: str
+
+
+@attrs.frozen
+class Merge:
+    """What all ranks together do to merge the decode attention of each of these boundaries."""
+
+    boundaries: str
+    sends: int
+    payloads: int
+    rounds: int
+    writes: int
 
 
 def trace(
@@ -95,16 +111,51 @@ def trace(
 
 def fold(ops: Sequence[Op]) -> list[Row]:
     """One row for an operation that equal layers share, in the order of first use."""
-    sizes: dict[tuple[str, str, str, int, int], list[int]] = defaultdict(list)
+    sizes: dict[tuple[str, str, str, int, str, int], list[int]] = defaultdict(list)
     repeats: Counter[object] = Counter()
-    for op in ops:
-        key = op.boundary, op.kind, op.name, op.round
+    for op in _by_round(ops):
+        key = op.boundary, op.kind, op.name, op.round, _buffers(op)
         repeats[op.rank, key] += 1
         sizes[*key, repeats[op.rank, key]].append(op.bytes)
-    groups: dict[tuple[str, str, int, tuple[int, int], object], list[str]] = defaultdict(list)
-    for (boundary, kind, name, turn, repeat), found in sizes.items():
-        groups[kind, name, turn, (min(found), max(found)), (paths.family(boundary), repeat)].append(boundary)
-    return [Row(", ".join(paths.compress(members)), len(members), *key[:4]) for key, members in groups.items()]
+    groups: dict[tuple[str, str, int, tuple[int, int], int, str, object], list[str]] = defaultdict(list)
+    for (boundary, kind, name, turn, buffers, repeat), found in sizes.items():
+        alike = paths.family(boundary), repeat
+        groups[kind, name, turn, (min(found), max(found)), len(found), buffers, alike].append(boundary)
+    return [Row(", ".join(paths.compress(members)), len(members), *key[:6]) for key, members in groups.items()]
+
+
+def merges(ops: Sequence[Op]) -> list[Merge]:
+    steps: dict[str, list[Op]] = defaultdict(list)
+    for op in ops:
+        if op.name in ("send", "write"):
+            steps[op.boundary].append(op)
+    groups: dict[tuple[int, int, int, int], list[str]] = defaultdict(list)
+    for boundary, found in steps.items():
+        sends = [op for op in found if op.name == "send"]
+        payloads, rounds = sum(op.payloads or 0 for op in sends), len({op.round for op in sends})
+        groups[len(sends), payloads, rounds, len(found) - len(sends)].append(boundary)
+    return [Merge(", ".join(paths.compress(members)), *counts) for counts, members in groups.items()]
+
+
+def _by_round(ops: Sequence[Op]) -> list[Op]:
+    """The ranks take different steps of a schedule. Those go together, where the boundary's first one is."""
+    first: dict[str, int] = {}
+    places = [
+        (first.setdefault(op.boundary, at), op.round, {"send": 1, "receive": 2}.get(op.name, 0))
+        if _buffers(op)
+        else (at, 0, 0)
+        for at, op in enumerate(ops)
+    ]
+    return [op for _, op in sorted(zip(places, ops, strict=True), key=lambda pair: pair[0])]
+
+
+def _buffers(op: Op) -> str:
+    """In words that are the same on all ranks, so that their rows fold."""
+    if op.name == "receive":
+        return f"-> {(op.destination or '').partition(':')[0]}"
+    source = op.source or ""
+    source = f"{source.count(' + ') + 1} partials" if " + " in source else source
+    return f"{source} -> {op.destination or 'peer'}" if source else ""
 
 
 def _resized(value: Any, batch: int | None, tokens: int | None) -> Any:

@@ -43,7 +43,7 @@ OBSTACLES = {
     "turned off by CODEGEN_SHARED_MEMORY (rank 1)": (1, lambda: mock.patch.dict(os.environ, CODEGEN_SHARED_MEMORY="0")),
     "no room (rank 0)": (0, lambda: mock.patch("os.posix_fallocate", side_effect=OSError("no room"))),
     "denied (rank 2)": (2, lambda: mock.patch.object(segment, "attach", side_effect=PermissionError("denied"))),
-    "ranks 0 and 2 differ in host, pid namespace or user": (2, lambda: mock.patch("os.geteuid", return_value=-5)),
+    "ranks 0 and 2 differ in host, namespace or user": (2, lambda: mock.patch("os.geteuid", return_value=-5)),
     "it needs Linux (rank 1)": (1, lambda: mock.patch("sys.platform", "darwin")),
 }
 

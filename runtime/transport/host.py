@@ -8,8 +8,9 @@ from pathlib import Path
 
 
 def identity() -> tuple[str, str, int]:
-    """Equal for two processes when they run as one user and a process id means the same to both."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid"), os.geteuid()
+    """Equal for two processes when they run as one user, and share their process ids and their network."""
+    namespaces = " ".join(os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net"))
+    return Path("/proc/sys/kernel/random/boot_id").read_text(), namespaces, os.geteuid()
 
 
 def start_time(pid: int) -> int | None:

@@ -35,7 +35,7 @@ def connect(group: ProcessGroup, previous: Channel | None, refusal: str) -> Chan
     members = _on_all_ranks(group, lambda: _introduce(previous, refusal))
     for rank, member in enumerate(members):
         if member.identity != members[0].identity:
-            raise Unavailable(f"ranks 0 and {rank} differ in host, pid namespace or user")
+            raise Unavailable(f"ranks 0 and {rank} differ in host, namespace or user")
     reuse = previous is not None and all(member.reusable_token == previous.token for member in members)
     channel = previous if previous is not None and reuse else _new_channel(group, members)
     channel.spin = host.every_rank_has_a_core(

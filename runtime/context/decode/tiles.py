@@ -1,0 +1,87 @@
+"""One rank's attention over its own keys, a tile at a time, in memory that the caller provides."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from codegen.runtime.context.decode.partials import Partial
+
+_SCORES = 1 << 17  # elements in a tile's scores, which then stay in the processor's cache
+_WIDENED = 1 << 20  # elements in a tile's keys or values, where those have to be converted
+_DEVICE_FACTOR = 32  # an accelerator wants fewer and larger calls
+_SHORTEST = 64
+
+
+class Problem(NamedTuple):
+    """What the model's attention function was given, with masks cut down to this rank's keys."""
+
+    query: Tensor  # [batch, heads, queries, depth]
+    keys: Tensor  # [batch, KV heads, keys, depth]
+    values: Tensor  # [batch, KV heads, keys, width]
+    scale: float
+    softcap: float | None
+    masks: tuple[Tensor, ...]  # over [batch, heads, queries, keys]: to add, or True where a key is hidden
+    sinks: Tensor | None  # [heads], on one rank only
+
+
+class Tiling(NamedTuple):
+    """`length` keys to a tile. The others count elements of scratch memory."""
+
+    length: int
+    query: int
+    scores: int
+    widened: int
+
+    @classmethod
+    def of(cls, problem: Problem, dtype: torch.dtype) -> "Tiling":
+        query, keys, values = problem[:3]
+        rows, factor = math.prod(query.shape[:3]), 1 if query.is_cpu or query.is_meta else _DEVICE_FACTOR
+        converts = keys.dtype != dtype or values.dtype != dtype
+        per_key = converts * math.prod(keys.shape[:2]) * max(keys.shape[3], values.shape[3])
+        length = max(_SHORTEST, factor * min(_SCORES // rows, _WIDENED // max(per_key, 1)))
+        return cls(length, query.numel(), rows * length, per_key * length)
+
+
+class Tiles:
+    def __init__(self, length: int, query: Tensor, scores: Tensor, widened: Tensor) -> None:
+        self._length, self._query, self._scores, self._widened = length, query, scores, widened
+
+    def attend(self, problem: Problem, tile: Partial) -> Iterator[int]:
+        """Fills `tile` at least once. Yields each time, with the bytes of cache that it read."""
+        query, keys, values, scale, softcap, masks, sinks = problem
+        (batch, heads, queries, depth), count = query.shape, keys.shape[2]
+        groups, lowest = batch * keys.shape[1], torch.finfo(tile.m.dtype).min
+        # The query heads of a group become rows of one product with their KV head, so K and V are read once.
+        folded = self._query.view(query.shape).copy_(query).mul_(scale / (softcap or 1)).view(groups, -1, depth)
+        rows = folded.shape[1]
+        for start in range(0, count, self._length):
+            length = min(self._length, count - start)
+            some_keys, some_values = keys.narrow(2, start, length), values.narrow(2, start, length)
+            scores = self._scores[: groups * rows * length].view(groups, rows, length)
+            torch.bmm(folded, self._wide(some_keys).mT, out=scores)
+            if softcap:
+                scores.tanh_().mul_(softcap)
+            for mask in masks:
+                by_head, part = scores.view(batch, heads, queries, length), mask.narrow(3, start, length)
+                by_head.masked_fill_(part, -math.inf) if part.dtype == torch.bool else by_head.add_(part)
+            by_row = scores.view(-1, length)
+            torch.amax(by_row, 1, keepdim=True, out=tile.m).clamp_(min=lowest)
+            torch.sum(by_row.sub_(tile.m).exp_(), 1, keepdim=True, out=tile.l)
+            torch.bmm(scores, self._wide(some_values), out=tile.o.view(groups, rows, -1))
+            yield some_keys.nbytes + some_values.nbytes
+        if sinks is not None:  # a sink is a key whose value is zero
+            tile.m.view(batch, heads, queries).copy_(sinks.view(heads, 1)).clamp_(min=lowest)
+            tile.l.fill_(1)
+            tile.o.zero_()
+            yield 0
+        elif not count:
+            tile.clear()
+            yield 0
+
+    def _wide(self, states: Tensor) -> Tensor:
+        if states.dtype != self._widened.dtype:
+            states = self._widened[: states.numel()].view(states.shape).copy_(states)
+        return states.flatten(0, 1)
