@@ -74,7 +74,7 @@ def _parameter(subject: Subject, name: str, units: tuple[int, ...]) -> Iterator[
         unit = units[dim] if len(units) == rank and not subject.is_self_contained(name, axis) else 1
         ends = {end for pieces, _ in cuts for piece in pieces for span in merged(piece) for end in span}
         left = {length(piece) * repeats for pieces, repeats in cuts for piece in pieces}
-        if min(left) <= 0:
+        if min(left) <= 0 and axis != "ep":  # a rank may hold no expert
             cause = f"{placement} leaves some of the {ranks} ranks of {axis} none of its {min(extents[dim])} indices"
             yield Finding("empty-shard", name, cause, "use fewer ranks, share indices with C(...), or make it R")
         elif unit > 1 and ranks > 1 and any(end % unit for end in ends):
