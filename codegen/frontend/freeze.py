@@ -14,6 +14,7 @@ from codegen.emitter.source import describe, signature_of
 from codegen.frontend.blocks import GATHERED, Outcome, find_blocks, split_leftovers
 from codegen.frontend.context import shard_context
 from codegen.frontend.edges import find_edges
+from codegen.frontend.experts import Experts, find_experts
 from codegen.frontend.overrides import Overrides
 from codegen.frontend.recording import Recording
 from codegen.frontend.sequence import shard_sequence
@@ -55,8 +56,6 @@ def freeze(
     cp_attention: str | None = None,
     decode_merge: str | None = None,
 ) -> Plan:
-    if dims.ep_size > 1:
-        raise PlanError("freeze cannot derive expert parallelism yet")
     if dims.cp_size == 1 and cp_attention:
         raise PlanError("cp_attention needs cp above 1")
     if any(INSTALLED in vars(module) for module in model.modules()):
@@ -71,7 +70,8 @@ def freeze(
     else:
         raise PlanError(f"cannot tell what a {type(model).__name__} takes; pass example_inputs")
 
-    outcome, edges = _derive(model, inputs, dims, overrides) if dims.tp_size > 1 else (Outcome(), ())
+    traced = dims.tp_size > 1 or dims.ep_size > 1
+    outcome, edges = _derive(model, inputs, dims, overrides) if traced else (Outcome(), ())
     if dims.cp_size > 1:
         with _tracing():
             edges = shard_context(model, inputs, dims, outcome, edges, cp_attention, decode_merge)
@@ -120,16 +120,24 @@ def _derive(
     """In the outcome, reasons are by module."""
     with _tracing():
         recording = Recording(model, copy_with(inputs, real))
-        outcome = find_blocks(recording, dims.tp_size, {recording.value_of(name).name or "" for name in overrides.kept})
-        shard_vocabularies(recording, dims.tp_size, outcome)
-        split_leftovers(recording, dims.tp_size, outcome)
-        if dims.loss_parallel:
-            keep_logits_sharded(recording, outcome)
-        reasons = _reasons(recording, outcome)
-        outcome.reasons = reasons | (shard_sequence(recording, outcome.entries) if dims.sequence_parallel else {})
+        kept = {recording.value_of(name).name or "" for name in overrides.kept}
+        experts = find_experts(recording, dims.ep_size, kept) if dims.ep_size > 1 else Experts()
+        outcome = _shard_tensors(recording, dims, kept | experts.tensors) if dims.tp_size > 1 else Outcome()
     edges = find_edges(recording.graph, outcome.entries)
+    experts.lay_over(outcome)
     _place_aliases(model, recording, outcome)
     return outcome, edges
+
+
+def _shard_tensors(recording: Recording, dims: ParallelDims, kept: set[str]) -> Outcome:
+    outcome = find_blocks(recording, dims.tp_size, kept)
+    shard_vocabularies(recording, dims.tp_size, outcome)
+    split_leftovers(recording, dims.tp_size, outcome)
+    if dims.loss_parallel:
+        keep_logits_sharded(recording, outcome)
+    reasons = _reasons(recording, outcome)
+    outcome.reasons = reasons | (shard_sequence(recording, outcome.entries) if dims.sequence_parallel else {})
+    return outcome
 
 
 @contextlib.contextmanager
@@ -176,6 +184,8 @@ def _place_aliases(model: nn.Module, recording: Recording, outcome: Outcome) -> 
     for path, module in model.named_modules(remove_duplicate=False):
         if (original := first.setdefault(module, path)) in outcome.entries:
             outcome.entries[path] = outcome.entries[original]
+        if original in outcome.injections:
+            outcome.injections[path] = outcome.injections[original]
     placed = {
         paths.join(path, n): layout for path, entry in outcome.entries.items() for n, layout in entry.params.items()
     }

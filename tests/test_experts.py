@@ -1,0 +1,218 @@
+"""Expert parallelism on a mesh with an ep axis, against one process."""
+
+import copy
+import functools
+import warnings
+
+import expert_models as plain
+import pytest
+import torch
+import torch.distributed as dist
+from equality import assert_same_generation, assert_same_outputs, assert_same_step, share, tiny, tokens
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
+
+import codegen
+from codegen.plan.errors import CodegenError
+from codegen.runtime.shards import full_gradients
+
+KINDS = {
+    plain.Routed: "routed_experts",
+    plain.Picked: "picked_experts",
+    plain.Sorted: "sorted_experts",
+    plain.Dense: "dense_experts",
+    plain.Listed: "listed_experts",
+    plain.BySlot: "listed_experts",
+    plain.Soft: "listed_experts",
+}
+
+
+@functools.cache
+def mesh_of(**sizes):
+    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def emitted(model, folder, **layout):
+    failure = [None]
+    if dist.get_rank() == 0:
+        try:
+            codegen.emit(codegen.freeze(model, **layout), folder)
+        except Exception as error:
+            failure = [error]
+    dist.broadcast_object_list(failure)
+    if failure[0]:
+        raise failure[0]
+    return folder
+
+
+def spread(model, folder, mesh=None, **options):
+    parallel = copy.deepcopy(model)
+    report = codegen.install(parallel, folder, mesh or mesh_of(ep=dist.get_world_size()), **options)
+    return parallel, report
+
+
+def plain_blocks(block, count, folder):
+    model = plain.network(block, count, slots=1 if count == 2 else 2)
+    emitted(model, folder, ep=dist.get_world_size())
+    for crowded in (None, 0, count - 1):
+        if crowded is not None:
+            plain.crowd(model, crowded)
+        parallel, _ = spread(model, folder, shared_memory=crowded != 0)
+        for shape in ((3, 7), (1, 1), (1, 3)):
+            assert_same_step(parallel, model, plain.rows(*shape))
+            with torch.no_grad():
+                assert_same_outputs(parallel(plain.rows(*shape)), model(plain.rows(*shape)))
+        assert_same_outputs(codegen.full_state_dict(parallel), model.state_dict())
+    assert share(parallel, model) < 0.85
+    return codegen.plan.load(folder / "plan.json").injections[0].local_compute_fn.path
+
+
+@pytest.mark.parametrize("block", KINDS)
+def test_each_kind_of_block_equals_one_process(ranks, tmp_path, block):
+    assert set(ranks(2).run(plain_blocks, block, 5, tmp_path)) == {KINDS[block]}
+
+
+@pytest.mark.parametrize("block", [plain.Routed, plain.Dense, plain.Listed])
+def test_ranks_without_an_expert(ranks, tmp_path, block):
+    assert set(ranks(4).run(plain_blocks, block, 2, tmp_path)) == {KINDS[block]}
+
+
+def modes(block, folder):
+    model = plain.network(block, slots=1)
+    plain.crowd(model, 4)
+    parallel, _ = spread(model, emitted(model, folder, ep=2))
+    for x in (plain.rows(3, 7), plain.rows(1, 2)):
+        for side in (model, parallel):
+            side.forward = functools.partial(checkpoint, type(side).forward, side, use_reentrant=False)
+        assert_same_step(parallel, model, x)
+        del model.forward, parallel.forward
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.testing.assert_close(parallel(x), model(x), atol=0.1, rtol=0.05)
+
+    for side in (model, parallel):
+        for name, parameter in side.named_parameters():
+            parameter.requires_grad_("experts" in name)
+    for side in (model, parallel):
+        side.zero_grad()
+        side(plain.rows(3, 7)).square().sum().backward()
+    want = {name: parameter.grad for name, parameter in model.named_parameters()}
+    assert_same_outputs(full_gradients(parallel), want)
+
+
+@pytest.mark.parametrize("block", [plain.Routed, plain.Listed])
+def test_an_idle_rank_under_checkpointing_autocast_and_frozen_weights(ranks, tmp_path, block):
+    ranks(2).run(modes, block, tmp_path)
+
+
+def randomness(folder):
+    model = plain.network(plain.BySlot).train()
+    parallel, _ = spread(model, emitted(model, folder / "noise", ep=2))
+    results, calls = [], []
+    parallel.layers[0].gate.register_forward_hook(lambda *_: calls.append(1))
+    for side in (model, parallel):
+        torch.manual_seed(1)
+        results.append(side(plain.rows(3, 7)))
+    assert_same_outputs(results[1], results[0])
+    assert len(calls) == 1
+
+    model = plain.network(plain.Listed, dropout=0.5).train()
+    parallel, _ = spread(model, emitted(model, folder / "dropout", ep=2))
+    first, second = (parallel(plain.rows(3, 7)) for _ in range(2))
+    assert not torch.allclose(first, second)
+    return first.tolist(), torch.rand(1).item()
+
+
+def test_a_noisy_router_runs_once_and_dropout_keeps_the_ranks_alike(ranks, tmp_path):
+    first, second = ranks(2).run(randomness, tmp_path)
+    assert first == second
+
+
+def architecture(name, changes, implementations, folder):
+    warnings.simplefilter("ignore")
+    model = tiny(name, **changes)
+    parallel, _ = spread(model, emitted(model, folder, ep=2))
+    assert share(parallel, model) < 0.9
+    for implementation in implementations:
+        for side in (model, parallel):
+            side.set_experts_implementation(implementation)
+        for ids in (tokens(2, 11), tokens(1, 1)):
+            labels = {"labels": ids} if ids.numel() > 1 else {}
+            assert_same_step(parallel, model, input_ids=ids, use_cache=False, output_router_logits=True, **labels)
+    assert assert_same_generation(parallel, model)
+
+
+@pytest.mark.parametrize(
+    "name, changes, implementations",
+    [
+        ("qwen3_moe", {"num_experts": 5, "num_hidden_layers": 2}, ("eager", "grouped_mm", "batched_mm")),
+        pytest.param("gpt_oss", {}, ("eager", "grouped_mm", "batched_mm"), marks=pytest.mark.slow),
+        pytest.param("deepseek_v3", {}, ("grouped_mm",), marks=pytest.mark.slow),
+        pytest.param("jetmoe", {}, ("eager",), marks=pytest.mark.slow),
+    ],
+)
+def test_transformers_with_router_logits_and_auxiliary_loss(ranks, tmp_path, name, changes, implementations):
+    ranks(2).run(architecture, name, changes, implementations, tmp_path)
+
+
+def logs(folder):
+    model = plain.network(plain.Routed, 4)
+    parallel, report = spread(model, emitted(model, folder, ep=2))
+    found = []
+    for x in (plain.rows(4, 8), plain.rows(1, 2)):
+        with codegen.record(parallel) as log, torch.no_grad():
+            parallel(x)
+        found.append([op for op in log if op.boundary == "layers.0.experts"])
+    index = model.layers[0].gate(model.first(plain.rows(4, 8))).topk(2).indices.flatten(0, 1)
+    return found, index.clamp(max=3).tolist(), str(report)
+
+
+def test_the_op_log_shows_loads_and_that_a_token_travels_to_a_rank_once(ranks, tmp_path):
+    for rank, ((many, few), index, report) in enumerate(ranks(2).run(logs, tmp_path)):
+        loads = {op.expert: op.tokens for op in many if op.expert is not None}
+        assert loads == {e: sum(row.count(e) for row in index) for e in (2 * rank, 2 * rank + 1)}
+        counts, rows, *_ = sent = [op for op in many if op.kind == "comm"]
+        assert [op.name for op in sent] == ["all_gather", *["all_to_all"] * 3, "all_gather"]
+        trips = sum(len({e // 2 for e in row}) for row in index[16 * rank :][:16])
+        assert rows.bytes == trips * plain.WIDTH * 4 and trips < 32
+        assert [op.name for op in few if op.kind == "comm"] == ["all_reduce"]
+        assert "all_to_all via shared_memory" in report and "for a few tokens" in report
+
+
+@pytest.mark.parametrize(
+    "block, reason",
+    [
+        (plain.Capped, "their results change"),
+        (plain.Peeking, "code outside them uses experts.0.3.bias"),
+        (plain.Inline, "no module computes just the experts"),
+        (plain.Chained, "no mixture-of-experts block"),
+    ],
+)
+def test_what_cannot_be_proven_stays_whole_with_a_reason(block, reason):
+    plan = codegen.freeze(plain.network(block), ep=2)
+    assert not plan.injections and not plan.param_plan
+    assert reason in " ".join(plan.replicated.values())
+
+
+def test_an_override_keeps_one_block_whole():
+    plan = codegen.freeze(plain.network(plain.Routed), ep=2, overrides={"layers.0": "replicate"})
+    assert [rule.match for rule in plan.injections] == [("layers.2.experts",)]
+
+
+@pytest.mark.parametrize(
+    "block, old, new, cause",
+    [
+        (plain.Routed, '"experts": 5', '"experts": 4', "does not run over 4 experts"),
+        (plain.Routed, '"S(0)"', '"S(1)"', "its injection needs S(0)"),
+        (plain.Routed, '"S(0)"', '"R"', "no parameter is cut on ep"),
+        (plain.Routed, '"counters"', '"counter"', "has no keyword 'counter'"),
+        (plain.Routed, '"rows": "x"', '"rows": "x); print(1"', "has no argument"),
+        (plain.Listed, "C(0,0:1|)", "C(0,|0:1)", "its injection needs C(0,0:1|)"),
+    ],
+)
+def test_an_edited_plan_is_refused(tmp_path, block, old, new, cause):
+    text = codegen.plan.files.dumps(codegen.freeze(plain.network(block), ep=2))
+    assert old in text
+    (tmp_path / "plan.json").write_text(text.replace(old, new))
+    with pytest.raises(CodegenError) as error:
+        codegen.emit(tmp_path / "plan.json")
+    assert cause in str(error.value)
