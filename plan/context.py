@@ -1,3 +1,16 @@
 """The built-in injections of context parallelism."""
 
-NAMES: tuple[str, ...] = ()
+from codegen.plan.records import Axis, Injection
+
+CP = Axis("cp")
+KINDS = ("all_gather", "ulysses", "ring")
+NAMES: tuple[str, ...] = tuple(f"{kind}_attention" for kind in KINDS)
+
+# The keyword that says which function the module calls, where that is not transformers' attention interface.
+CALLS, SDPA = "calls", "scaled_dot_product_attention"
+
+
+def kind_of(injection: Injection | None) -> str | None:
+    """Which of KINDS a rule asks for, if any."""
+    wrapper = injection and injection.inner_wrapper
+    return KINDS[NAMES.index(wrapper.path)] if wrapper and wrapper.path in NAMES else None

@@ -24,10 +24,11 @@ _DESCRIBING |= {"requires_grad", "grad_fn"}
 
 def keep_logits_sharded(model: Any, head: nn.Module, collectives: Collectives) -> None:
     ((pieces, _),) = next(cuts for name, _ in head.named_parameters(recurse=False) if (cuts := cuts_of(head, name)))
-    head.register_forward_hook(_Head(pieces.sizes, collectives))
-    model.register_forward_hook(_unwrap)
+    hook = _Head(pieces.sizes, collectives)
+    head.register_forward_hook(hook)
+    model.register_forward_hook(hook.unwrap)
     if hasattr(model, "generate"):
-        model.generate = _Generate(model)
+        model.generate = _Generate(model, hook)
 
 
 @contextlib.contextmanager
@@ -149,9 +150,20 @@ class _CrossEntropy(torch.autograd.Function):
 class _Head:
     def __init__(self, sizes: Sequence[int], collectives: Collectives) -> None:
         self.sizes, self.collectives = sizes, collectives
+        self.generating = self._gathered = False
 
     def __call__(self, _: nn.Module, args: object, local: Tensor) -> Tensor:
-        return self.gather(local) if _whole.get() else ShardedLogits.of(local, self)
+        # A compiled graph cannot hold the stand-in, so it takes the loss on whole logits, and cuts them afterwards.
+        self._gathered = compiling = torch.compiler.is_compiling()
+        return self.gather(local) if compiling or _whole.get() else ShardedLogits.of(local, self)
+
+    def unwrap(self, _: nn.Module, args: object, result: Any) -> Any:
+        def own(tensor: Tensor) -> Tensor:
+            if self._gathered and not self.generating and tensor.dim() > 1 and tensor.shape[-1] == sum(self.sizes):
+                return self.collectives.sum_grad(tensor).split(list(self.sizes), -1)[self.collectives.rank]
+            return tensor.local if isinstance(tensor, ShardedLogits) else tensor
+
+        return each_tensor(own, result)
 
     def gather(self, local: Tensor) -> Tensor:
         return self.collectives.gather(local, local.dim() - 1, self.sizes)
@@ -160,13 +172,13 @@ class _Head:
 class _Generate:
     """Choosing a token takes all of the vocabulary."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, head: _Head) -> None:
+        self._model, self._head = model, head
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with whole_logits():
-            return type(self._model).generate(self._model, *args, **kwargs)  # type: ignore[attr-defined]
-
-
-def _unwrap(_: nn.Module, args: object, result: Any) -> Any:
-    return each_tensor(lambda tensor: tensor.local if isinstance(tensor, ShardedLogits) else tensor, result)
+        self._head.generating = True
+        try:
+            with whole_logits():
+                return type(self._model).generate(self._model, *args, **kwargs)  # type: ignore[attr-defined]
+        finally:
+            self._head.generating = False

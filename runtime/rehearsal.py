@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from codegen.plan import Plan
+from codegen.plan.context import kind_of
 from codegen.plan.contracts import Site
 from codegen.plan.errors import InstallError, PlanError, first_line
 from codegen.plan.files import decisions_digest
@@ -19,6 +20,7 @@ from codegen.plan.placement import R
 from codegen.runtime import examples, shards
 from codegen.runtime.collectives import each_tensor
 from codegen.runtime.comparison import probe_loss, relative_error, tensors_in
+from codegen.runtime.context.lengths import lengthened
 from codegen.runtime.generated import Generated
 from codegen.runtime.logits import whole_logits
 from codegen.runtime.models import config_settings
@@ -50,13 +52,14 @@ def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], 
     plan = generated.plan
     if _is_derived(model, generated):
         return Rehearsal()
-    if plan.injections:
+    if not all(map(kind_of, plan.injections)):
         return _skipped(model, sites, "its injected functions decide the result")
     if any(parameter.is_meta for parameter in model.parameters()):
         return _skipped(model, sites, "the model has no weights yet")
     inputs = examples.for_plan(model, plan.source)
     if inputs is None:
         return _skipped(model, sites, "it has no source.inputs")
+    inputs = lengthened(inputs, plan)
 
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         try:

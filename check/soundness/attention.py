@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 
 from codegen.check.soundness.subject import OUTPUT_DIM, Subject
+from codegen.plan.context import NAMES, kind_of
 from codegen.plan.contracts import Site
 from codegen.plan.findings import Finding
-from codegen.plan.placement import Shard, Sharded
+from codegen.plan.placement import Shard, Sharded, Zigzag
 
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
-_ADD_WRAPPER = "add an injection with an inner_wrapper that exchanges keys and values over cp"
+_ADD_WRAPPER = f"add an inner_wrapper that exchanges keys and values over cp; Z shards need one of {', '.join(NAMES)}"
 
 
 def find(subject: Subject) -> Iterator[Finding]:
@@ -33,7 +34,9 @@ def _context(subject: Subject) -> Iterator[Finding]:
         cause = "attention gets only this rank's part of the sequence on cp, and has no wrapper"
         yield Finding("cp-without-wrapper", site.path, cause, _ADD_WRAPPER)
     wrapped = any(rule.inner_wrapper for rule in subject.plan.injections)
-    if subject.is_transformer and not (bare or wrapped or any(site.contract.injection for site in attention)):
+    # Freeze gives the whole sequence to what it cannot wrap. Other plans count on the caller to cut it.
+    foreign = subject.is_transformer and not subject.plan.source.derived
+    if foreign and not (bare or wrapped or any(site.contract.injection for site in attention)):
         cause = f"cp_size is {subject.sizes['cp']}, but no attention has a wrapper"
         yield Finding("cp-without-wrapper", "$.injections", cause, _ADD_WRAPPER)
 
@@ -46,6 +49,8 @@ def _sees_part_of_sequence(subject: Subject, site: Site) -> bool:
 def _is_wrapped(subject: Subject, site: Site) -> bool:
     inner = subject.inner[site.path]
     gathers = any(subject.sources(s.contract.inputs, "cp") > subject.targets(s.contract.inputs, "cp") for s in inner)
+    if any(isinstance(placement, Zigzag) for placement in subject.targets(site.contract.inputs, "cp")):
+        return gathers or any(kind_of(s.contract.injection) for s in (site, *inner))  # nothing else knows the order
     return gathers or subject.is_injected(site.path) or any(s.contract.injection for s in (site, *inner))
 
 

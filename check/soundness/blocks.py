@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from codegen.check.soundness.layers import is_layer
-from codegen.check.soundness.subject import OUTPUT_DIM, Subject
+from codegen.check.soundness.subject import OUTPUT_DIM, Subject, is_opaque
 from codegen.plan import paths
 from codegen.plan.contracts import Site
 from codegen.plan.findings import Finding
@@ -15,7 +15,7 @@ def find(subject: Subject) -> Iterator[Finding]:
     for axis in subject.axes:
         shards = shards_by_block(subject, axis)
         for site in subject.boundaries:
-            opaque = site.contract.injection or subject.is_injected(site.path) or is_layer(subject, site)
+            opaque = is_opaque(site) or subject.is_injected(site.path) or is_layer(subject, site)
             if not opaque and not _goes_along(subject, site, axis):
                 yield from _block(subject, site, shards[site.path], axis)
         taken = _taken(subject, subject.boundaries, axis)
@@ -48,8 +48,8 @@ def shards_by_block(subject: Subject, axis: str) -> dict[str | None, list[str]]:
 
 def _goes_along(subject: Subject, site: Site, axis: str) -> bool:
     """Whether the module is just a part of the code around it, as a per-head norm is."""
-    if site.contract.injection or not site.entry.boundary:
-        return not site.contract.injection
+    if is_opaque(site) or not site.entry.boundary:
+        return not is_opaque(site)
     ports = (*site.contract.inputs, *site.contract.outputs)
     placed = subject.sources(ports, axis) or subject.targets(ports, axis)
     return not placed and subject.is_nested_in_local_work(site, axis)
@@ -58,7 +58,7 @@ def _goes_along(subject: Subject, site: Site, axis: str) -> bool:
 def _taken(subject: Subject, sites: list[Site], axis: str) -> set[Placement]:
     """What these boundaries can make whole again. An injected function may do it to anything."""
     taken = {placement for site in sites for placement in subject.sources(site.contract.inputs, axis)}
-    return taken | {P} if any(site.contract.injection for site in sites) else taken
+    return taken | {P} if any(map(is_opaque, sites)) else taken
 
 
 def _block(subject: Subject, site: Site, shards: list[str], axis: str) -> Iterator[Finding]:

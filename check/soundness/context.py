@@ -1,10 +1,54 @@
-"""Whether the built-in injections of context parallelism fit their entries."""
+"""Whether the built-in injections of context parallelism, and its `Z` shards, fit their entries."""
 
 from collections.abc import Iterator
 
 from codegen.check.soundness.subject import Subject
+from codegen.plan import schedules
+from codegen.plan.context import CALLS, CP, SDPA, kind_of
+from codegen.plan.contracts import Site
+from codegen.plan.errors import suggestion
 from codegen.plan.findings import Finding
+from codegen.plan.placement import R, Zigzag
+
+_AGAIN = "freeze the model again"
+_KEYWORDS = (CALLS, schedules.KEYWORD)
 
 
 def find(subject: Subject) -> Iterator[Finding]:
-    yield from ()
+    for name, placements in subject.declared.items():
+        if any(isinstance(placement, Zigzag) for placement in placements):
+            yield Finding("unsupported", name, "Z deals out tokens, and this is a parameter", "make it R on cp")
+    for site in subject.boundaries:
+        yield from _shards(subject, site)
+        if kind_of(site.contract.injection):
+            yield from _wrapper(subject, site)
+
+
+def _shards(subject: Subject, site: Site) -> Iterator[Finding]:
+    for axis in subject.axes:
+        for src, dst in subject.moves((*site.contract.inputs, *site.contract.outputs), axis):
+            if (isinstance(src, Zigzag) or isinstance(dst, Zigzag)) and (
+                axis != CP or (R not in (src, dst) and src != dst)
+            ):
+                cause = f"it has {src} -> {dst} on {axis}, but Z is for cp, and moves only to and from R"
+                yield Finding("unsupported", site.path, cause, "use S(d), or go by way of R")
+
+
+def _wrapper(subject: Subject, site: Site) -> Iterator[Finding]:
+    rule = site.contract.injection
+    assert rule and rule.inner_wrapper
+    name, keywords = rule.inner_wrapper.path, rule.inner_wrapper.keywords
+    if CP not in subject.axes:
+        yield Finding("inactive-axis", site.path, f"{name} needs 'cp' in mesh_dim_names", "add the axis, or drop it")
+        return
+    if rule.local_compute_fn or rule.inner_target not in (None, "", "self"):
+        cause = f"{name} wraps the module's own forward"
+        yield Finding("unsupported", site.path, cause, "drop local_compute_fn and inner_target")
+    for keyword in sorted(keywords.keys() - set(_KEYWORDS)):
+        cause = f"{name} has no keyword {keyword[:80]!r}{suggestion(keyword, _KEYWORDS)}"
+        yield Finding("unsupported", site.path, cause, "correct the keyword, or drop it")
+    if keywords.get(CALLS) not in (None, SDPA):
+        yield Finding("unsupported", site.path, f"`{CALLS}` can only be {SDPA!r}", "correct it, or drop it")
+    given, results = subject.targets(site.contract.inputs, CP), subject.sources(site.contract.outputs[:1], CP)
+    if not (given and results and all(isinstance(placement, Zigzag) for placement in given | results)):
+        yield Finding("impossible-output", site.path, f"{name} takes and gives Z shards on cp", _AGAIN)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from codegen.plan import paths
+from codegen.plan.context import kind_of
 from codegen.plan.contracts import Inventory, Placements, Port, Site, resolve
 from codegen.plan.paths import PathTable
 from codegen.plan.placement import Placement, R, Sharded
@@ -12,6 +13,11 @@ from codegen.plan.records import Plan, placement_on
 
 # The dimension of `weight` that runs along the output features, for the layers whose arithmetic is known.
 OUTPUT_DIM = {"Linear": 0, "Conv1D": 1, "Embedding": 1}
+
+
+def is_opaque(site: Site) -> bool:
+    """Whether an injection decides what the module computes. Those of cp run its own forward."""
+    return site.contract.injection is not None and not kind_of(site.contract.injection)
 
 
 class Subject:
@@ -51,7 +57,7 @@ class Subject:
 
     def is_injected(self, path: str) -> bool:
         """Whether a user's function runs in place of, or around, the code that uses this parameter or module."""
-        return any(site.contract.injection for site in self.around(path))
+        return any(map(is_opaque, self.around(path)))
 
     def placement(self, parameter: str, axis: str) -> Placement:
         return self.declared[parameter][self.axes.index(axis)] if parameter in self.declared else R

@@ -64,9 +64,10 @@ def _entry(site: Site, axes: tuple[str, ...]) -> Iterator[Finding]:
     if contract.form != Form.IDENTITY and contract.class_name is None:
         cause = f"this {contract.form} boundary has no class to derive from"
         yield Finding("no-class", site.path, cause, "add its class name to boundary_classes")
-    last_dim = [[str(placement) for placement in port.dst] for port in contract.outputs] == [["S(-1)"]]
-    if entry.holds_logits and not (last_dim and axes == ("tp",)):
-        cause = "holds_logits needs one output that stays S(-1) on tp, and no other axis"
+    wanted = ["S(-1)" if axis == "tp" else "R" for axis in axes]
+    last_dim = [[str(placement) for placement in port.dst] for port in contract.outputs] == [wanted]
+    if entry.holds_logits and not (last_dim and "tp" in axes):
+        cause = "holds_logits needs one output that stays S(-1) on tp, and R on any other axis"
         yield Finding("unsupported", site.path, cause, "set its out_dst to S(-1)")
     if not entry.boundary:
         for sources, targets in ((entry.in_src, entry.in_dst), (entry.out_src, entry.out_dst)):

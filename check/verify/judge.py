@@ -8,6 +8,7 @@ from codegen.check.verify.probes import Sample
 from codegen.check.verify.rank import GRADIENT_FLOOR, Outcome
 from codegen.check.verify.report import Agreement, Mismatch
 from codegen.plan import Plan, paths
+from codegen.plan.context import CP
 from codegen.plan.contracts import Placements, Site
 from codegen.plan.placement import P, Placement, R, Shard, has_copies
 from codegen.runtime.comparison import magnitude
@@ -59,8 +60,14 @@ class Judge:
         """Each sample of one process, with the same call's samples on the ranks where they all made it."""
         by_rank = [_by_call(outcome.got[stage].samples) for outcome in self._outcomes]
         for key, want in _by_call(self._outcomes[0].wanted[stage].samples).items():
-            if all(key in samples for samples in by_rank):
+            if all(key in samples for samples in by_rank) and not self._is_undeclared_shard(want):
                 yield want, [samples[key] for samples in by_rank]
+
+    def _is_undeclared_shard(self, sample: Sample) -> bool:
+        """Inside a layer on cp, a boundary of another axis gets this rank's tokens without saying so."""
+        outer = self._around(sample.path)
+        local = outer is not None and CP in self._sites[outer].contract.rank_local
+        return local and _placements(sample)[self._plan.mesh_dim_names.index(CP)] == R
 
     def _first_value(self, stage: str, wrong: Mapping[str, float]) -> tuple[str, str]:
         previous: Sample | None = None

@@ -9,6 +9,7 @@ from torch import nn
 from codegen.plan import Plan
 from codegen.plan.errors import PlanError
 from codegen.runtime import examples
+from codegen.runtime.context.lengths import lengthened
 from codegen.runtime.examples import Inputs
 from codegen.runtime.models import Built
 from codegen.runtime.support import named_values
@@ -16,9 +17,9 @@ from codegen.runtime.support import named_values
 
 def example_inputs(built: Built, plan: Plan) -> Inputs:
     if built.example_inputs is not None:
-        return examples.named(built.example_inputs)
+        return lengthened(examples.named(built.example_inputs), plan)
     if inputs := examples.for_plan(built.model, plan.source):
-        return inputs
+        return lengthened(inputs, plan)
     raise PlanError(f"cannot tell what a {type(built.model).__name__} takes; let a factory return example inputs too")
 
 

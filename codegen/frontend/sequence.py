@@ -43,7 +43,7 @@ def shard_sequence(recording: Recording, entries: dict[str, Entry]) -> dict[str,
         else:
             layers[path] = found
 
-    links = _chain(recording, layers)
+    links = chain(recording, layers)
     for path, changed in layers.items():
         layer, stream = changed[""], next(iter(graph.calls[path][0].inputs))
         if path not in links.values():
@@ -63,7 +63,7 @@ def _layers(graph: Graph, entries: Collection[str]) -> list[str]:
     return sorted(found, key=paths.natural_key)
 
 
-def _chain(recording: Recording, layers: Collection[str]) -> dict[str, str]:
+def chain(recording: Recording, layers: Collection[str]) -> dict[str, str]:
     """For each layer whose result always goes to the same next layer and nowhere else, that layer."""
     graph = recording.graph
     if any(map(_tosses_a_coin, graph.ops)):
