@@ -9,6 +9,7 @@ from codegen.api import (
     full_state_dict,
     install,
     record,
+    replay,
     save_pretrained,
     save_state,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "install",
     "plan",
     "record",
+    "replay",
     "save_pretrained",
     "save_state",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -148,3 +148,10 @@ def record(model: nn.Module) -> Any:
     from codegen.runtime.oplog import record
 
     return record(model)
+
+
+def replay(log: Iterable[Any]) -> list[Any]:
+    """Run the decode schedules in all ranks' records again, in one process. Returns (write record, output) pairs."""
+    from codegen.runtime.context.decode.replay import replay
+
+    return replay(log)

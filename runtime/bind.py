@@ -144,6 +144,7 @@ def _swap_class(module: nn.Module, site: Site, generated: Any, collectives: Mapp
     if hasattr(module, "_can_record_outputs"):
         # transformers finds a model's output recorders by the printed name of its class.
         generated.__module__, generated.__qualname__ = parent.__module__, parent.__qualname__
+        generated.__name__ = parent.__name__  # by which Trainer decides whether to shift labels
     module.__class__ = generated
 
 

@@ -14,7 +14,19 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from codegen.plan.contracts import Port
-from codegen.plan.placement import Cut, P, Placement, R, Shard, Sharded, StridedShard, Zigzag, length, parse_placement
+from codegen.plan.placement import (
+    Cut,
+    P,
+    Placement,
+    R,
+    Shard,
+    Sharded,
+    Spans,
+    StridedShard,
+    Zigzag,
+    length,
+    parse_placement,
+)
 from codegen.runtime.axis import Axis
 from codegen.runtime.collectives import Collectives, checked_dim, chunk_sizes, each_tensor, paired
 from codegen.runtime.context.tokens import tokens_of
@@ -176,6 +188,9 @@ def _own_piece(whole: Tensor, placement: Sharded, collectives: Collectives) -> T
     dim = checked_dim(whole, placement.dim, collectives.wire.boundary)
     if isinstance(placement, Shard):
         piece = whole.split(chunk_sizes(whole.shape[dim], collectives.size), dim)[collectives.rank]
+    elif torch.compiler.is_compiling():  # which cannot build Pieces
+        spans = placement.spans(whole.shape[dim], collectives.size)[collectives.rank]
+        piece = torch.cat([whole.narrow(dim, start, stop - start) for start, stop in spans], dim)
     else:
         piece = Pieces.of(placement, dim, whole.shape[dim], collectives.size).take(whole, collectives.rank)
     collectives.wire.note("memory", "slice", piece)
@@ -194,8 +209,26 @@ def _through_collectives(tensor: Tensor, src: Placement, dst: Placement, collect
             extent = tensor.shape[dim] // length(src.pieces[collectives.rank]) * src.period
         else:
             extent = sum(collectives.exchange_sizes(tensor, dim))
-        tensor = Pieces.of(src, dim, extent, ranks).join(tensor, collectives)
+        if torch.compiler.is_compiling():
+            tensor = _join_in_graph(tensor, dim, src.spans(extent, ranks), collectives)
+        else:
+            tensor = Pieces.of(src, dim, extent, ranks).join(tensor, collectives)
     return _own_piece(collectives.sum_grad(tensor), dst, collectives) if isinstance(dst, Sharded) else tensor
+
+
+def _join_in_graph(piece: Tensor, dim: int, spans: Sequence[Spans], collectives: Collectives) -> Tensor:
+    """`Pieces.join`, in code that torch.compile can follow."""
+    gathered = collectives.gather(piece, dim, [length(own) for own in spans])
+    runs, at = [], 0
+    for start, stop in [span for own in spans for span in own]:
+        runs.append((start, at, stop))
+        at += stop - start
+    parts, reached = [], 0
+    for start, at, stop in sorted(runs):
+        if stop > reached:
+            parts.append(gathered.narrow(dim, at + reached - start, stop - reached))
+            reached = stop
+    return torch.cat(parts, dim)
 
 
 class Reordered(Collectives):

@@ -47,10 +47,8 @@ class Streams:
         own = (own | earlier & ~among) & sum(self._ranks)
         if own == earlier:
             return
-        if earlier:  # how much each rank drew does not count
-            base = _hashed((seed ^ self._offset(earlier)) % 2**_BASE_BITS)
-        else:
-            base = self.digest()
+        # How much each rank drew from its own stream must not count.
+        base = _hashed((seed ^ self._offset(earlier)) % 2**_BASE_BITS) if earlier else self.digest()
         generator.manual_seed((_MARK | own) << _BASE_BITS | base ^ self._offset(own) if own else base)
 
     def unmark(self) -> None:

@@ -47,7 +47,7 @@ def _language_model(name, folder, options, checkpointing=False, **how):
     ("size", "name", "options", "how"),
     [
         (2, "qwen3", {}, {}),
-        (2, "gpt2", {}, {}),
+        (3, "olmo2", {}, {}),
         (3, "llama", {"sequence_parallel": True}, {"lengths": (7, 11)}),
         (2, "gpt2", {"sequence_parallel": True}, {"checkpointing": True}),
         (2, "gemma2", {"loss_parallel": True}, {}),

@@ -159,7 +159,8 @@ class Forward:
         if self._contract.form != Form.GENERIC:
             return []
         stays = remarks.transition(self._contract.axes, port.src, port.dst)
-        return [Step(None, None, f"{side} {prose(port.name)} stays {stays}")]
+        name = side if port.name == side else f"{side} {prose(port.name)}"
+        return [Step(None, None, f"{name} stays {stays}")]
 
     def _cross(self, holder: str, port: Port, biases: Sequence[str] = (), source: Code | None = None) -> list[Step]:
         """Take one value across the boundary: share its gradient, move it, add biases, sum its gradient."""

@@ -24,7 +24,6 @@ def answer(model: Any, tokenizer: Any, prompt: str) -> str:
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
-    # Greedy, so that all ranks pick the same token. To sample, seed them alike.
     tokens = model.generate(**inputs.to(model.device), max_new_tokens=48, do_sample=False)
     return tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
@@ -54,7 +53,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     expected = answer(model, tokenizer, args.prompt) if args.compare and leader else None
 
-    report = codegen.install(model, args.generated, mesh)
+    report = codegen.install(model, args.generated, mesh)  # or codegen.from_pretrained, which reads only the shards
     text = answer(model, tokenizer, args.prompt)
     dist.destroy_process_group()
 
