@@ -52,8 +52,8 @@ def plain_attention(query, key, value, visible=None, softcap=None, sinks=None, b
     return (scores.softmax(3).nan_to_num()[..., : key.shape[2]] @ value).transpose(1, 2)
 
 
-def states(batch, count, dtype=torch.float32, heads=6, groups=2):
-    return [torch.randn(batch, n, count, width).to(dtype) for n, width in ((heads, 5), (groups, 5), (groups, 3))]
+def states(batch, count, dtype=torch.float32, heads=6, groups=2, width=3):
+    return [torch.randn(batch, n, count, last).to(dtype) for n, last in ((heads, 5), (groups, 5), (groups, width))]
 
 
 def prefill(cache, cp, key, value):
@@ -76,25 +76,25 @@ def check_random_histories(shared_memory, backwards):
         whole = Cache(layers=[DynamicSlidingWindowLayer(window) if window else DynamicLayer()])
         if records := trial % 3 == 0:
             whole.activate_past_recording()
-        ours, batch = copy.deepcopy(whole), 2
+        ours, batch, width = copy.deepcopy(whole), 2, choose.choice([3, 5, 5])
         if count := choose.choice([0, 1, 5, 150]):
-            _, key, value = states(batch, count, dtype)
+            _, key, value = states(batch, count, dtype, width=width)
             whole.update(key, value, 0)
             choose.choice([lambda *new: prefill(ours, cp, *new), lambda *new: ours.update(*new, 0)])(key, value)  # noqa: B023
         options = {"softcap": choose.choice([None, 1.5]), "sinks": choose.choice([None, torch.randn(6)])}
         for _ in range(6):
             count, past = choose.choice([1, 1, 1, 4]), whole.get_seq_length()
             assert (ours.get_seq_length(), ours.get_mask_sizes(count, 0)) == (past, whole.get_mask_sizes(count, 0))
-            query, *new = states(batch, count, dtype)
+            query, *new = states(batch, count, dtype, width=width)
             key, value = whole.update(*new, 0)
             distance = torch.arange(count)[:, None] - torch.arange(count - key.shape[2], count)
             padding = torch.rand(batch, past + count) < 0.7
             implied = (distance >= 0) & (distance < (window or 999))
             visible = implied & padding[:, None, None, -key.shape[2] :]
             additive = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, -torch.inf)
-            mask = choose.choice([None, padding.long(), visible, additive])
-            bias = choose.choice([None, torch.randn(1, 6, *distance.shape)])
-            with choose.choice([torch.no_grad, torch.inference_mode])():
+            mask = choose.choice([None, None, padding.long(), visible, additive])
+            bias = choose.choice([None, None, torch.randn(1, 6, *distance.shape)])
+            with choose.choice([torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])():
                 got = step(ours, cp, KINDS[trial % 4], query, *new, mask, window=window, bias=bias, **options)
             want = plain_attention(query, key, value, implied if mask is None else visible, bias=bias, **options)
             tolerance = {torch.float32: 1e-5, torch.bfloat16: 4e-3, torch.float64: 1e-12}[dtype]  # one rounding
