@@ -19,6 +19,7 @@ from codegen.runtime.checkpoint.errors import CheckpointError
 from codegen.runtime.checkpoint.layout import is_distributed
 from codegen.runtime.checkpoint.local_shard import LocalShard
 from codegen.runtime.checkpoint.team import Team
+from codegen.runtime.training.late_imports import when_imported
 
 _TEAM = "_parallel_team"
 _PATIENCE_SECONDS = 20.0
@@ -30,17 +31,21 @@ def attach(model: nn.Module, mesh: DeviceMesh) -> None:
     for module in model.modules():
         saves = hasattr(type(module), "save_pretrained")
         if saves or module is model:
-            vars(module)[_TEAM] = Team((mesh,))
+            vars(module)[_TEAM] = Team.of(mesh)
         if saves:
             vars(module)["save_pretrained"] = functools.partial(_save_by_habit, module)
 
 
 def team_of(model: nn.Module) -> Team:
-    """The mesh of install, and FSDP's where that has other ranks."""
+    """The mesh of install, unless FSDP or the experts spread the model over other ranks too."""
     team = next((vars(module)[_TEAM] for module in model.modules() if _TEAM in vars(module)), None)
     if team is None:
         raise CheckpointError(f"no plan is installed on this {type(model).__name__}")
-    return team.widened(tensor.device_mesh for tensor, _ in shards.held_state(model).values() if is_distributed(tensor))
+    groups = []
+    for tensor, cuts in shards.held_state(model).values():
+        groups += [on_axis.wire.axis.group for _, on_axis in cuts]
+        groups += tensor.device_mesh.get_all_groups() if is_distributed(tensor) else []
+    return team.reaching(groups)
 
 
 def is_peft_model(module: nn.Module) -> bool:
@@ -58,10 +63,10 @@ def _save_by_habit(
     from codegen.runtime.checkpoint import save
 
     team = team_of(model)
-    in_shards = [isinstance(value, LocalShard) or is_distributed(value) for value in (state_dict or {}).values()]
-    if state_dict is not None and not any(in_shards):
+    state_dict = model.state_dict() if state_dict is None else state_dict
+    if not any(isinstance(value, LocalShard) or is_distributed(value) for value in state_dict.values()):
         # An empty one is what FSDP's users get on the ranks that are not to write.
-        if state_dict and is_main_process and dist.get_rank() == min(team.ranks):
+        if state_dict and is_main_process and dist.get_rank() == team.ranks[0]:
             save.save_alone(model, Path(save_directory), state_dict, **options)
     elif team.meets_within(_PATIENCE_SECONDS):
         save.save_pretrained(model, Path(save_directory), state_dict=state_dict, **options)
@@ -76,11 +81,11 @@ def _save_by_habit(
 def _extend_torch() -> None:
     """torch has no hook for the state of optimizers that are yet to be made, nor for gathering another kind of shard.
     Where no tensor is cut, these change nothing."""
-    from torch.distributed.checkpoint import state_dict as torch_state
-
     _wrap(torch.optim.Optimizer, "state_dict", optimizer_state.state_dict)
     _wrap(torch.optim.Optimizer, "load_state_dict", optimizer_state.load_state_dict)
-    _wrap(torch_state, "_gather_state_dict", _gather_state)
+    when_imported(
+        "torch.distributed.checkpoint.state_dict", lambda module: _wrap(module, "_gather_state_dict", _gather_state)
+    )
     nn.modules.module.register_module_module_registration_hook(_notice_peft)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 CONFIG = "config.json"
 _PREFIX = ".saving-"
 # transformers reads the weights from the file that the config names under this key.
-_REDIRECT = "transformers_weights"
+REDIRECT = "transformers_weights"
 
 
 def begin(folder: Path) -> Path:
@@ -81,7 +81,7 @@ def _redirect(draft: Path, entry: str) -> None:
         entry = "draft.safetensors.index.json"
         (draft / entry).write_text(json.dumps(index))
         sync(draft / entry)
-    config = json.loads((draft / CONFIG).read_bytes()) | {_REDIRECT: f"{draft.name}/{entry}"}
+    config = json.loads((draft / CONFIG).read_bytes()) | {REDIRECT: f"{draft.name}/{entry}"}
     (draft / "redirect").write_text(json.dumps(config, indent=2))
     sync(draft / "redirect")
     sync(draft)

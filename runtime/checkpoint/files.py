@@ -3,15 +3,18 @@
 import functools
 import itertools
 import json
-import math
+import mmap
+import os
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
 from codegen.runtime.checkpoint import boxes
 from codegen.runtime.checkpoint.boxes import Box
@@ -21,39 +24,41 @@ from codegen.runtime.checkpoint.errors import CheckpointError
 _LENGTH = struct.Struct("<Q")
 
 
-class Reader:
-    """The pages of a mapped file stay resident until it is closed, so it is closed after every block's worth."""
+def stored_tensors(path: str) -> dict[str, Tensor]:
+    """Vectors are read at once. They are small, and transformers changes some while it ties weights."""
+    try:
+        forms = load_state_dict(path, map_location="meta")  # which also checks the file
+        file = _File(path)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
+    found: dict[str, Tensor] = {}
+    for name, form in forms.items():
+        tensor = Deferred(form.shape, form.dtype, functools.partial(file.read, name, form))
+        found[name] = tensor if form.dim() > 1 else fetched(tensor, boxes.everything(form.shape))
+    return found
 
-    def __init__(self) -> None:
-        self._path, self._file, self._touched = "", None, 0
 
-    def tensors(self, paths: Sequence[str]) -> dict[str, Tensor]:
-        """Vectors are read at once. They are small, and transformers changes some while it ties weights."""
-        found: dict[str, Tensor] = {}
-        for path in paths:
-            for name in self._open(path).keys():  # noqa: SIM118
-                stored = self._open(path).get_slice(name)
-                shape = stored.get_shape()
-                dtype = stored[:0].dtype if shape and shape[0] else stored[...].dtype
-                tensor = Deferred(shape, dtype, functools.partial(self._read, path, name, shape))
-                found[name] = tensor if len(shape) > 1 else fetched(tensor, boxes.everything(shape))
-        return found
+class _File:
+    """safetensors maps a whole file, whose pages then stay resident. This maps one block at a time."""
 
-    def _read(self, path: str, name: str, shape: Sequence[int], box: Box, out: Tensor) -> None:
-        for block in boxes.blocks(box, shape, out.itemsize):
-            ranges = tuple(slice(span.start, span.stop) for span in block)
-            boxes.view(out, block, box).copy_(self._open(path).get_slice(name)[ranges or ...])
-            # The kernel maps the neighbours of a page too.
-            reach = sum((len(span) - 1) * math.prod(shape[dim + 1 :]) for dim, span in enumerate(block))
-            self._touched += reach * out.itemsize + boxes.BLOCK_BYTES // 8
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        (length,) = _LENGTH.unpack(os.pread(self._descriptor, _LENGTH.size, 0))
+        self._header = json.loads(os.pread(self._descriptor, length, _LENGTH.size))
+        self._data = _LENGTH.size + length
 
-    def _open(self, path: str) -> Any:
-        if path != self._path or self._touched >= boxes.BLOCK_BYTES:
-            try:
-                self._path, self._file, self._touched = path, safetensors.safe_open(path, "pt"), 0
-            except (safetensors.SafetensorError, OSError) as error:
-                raise CheckpointError(f"cannot read {path}: {error}") from None
-        return self._file
+    def read(self, name: str, form: Tensor, box: Box, out: Tensor) -> None:
+        for block in boxes.blocks(box, form.shape, form.itemsize):
+            first = sum(span[0] * stride for span, stride in zip(block, form.stride(), strict=True))
+            count = sum(span[-1] * stride for span, stride in zip(block, form.stride(), strict=True)) - first + 1
+            start = self._data + self._header[name]["data_offsets"][0] + first * form.itemsize
+            lead = start % mmap.ALLOCATIONGRANULARITY
+            window = mmap.mmap(
+                self._descriptor, lead + count * form.itemsize, access=mmap.ACCESS_COPY, offset=start - lead
+            )
+            values = torch.frombuffer(window, dtype=form.dtype, offset=lead)
+            boxes.view(out, block, box).copy_(values.as_strided(boxes.sizes(block), form.stride()))
 
 
 def contents(tensors: Mapping[str, Tensor], hollow: bool) -> Iterator[Any]:

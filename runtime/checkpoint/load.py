@@ -1,6 +1,7 @@
 """Loading a transformers checkpoint, of which each rank reads only its own slices."""
 
 import contextlib
+import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -16,15 +17,16 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from codegen.plan.errors import InstallError
 from codegen.runtime import shards
-from codegen.runtime.checkpoint import boxes, deferred
+from codegen.runtime.checkpoint import boxes, deferred, draft
 from codegen.runtime.checkpoint.binding import team_of
 from codegen.runtime.checkpoint.errors import CheckpointError
-from codegen.runtime.checkpoint.files import Reader
+from codegen.runtime.checkpoint.files import stored_tensors
 from codegen.runtime.checkpoint.layout import Layout, local_part
 from codegen.runtime.checkpoint.outline import original_class, whole_config
 from codegen.runtime.checkpoint.team import Team
 from codegen.runtime.generated import Generated
-from codegen.runtime.rehearsal import _is_derived
+from codegen.runtime.gradient_hooks import ParameterSum
+from codegen.runtime.rehearsal import is_derived
 
 logger = logging.getLogger("codegen")
 _PLACING_OPTIONS = ("device_map", "device_mesh", "tp_plan", "tp_size", "distributed_config", "gguf_file")
@@ -35,7 +37,7 @@ def from_pretrained(
 ) -> Any:
     if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
         raise InstallError(f"mesh must be a DeviceMesh that holds this rank, not {mesh!r}")
-    team, what = Team((mesh,)), f"load {name}"
+    team, what = Team.of(mesh), f"load {name}"
 
     def outline() -> tuple[Any, dict[str, Any]]:
         if placing := [option for option in _PLACING_OPTIONS if options.get(option) is not None]:
@@ -47,7 +49,7 @@ def from_pretrained(
             model, report = load()
             after = torch.get_rng_state()
         _check_missing(model, report["missing_keys"], name)
-        if not generated.plan.injections and not _is_derived(model, generated):
+        if not generated.plan.injections and not is_derived(model, generated):
             logger.warning("freeze did not derive this plan for %s, so each rank loads it whole, to rehearse", name)
             return load()
         torch.set_rng_state(after)
@@ -58,7 +60,7 @@ def from_pretrained(
             model, report = team.attempt(what, outline)
         stored = _move_to_meta(model)
         install_on(model)
-        _allocate(model, torch.device(mesh.device_type))
+        team.attempt(what, lambda: _allocate(model, stored, torch.device(mesh.device_type)))
         team.attempt(what, lambda: _fill(model, stored, team))
     return (model, report) if options.get("output_loading_info") else model
 
@@ -69,8 +71,10 @@ def load_weights(model: nn.Module, folder: Path) -> None:
     team = team_of(inner)
 
     def outline() -> dict[str, Tensor]:
+        config = copy.deepcopy(whole_config(inner))
+        setattr(config, draft.REDIRECT, type(config).get_config_dict(folder)[0].get(draft.REDIRECT))
         with torch.random.fork_rng(devices=[]), _deferring(), _without_progress_bar():
-            options = {"config": whole_config(inner), "dtype": inner.dtype, "output_loading_info": True}
+            options = {"config": config, "dtype": inner.dtype, "output_loading_info": True}
             stored, report = original_class(inner).from_pretrained(folder, **options)
         state = stored.state_dict()
         if missing := sorted({*report["missing_keys"], *(shards.held_state(inner).keys() - state.keys())}):
@@ -110,7 +114,7 @@ def _deferring() -> Iterator[None]:
         if settings.hf_quantizer is not None:
             raise CheckpointError("quantized weights cannot be cut")
         if all(str(file).endswith(".safetensors") for file in files):
-            state = Reader().tensors(files)
+            state = {name: tensor for file in files for name, tensor in stored_tensors(str(file)).items()}
         else:
             logger.warning("%s is no safetensors file, so each rank reads all of it", files[0])
         return plain(model, state, files, settings, *rest, **named)
@@ -179,9 +183,17 @@ def _move_to_meta(model: nn.Module) -> dict[str, Tensor]:
     return stored
 
 
-def _allocate(model: nn.Module, device: torch.device) -> None:
-    _replace(model, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else None)
+def _allocate(model: nn.Module, stored: Mapping[str, Tensor], device: torch.device) -> None:
+    if empty := [name for name, _, _, tensor in shards.named_tensors(model) if tensor.is_meta and name not in stored]:
+        raise CheckpointError(f"it has no values for {_listed(empty)}")
+    _replace(
+        model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device) if tensor.is_meta else None
+    )
     model.to(device)
+    with torch.enable_grad():  # now, since a compiled forward could not attach the sums to the new parameters
+        for hook in (hook for module in model.modules() for hook in module._forward_pre_hooks.values()):
+            if isinstance(hook, ParameterSum):
+                hook()
 
 
 def _fill(model: nn.Module, stored: Mapping[str, Tensor], team: Team) -> None:
@@ -190,7 +202,7 @@ def _fill(model: nn.Module, stored: Mapping[str, Tensor], team: Team) -> None:
         for name, (held, cuts) in shards.held_state(model).items()
         if name in stored and isinstance(held, Tensor)
     }
-    total, quiet = sum(local.nbytes for _, local, _ in targets.values()), dist.get_rank() != min(team.ranks)
+    total, quiet = sum(local.nbytes for _, local, _ in targets.values()), dist.get_rank() != team.ranks[0]
     with transformers.logging.tqdm(desc="Loading shards", total=total, unit="B", unit_scale=True, disable=quiet) as bar:
         for whole, local, layout in targets.values():
             for box, in_local in layout.parts():

@@ -26,6 +26,8 @@ from codegen.runtime.checkpoint.spread import spread
 from codegen.runtime.checkpoint.team import Team, alone_at
 from codegen.runtime.pieces import Cuts
 
+# Scripts still pass these, and transformers ignores them.
+_OBSOLETE = ("safe_serialization", "save_function")
 Held = Mapping[str, tuple[Any, Cuts]]
 # Fills a draft, which only the writing rank has. Returns the entry to the weights and their variant, if any.
 Write = Callable[[Path | None], tuple[str | None, str | None]]
@@ -47,7 +49,7 @@ def save_pretrained(
 
 def save_alone(model: nn.Module, folder: Path, state_dict: Mapping[str, Tensor], **options: Any) -> None:
     """For a rank that has the whole tensors already."""
-    _save(model, folder, _given(model, state_dict), Team(), options)
+    _save(model, folder, _given(model, state_dict), Team((dist.get_rank(),)), options)
 
 
 def _given(model: nn.Module, state_dict: Mapping[str, Any]) -> Held:
@@ -99,12 +101,10 @@ def _weights(
     max_shard_size: int | str = "50GB",
     variant: str | None = None,
     save_original_format: bool = True,
-    safe_serialization: bool = True,
     **unknown: Any,
 ) -> Write:
-    if unknown or not safe_serialization:
-        option = next(iter(unknown), "safe_serialization=False")
-        raise CheckpointError(f"{option} is not supported; max_shard_size, variant and save_original_format are")
+    if refused := [name for name, value in unknown.items() if value and name not in _OBSOLETE]:
+        raise CheckpointError(f"{refused[0]} is not supported; max_shard_size, variant and save_original_format are")
     twin = None
     if isinstance(model, transformers.PreTrainedModel):
         held = {name: value for name, (value, _) in shards.held_state(model).items()}

@@ -36,8 +36,7 @@ def spread(held: Mapping[str, tuple[Tensor, Cuts]], team: Team) -> tuple[int, di
                 holders.setdefault(box, rank)
         if sum(math.prod(boxes.sizes(box)) for box in holders) != math.prod(layouts[name].shape):
             raise CheckpointError(f"the shards of {name} on ranks {list(offers)} do not make up the whole")
-        device = team.meshes[0].device_type if team.meshes else "cpu"
-        source = functools.partial(_collect, local_part(tensor), own[name], holders, receiver, device)
+        source = functools.partial(_collect, local_part(tensor), own[name], holders, receiver, team.device_type)
         wholes[name] = Deferred(layouts[name].shape, tensor.dtype, source)
     return receiver, wholes
 

@@ -18,25 +18,26 @@ _POLL_SECONDS = 0.01
 
 @attrs.frozen
 class Team:
-    """With no mesh, this rank alone."""
+    """Gathering over each of the groups in turn reaches all the ranks."""
 
-    meshes: tuple[DeviceMesh, ...] = ()
+    ranks: tuple[int, ...]
+    groups: tuple[Any, ...] = ()
+    device_type: str = "cpu"
 
-    @property
-    def ranks(self) -> set[int]:
-        return {dist.get_rank(), *(rank for mesh in self.meshes for rank in mesh.mesh.flatten().tolist())}
+    @classmethod
+    def of(cls, mesh: DeviceMesh) -> "Team":
+        return cls(tuple(sorted(mesh.mesh.flatten().tolist())), tuple(mesh.get_all_groups()), mesh.device_type)
 
-    def widened(self, meshes: Iterable[DeviceMesh]) -> "Team":
-        team = self
-        for mesh in dict.fromkeys(meshes):
-            if not Team((mesh,)).ranks <= team.ranks:
-                team = Team((*team.meshes, mesh))
-        return team
+    def reaching(self, groups: Iterable[Any]) -> "Team":
+        """The whole job, if one of the groups has other ranks."""
+        if all(set(dist.get_process_group_ranks(group)) <= set(self.ranks) for group in set(groups)):
+            return self
+        return Team(tuple(range(dist.get_world_size())), (dist.group.WORLD,), self.device_type)
 
     def gather(self, value: T) -> dict[int, T]:
-        """Each rank's value. Axis by axis, since a mesh has no group of all its ranks."""
+        """Each rank's value."""
         known = {dist.get_rank(): value}
-        for group in (group for mesh in self.meshes for group in mesh.get_all_groups()):
+        for group in self.groups:
             gathered: list[Any] = [None] * group.size()
             dist.all_gather_object(gathered, known, group=group)
             known = {rank: item for part in gathered for rank, item in part.items()}
@@ -59,7 +60,7 @@ class Team:
     def meets_within(self, seconds: float) -> bool:
         """Whether all ranks call this in time. It uses no process group, in which the others may be waiting."""
         store, size = dist.distributed_c10d._get_default_store(), len(self.ranks)
-        key = f"codegen/meeting/{hash(tuple(sorted(self.ranks)))}"
+        key = f"codegen/meeting/{hash(self.ranks)}"
         complete, deadline = -(-store.add(key, 1) // size) * size, time.monotonic() + seconds
         while (count := store.add(key, 0)) < complete:
             # A rank that gives up takes itself off the count, unless another has just come.
