@@ -12,6 +12,7 @@ from training_jobs import assert_same_norm, assert_same_weights, backward, loss_
 import codegen
 from codegen.runtime.pieces import Pieces
 from codegen.runtime.training.clipping import _counted
+from codegen.runtime.transport import TransportError
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +121,20 @@ def drift(folder):
 
 def test_replicas_that_drift_stop_the_step_on_every_rank(ranks, folder):
     ranks(2).run(drift, folder)
+
+
+def skip_alone(folder):
+    parallel, _ = pair(folder)
+    optimizer = torch.optim.SGD(parallel.parameters())
+    backward(parallel)
+    with pytest.raises(TransportError) as caught:
+        backward(parallel) if dist.get_rank() else optimizer.step()
+    return getattr(caught.value, "__notes__", [])
+
+
+def test_a_rank_that_skips_a_step_alone_is_noticed(ranks, folder):
+    stepping, _ = ranks(2).run(skip_alone, folder)
+    assert "All ranks must step" in stepping[0]
 
 
 def overflow(folder):

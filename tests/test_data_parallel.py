@@ -3,7 +3,10 @@ import copy
 
 import pytest
 import torch
-from equality import assert_same_gradients
+from equality import assert_same_gradients, tiny
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from training_jobs import assert_same_norm, assert_same_weights, fully_sharded, loss_of, mesh_of, pair, tokens
 
@@ -16,13 +19,28 @@ def folder(tmp_path_factory):
 
 
 def train(folder, wrapper, reentrant=None, mesh=None, **options):
-    """Steps of two micro-batches, with an evaluation before the clip, against one process on the global batch."""
     mesh = mesh or mesh_of(2)
     parallel, model = pair(folder, mesh=mesh, **options)
     if reentrant is not None:
         parallel.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    take_steps(parallel, model, mesh, wrapper)
+
+
+class Around(torch.nn.Module):
+    """Changes the parameters' names, as peft does."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **inputs):
+        return self.inner(**inputs)
+
+
+def take_steps(parallel, model, mesh, wrapper):
+    """Steps of two micro-batches, with an evaluation before the clip, against one process on the global batch."""
     if wrapper == "ddp":
-        wrapped = DistributedDataParallel(parallel, process_group=mesh.get_group("dp"))
+        wrapped = DistributedDataParallel(Around(parallel), process_group=mesh.get_group("dp"))
     else:
         wrapped = fully_sharded(parallel, mesh["dp"])
     parameters = list(wrapped.parameters())
@@ -43,7 +61,7 @@ def train(folder, wrapper, reentrant=None, mesh=None, **options):
             norm = codegen.clip_grad_norm_(wrapped, 0.2, order)
         else:
             norm = torch.nn.utils.clip_grad_norm_(parameters, 0.2)
-            norm = norm.full_tensor() if wrapper == "fsdp" else norm
+            norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         assert_same_norm(norm, torch.nn.utils.clip_grad_norm_(model.parameters(), 0.2, order))
         if wrapper == "fsdp":
             wrapped.reshard()
@@ -63,6 +81,27 @@ def test_dp2_tp2_equals_one_process(ranks, folder, wrapper, options):
     ranks(4).run(train, folder, wrapper, **options)
 
 
+def other_axes(folder, name, inner, layout):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", inner))
+    if torch.distributed.get_rank() == 0:
+        codegen.emit(codegen.freeze(tiny(name, num_hidden_layers=2), **layout), folder)
+    torch.distributed.barrier()
+    for wrapper in ("ddp", "fsdp"):
+        model = tiny(name, num_hidden_layers=2).train()
+        parallel = copy.deepcopy(model)
+        codegen.install(parallel, folder, mesh)
+        take_steps(parallel, model, mesh, wrapper)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "inner", "layout"),
+    [("mixtral", "tp", {"tp": 2, "ep": 4}), ("mixtral", "tp", {"tp": 2, "ep": 2}), ("llama", "cp", {"cp": 2})],
+)
+def test_folded_experts_and_context_parallelism(ranks, tmp_path, name, inner, layout):
+    ranks(4).run(other_axes, tmp_path, name, inner, layout)
+
+
 def mistakes(folder):
     parallel, model = pair(folder)
     mesh = mesh_of(2)
@@ -77,6 +116,9 @@ def mistakes(folder):
             wrap(parallel)
     assert_same_weights(parallel, model, tolerance=0)
     DistributedDataParallel(model)
+    assert_same_weights(DistributedDataParallel(parallel, device_mesh=mesh["dp"]), model, tolerance=0)
+    with pytest.raises(RuntimeError, match="use fully_shard"):
+        FullyShardedDataParallel(pair(folder)[0], mesh.get_group("dp"), device_id=torch.device("cpu"))
 
 
 def test_data_parallelism_across_shards_is_refused_and_harms_nothing(ranks, folder):

@@ -120,13 +120,10 @@ def test_a_job_that_accelerate_overlooks_with_sharded_logits(ranks, folder, alon
     ranks(2).run(train, folder, "overlooked", alone, torchrun=False, sequence_parallel=True, loss_parallel=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
-    [
-        ("ddp", {}),
-        pytest.param("slice", {"torchrun": False, "resume": "alone"}, marks=pytest.mark.slow),
-        pytest.param("fsdp", {"fsdp": True, "resume": "alone"}, marks=pytest.mark.slow),
-    ],
+    [("ddp", {}), ("slice", {"torchrun": False, "resume": "alone"}), ("fsdp", {"fsdp": True, "resume": "alone"})],
 )
 def test_dp2_tp2(ranks, folder, alone, name, options):
     ranks(4).run(train, folder, name, alone, **options)

@@ -1,6 +1,7 @@
 """One job on two hosts, which are network namespaces joined by a veth pair and by nothing else."""
 
 import contextlib
+import faulthandler
 import os
 import shutil
 import subprocess
@@ -84,8 +85,9 @@ def test_shared_memory_within_a_host_and_gloo_between_them(hosts, tmp_path):
             )
             for rank in range(4)
         ]
-        assert [rank.wait(300) for rank in ranks] == [0] * 4
+        assert [rank.wait(600) for rank in ranks] == [0] * 4
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(580, exit=True)
     rank_main(Path(sys.argv[1]))

@@ -94,7 +94,7 @@ def _mesh(tensor: Any) -> Any:
 def _memory(tensor: Any) -> Hashable:
     """Equal for a tensor and its `detach()` or `data`."""
     local = tensor._local_tensor if is_dtensor(tensor) else tensor
-    plain = type(local) in (Tensor, nn.Parameter) and local.layout == torch.strided and local.data_ptr()
+    plain = type(local) in (Tensor, nn.Parameter) and torch._C._has_storage(local) and local.data_ptr()
     return (local.device, local.data_ptr(), local.shape) if plain else id(tensor)
 
 

@@ -40,12 +40,20 @@ def guard_fsdp(module: ModuleType) -> None:
 def _vet_wrapper(wrapper: nn.Module, name: str, inner: nn.Module | None) -> None:
     if inner is None:
         return
-    if isinstance(wrapper, DistributedDataParallel) and name == "module":
+    if isinstance(wrapper, DistributedDataParallel) and name == "module" and installation_of(inner):
+        # Folded experts are flagged, but DDP goes by names, which change inside another wrapper such as peft's.
+        tensors = (*inner.named_parameters(remove_duplicate=False), *inner.named_buffers(remove_duplicate=False))
+        wrapper.parameters_to_ignore |= {path for path, tensor in tensors if _left_alone(tensor)}
+        wrapper._module_parameters = [p for p in wrapper._module_parameters if not _left_alone(p)]
         ranks = dist.get_process_group_ranks(wrapper.process_group)
         advice = 'process_group=mesh.get_group("dp")'
         _require_replicas("DistributedDataParallel", wrapper._module_parameters, ranks, advice)
     elif name == "_fsdp_wrapped_module" and installation_of(inner):
         raise RuntimeError("FullyShardedDataParallel would drop an installed model's gradient sums; use fully_shard")
+
+
+def _left_alone(tensor: Tensor) -> bool:
+    return getattr(tensor, "_ddp_ignored", False)
 
 
 def _require_replicas(wrapper: str, parameters: Iterable[Tensor], ranks: Collection[int], advice: str) -> None:
