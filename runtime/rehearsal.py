@@ -50,7 +50,7 @@ class _NoReference(Exception):
 def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], classes: PathTable[type]) -> Rehearsal:
     """Raises where the plan gives other results than the whole model."""
     plan = generated.plan
-    if _is_derived(model, generated):
+    if is_derived(model, generated):
         return Rehearsal()
     if not all(map(kind_of, plan.injections)):
         return _skipped(model, sites, "its injected functions decide the result")
@@ -87,7 +87,7 @@ def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], 
     return Rehearsal((f"{_PREFIX}; a rehearsal equalled the single-process model", *map(refusal, refused)), refused)
 
 
-def _is_derived(model: nn.Module, generated: Generated) -> bool:
+def is_derived(model: nn.Module, generated: Generated) -> bool:
     source, settings = generated.plan.source, config_settings(model)
     same_code = all(generated.manifest.classes.get(name) == record for name, record in source.classes.items())
     # Counts and switches can rearrange a weight without changing its shape.

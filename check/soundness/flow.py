@@ -16,8 +16,8 @@ End = tuple[str, str, str]
 
 def find(subject: Subject) -> Iterator[Finding]:
     checked: set[End] = set()
-    if subject.plan.dataflow:
-        for producer, consumer, edge in dataflow.build_graph(subject.plan).edges(data="edge"):
+    for edge in subject.plan.dataflow:
+        for producer, consumer in dataflow.pairs(edge):
             # With both entries gone, the code between them runs whole again and needs nothing.
             if producer in subject.sites or consumer in subject.sites:
                 yield from _edge(subject, producer, consumer, edge, checked)

@@ -46,7 +46,7 @@ def two_shards(length: int) -> Mask:
 
 
 class Layer:
-    """`cuts` are the inner modules that get the whole sequence, with the reasons. Raises Unsafe for the layer itself."""
+    """`cuts` are the inner modules that get the whole sequence, with the reasons."""
 
     def __init__(self, graph: Graph, path: str, taken: Sequence[Taken], cuts: Mapping[str, str]) -> None:
         self.graph, self.path, self.cuts = graph, path, dict(cuts)

@@ -37,6 +37,7 @@ class _Seen:
     call: Call
     tensor: Tensor
     dim: int | None
+    decides: bool = True  # or else it only helps to name the module at fault
 
 
 def prove(recording: Recording, layer: Layer, spread: Collection[str]) -> None:
@@ -68,7 +69,8 @@ class _Run:
         args, kwargs, state = self._restored(self._snapshots[self._call.index, "entered"])
         for (name, attribute), tensor in state.items():
             vars(self._module.get_submodule(name))[attribute] = tensor
-        wrappers = dict.fromkeys(layer.reporters, self._reporting)
+        children = (child.path for child in self._call.children if paths.is_under(child.path, layer.path))
+        wrappers = dict.fromkeys([*children, *layer.reporters], self._reporting)
         wrappers |= {path: lambda *given: self._routing(spread, *given) for path in layer.routers if self._own is None}
         wrappers |= dict.fromkeys(layer.attentions, self._attending) | dict.fromkeys(layer.cuts, self._answering)
         with contextlib.ExitStack() as undo:
@@ -88,9 +90,13 @@ class _Run:
     def compare(self, whole: "_Run") -> None:
         if len(self.seen) != len(whole.seen):
             raise Fault(self._call, "it runs other code on a shard of the tokens")
-        for got, want in zip(self.seen, whole.seen, strict=True):
-            if relative_error(got.tensor, self._part(want.tensor, want.dim), floor=1e-6) > _TOLERANCE:
-                raise Fault(got.call, "it computes other numbers on a shard of the tokens")
+        wrong = [
+            got
+            for got, want in zip(self.seen, whole.seen, strict=True)
+            if relative_error(got.tensor, self._part(want.tensor, want.dim), floor=1e-6) > _TOLERANCE
+        ]
+        if any(each.decides for each in wrong):
+            raise Fault(wrong[0].call, "it computes other numbers on a shard of the tokens")
 
     def _wrapped(self, wrapper: Any, module: nn.Module, calls: Iterator[Call]) -> Callable[..., Any]:
         forward = module.forward
@@ -106,7 +112,7 @@ class _Run:
     def _reporting(self, call: Call, _: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         result = forward(*args, **kwargs)
         if not any(paths.is_under(call.path, router) for router in self._layer.routers):
-            self._note_results(call, result)
+            self._note_results(call, result, call.path in self._layer.reporters)
         return result
 
     def _answering(self, call: Call, _: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -161,13 +167,13 @@ class _Run:
                 raise Fault(call, "it skips the experts that get no token, whose gradients the ranks could not sum")
         return result
 
-    def _note_results(self, call: Call, result: Any) -> None:
+    def _note_results(self, call: Call, result: Any, decides: bool = True) -> None:
         """Attention weights are left out: where they are asked for, the module runs on all tokens."""
         given = self._snapshots[call.index, "results"].tensors
         with self._tracer.pause():
             for tensor, (value, _) in zip(leaves(result), given, strict=False):
                 if not (value and self._layer.is_reported(value)):
-                    self.seen.append(_Seen(call, tensor.clone(), self._dim(value)))
+                    self.seen.append(_Seen(call, tensor.clone(), self._dim(value), decides))
 
     def _dim(self, value: Value | None) -> int | None:
         return self._layer.dim_of(value) if value else None

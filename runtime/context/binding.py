@@ -61,8 +61,8 @@ def bind(model: Any, sites: Mapping[str, Site], axes: Mapping[str, Axis]) -> Non
 
 def usage(site: Site, axes: Mapping[str, Axis]) -> Usage:
     """For a site with one of this axis's built-in injections."""
-    rule = site.contract.injection
-    assert rule and rule.inner_wrapper and (kind := kind_of(rule))
+    rule, kind = site.contract.injection, kind_of(site.contract.injection)
+    assert rule and rule.inner_wrapper and kind
     forward, backward = (tuple((CP, name) for name in names) for names in _ROUTES[kind])
     decoding = decode.usage(rule.inner_wrapper.keywords.get(KEYWORD), axes[CP])
     return Usage((*forward, *decoding.forward), backward, (f"{kind} attention", *decoding.remarks))

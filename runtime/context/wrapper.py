@@ -51,6 +51,8 @@ class ShardedAttention:
         return self._run(exchange.ring, decode_merge, forward, dict(enumerate(args)) | kwargs)
 
     def _run(self, route: exchange.Exchange, merge: Any, forward: Forward, values: Values) -> Any:
+        if torch.compiler.is_compiling():  # its work depends on the masks' contents and on the cache
+            return torch.compiler.disable(self._run)(route, merge, forward, values)
         first = next(key for key in self._dims if isinstance(values.get(key), Tensor))
         dealt = self._tokens.deal_of(values[first], self._dims[first])
         holder = next((key for key, value in values.items() if is_cache(value)), None)
