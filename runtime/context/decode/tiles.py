@@ -54,11 +54,14 @@ class Tiles:
         query, keys, values, scale, softcap, masks, sinks = problem
         (batch, heads, queries, depth), count = query.shape, keys.shape[2]
         # The query heads of a group become rows of one product with their KV head, so K and V are read once.
-        folded = self._query.view(query.shape).copy_(query).view(batch, keys.shape[1], -1, depth)
+        wide = query if query.dtype == self._query.dtype else self._query.view(query.shape).copy_(query)
+        folded = wide.reshape(batch, keys.shape[1], -1, depth)
         fused = _suits_fused_kernel(problem, folded.dtype)
         for start in range(0, count, self._length):
             length = min(self._length, count - start)
-            some_keys, some_values = keys.narrow(2, start, length), values.narrow(2, start, length)
+            some_keys, some_values = keys, values
+            if length < count:
+                some_keys, some_values = keys.narrow(2, start, length), values.narrow(2, start, length)
             if fused:
                 _fused(folded, some_keys, some_values, scale, tile)
             else:
@@ -100,7 +103,7 @@ def _suits_fused_kernel(problem: Problem, dtype: torch.dtype) -> bool:
     """torch's CPU kernel rounds its result to the inputs' dtype, and gives each KV head a single thread."""
     keys, values = problem.keys, problem.values
     plain = keys.is_cpu and not problem.masks and not problem.softcap and keys.dtype == values.dtype == dtype
-    fits = keys.shape == values.shape and keys.stride(3) == values.stride(3) == 1
+    fits = keys.shape == values.shape and problem.query.stride(3) == keys.stride(3) == values.stride(3) == 1
     return plain and fits and keys.shape[0] * keys.shape[1] >= torch.get_num_threads()
 
 
