@@ -59,12 +59,17 @@ def from_every_rank(mesh: DeviceMesh, value: T) -> dict[int, T]:
 def open_axes(
     plan: Plan, mesh: DeviceMesh, shared_memory: bool | None, expert_mesh: DeviceMesh | None = None
 ) -> dict[str, Axis]:
-    return {
-        str(name): _open_folded(mesh, expert_mesh, plan.parallel_dims.ep_size, shared_memory)
-        if name == EP and folding.is_folded(plan, mesh)
-        else open_axis(mesh, name, shared_memory)
-        for name in plan.mesh_dim_names
-    }
+    folded = folding.is_folded(plan, mesh)
+    axes = {}
+    for name in plan.mesh_dim_names:
+        if name == EP and folded:
+            axes[str(name)] = _open_folded(mesh, expert_mesh, plan.parallel_dims.ep_size, shared_memory)
+        elif name == EP:
+            fields = attrs.asdict(open_axis(mesh, name, shared_memory), recurse=False)
+            axes[str(name)] = folding.ExpertAxis(**fields, data_groups=folding.data_groups(mesh))
+        else:
+            axes[str(name)] = open_axis(mesh, name, shared_memory)
+    return axes
 
 
 def _open_folded(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, size: int, shared_memory: bool | None) -> Axis:
@@ -78,7 +83,9 @@ def _open_folded(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, size: int, sh
     if len(fold.replicas) > 1:
         replicas = _open_line(folding.mesh_of(fold.replicas, mesh), folding.REPLICAS, shared_memory)
         replicas = attrs.evolve(replicas, folded=True)
-    return folding.FoldedAxis(**attrs.asdict(axis, recurse=False) | {"folded": True}, fold=fold, replicas=replicas)
+    fields = attrs.asdict(axis, recurse=False) | {"folded": True}
+    groups = folding.data_groups(mesh) if fold.averaged == 1 else ()
+    return folding.FoldedAxis(**fields, data_groups=groups, fold=fold, replicas=replicas)
 
 
 def open_axis(mesh: DeviceMesh, name: str, shared_memory: bool | None) -> Axis:

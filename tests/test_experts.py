@@ -8,11 +8,21 @@ import expert_models as plain
 import pytest
 import torch
 import torch.distributed as dist
-from equality import assert_same_generation, assert_same_outputs, assert_same_step, share, tiny, tokens
+from equality import (
+    CONFIGS,
+    assert_same_generation,
+    assert_same_outputs,
+    assert_same_step,
+    perturbed,
+    share,
+    tiny,
+    tokens,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import codegen
+from codegen.cli import main
 from codegen.plan.errors import CodegenError
 from codegen.runtime.shards import full_gradients
 
@@ -170,7 +180,7 @@ def test_the_op_log_shows_loads_and_that_a_token_travels_to_a_rank_once(ranks, t
     for rank, ((many, few), index, report) in enumerate(ranks(2).run(logs, tmp_path)):
         loads = {op.expert: op.tokens for op in many if op.expert is not None}
         assert loads == {e: sum(row.count(e) for row in index) for e in (2 * rank, 2 * rank + 1)}
-        counts, rows, *_ = sent = [op for op in many if op.kind == "comm"]
+        _, rows, *_ = sent = [op for op in many if op.kind == "comm"]
         assert [op.name for op in sent] == ["all_gather", *["all_to_all"] * 3, "all_gather"]
         trips = sum(len({e // 2 for e in row}) for row in index[16 * rank :][:16])
         assert rows.bytes == trips * plain.WIDTH * 4 and trips < 32
@@ -216,3 +226,65 @@ def test_an_edited_plan_is_refused(tmp_path, block, old, new, cause):
     with pytest.raises(CodegenError) as error:
         codegen.emit(tmp_path / "plan.json")
     assert cause in str(error.value)
+
+
+SMALL = {"vocab_size": 256, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+DECODER = SMALL | {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+OTHERS = {
+    "llama4_text": DECODER
+    | {"num_hidden_layers": 1, "head_dim": 8, "intermediate_size": 24, "intermediate_size_mlp": 24}
+    | {"num_local_experts": 3, "num_experts_per_tok": 1},
+    "dbrx": SMALL
+    | {"d_model": 32, "n_heads": 4, "n_layers": 1, "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}}
+    | {"ffn_config": {"hidden_size": 32, "ffn_hidden_size": 24, "moe_num_experts": 3, "moe_top_k": 2}},
+    "switch_transformers": SMALL
+    | {"d_model": 32, "d_kv": 8, "d_ff": 24, "num_heads": 4, "num_experts": 3, "num_layers": 2}
+    | {"num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+}
+
+
+def other_layouts(name, folder):
+    import transformers
+
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **OTHERS[name])
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    model = perturbed(auto.from_config(config))
+    parallel, _ = spread(model, emitted(model, folder, ep=2))
+    for ids in (tokens(2, 11), tokens(1, 1)):
+        more = {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
+        assert_same_step(parallel, model, input_ids=ids, use_cache=False, **more)
+    plan = codegen.plan.load(folder / "plan.json")
+    return [rule.local_compute_fn.path for rule in plan.injections][:1], plan.replicated
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, kind",
+    [("llama4_text", "dense_experts"), ("dbrx", "routed_experts"), ("switch_transformers", "listed_experts")],
+)
+def test_other_layouts_in_transformers(ranks, tmp_path, name, kind):
+    assert ranks(2).run(other_layouts, name, tmp_path)[0] == ([kind], {})
+
+
+def listed():
+    return plain.network(plain.Listed)
+
+
+@pytest.mark.parametrize("model", [str(CONFIGS / "qwen3_moe"), "test_experts:listed"])
+def test_check_explain_and_trace(tmp_path, capsys, model):
+    plan = str(tmp_path / "plan.json")
+    assert main(["freeze", model, "--ep", "2", "-o", plan]) == 0
+    for command in ("emit", "check", "explain"):
+        assert main([command, plan]) == 0
+    capsys.readouterr()
+    assert main(["trace", plan]) == 0
+    assert "all_to_all" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_verify(tmp_path):
+    plan = str(tmp_path / "plan.json")
+    assert main(["freeze", str(CONFIGS / "qwen3_moe"), "--ep", "2", "-o", plan]) == 0
+    assert main(["verify", plan]) == 0

@@ -57,7 +57,7 @@ def data_parallel(block, wrapper, sizes, explicit, folder):
         (plain.Routed, "fsdp", {"dp": 4}, False),
         (plain.Listed, "ddp", {"dp": 4}, True),
         (plain.Routed, "fsdp", {"dp": 2, "ep": 2}, False),
-        (plain.BySlot, "fsdp", {"dp": 2, "ep": 2}, False),
+        (plain.Listed, "fsdp", {"dp": 2, "ep": 2}, False),
         (plain.Listed, "ddp", {"dp": 2, "ep": 2}, False),
     ],
 )
@@ -142,3 +142,18 @@ def refusals(folder):
 
 def test_an_expert_mesh_is_validated_on_every_rank(ranks, tmp_path):
     ranks(4).run(refusals, tmp_path)
+
+
+def saved_and_loaded(folder):
+    warnings.simplefilter("ignore")
+    model = tiny("qwen3_moe", num_hidden_layers=2, num_experts=5)
+    parallel, _ = spread(model, emitted(model, folder / "two", ep=2), mesh_of(dp=4))
+    codegen.save_pretrained(parallel, folder / "saved")
+    loaded = codegen.from_pretrained(folder / "saved", emitted(model, folder / "four", ep=4), mesh_of(ep=4))
+    assert_same_outputs(codegen.full_state_dict(loaded), model.state_dict())
+    assert_same_step(loaded, model, input_ids=tokens(2, 11), use_cache=False)
+
+
+@SLOW
+def test_saving_folded_and_loading_at_another_size(ranks, tmp_path):
+    ranks(4).run(saved_and_loaded, tmp_path)

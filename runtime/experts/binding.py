@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 import attrs
+import torch
 from torch import nn
 
 from codegen.plan import paths
@@ -16,7 +17,7 @@ from codegen.runtime.experts.exchange import Ranks
 from codegen.runtime.experts.folding import REPLICAS, FoldedAxis
 from codegen.runtime.experts.gradients import Sums
 from codegen.runtime.experts.region import REGION, Region
-from codegen.runtime.experts.wrappers import exempt
+from codegen.runtime.experts.wrappers import hide_from_ddp, hide_from_fsdp
 from codegen.runtime.fit import INSTALLED
 
 
@@ -43,11 +44,14 @@ def bind(model: nn.Module, sites: Mapping[str, Site], axes: Mapping[str, Axis]) 
             on[REPLICAS] = collectives_for(folded.replicas, paths.shown(path), module)
             vars(model)[INSTALLED].append(on[REPLICAS].wire)
         ranks = Ranks(on[EP], on[roles.team] if roles.team else None, shares(settings.experts, axis.size))
-        sums = Sums(on[EP], [on[name] for name in roles.replicas], roles.divisor, kind == LISTED)
+        sums = Sums(on[EP], [on[name] for name in roles.replicas], roles.divisor, module if kind == LISTED else None)
         region = vars(module)[REGION] = Region(module, kind, settings, ranks, sums)
         experts += region.experts
     if folded and folded.fold.averaged > 1:
-        exempt(model, experts)
+        hide_from_ddp(model, experts)
+        hide_from_fsdp(experts)
+    else:  # it cannot reduce the gradient of an empty parameter
+        hide_from_fsdp([expert for expert in experts if not all(map(torch.numel, expert.parameters()))])
 
 
 def usage(site: Site, axes: Mapping[str, Axis]) -> Usage:

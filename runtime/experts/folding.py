@@ -44,7 +44,14 @@ class Fold:
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class FoldedAxis(Axis):
+class ExpertAxis(Axis):
+    """`data_groups` hold the data-parallel ranks that have this rank's experts, and leave their average to a wrapper."""
+
+    data_groups: tuple[dist.ProcessGroup, ...]
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class FoldedAxis(ExpertAxis):
     fold: Fold
     replicas: Axis | None
 
@@ -136,6 +143,10 @@ def mesh_of(ranks: Sequence[int], mesh: DeviceMesh) -> DeviceMesh:
         group = dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
     with torch.device("cpu"):
         return DeviceMesh.from_group(group, mesh.device_type, mesh_dim_names=(EP,))
+
+
+def data_groups(mesh: DeviceMesh) -> tuple[dist.ProcessGroup, ...]:
+    return tuple(mesh.get_group(name) for name in _sizes(mesh) if _holds_data(name))
 
 
 def shared_places(mesh: DeviceMesh) -> tuple[int, ...]:

@@ -6,21 +6,24 @@ from typing import Any
 
 import attrs
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from codegen.plan.experts import EP
 from codegen.runtime.collectives import Collectives
+from codegen.runtime.experts.folding import ExpertAxis
+from codegen.runtime.experts.wrappers import is_under_fsdp
 from codegen.runtime.shards import cuts_of
 
 
 @attrs.frozen
 class Sums:
-    """`replicas` hold the same experts and see other tokens. With `separate`, each expert has its own parameters."""
+    """`replicas` hold the same experts and see other tokens. `caller` calls experts that are modules of their own."""
 
     group: Collectives
     replicas: Sequence[Collectives] = ()
     divisor: int = 1
-    separate: bool = False
+    caller: nn.Module | None = None
 
     @contextlib.contextmanager
     def watching(self, modules: Sequence[nn.Module]) -> Iterator[Sequence[Tensor]]:
@@ -48,11 +51,15 @@ class Sums:
         self, parameters: Sequence[Tensor], whole: Sequence[bool], gradients: Sequence[Tensor | None]
     ) -> Iterator[Tensor | None]:
         used = [True] * len(gradients)
-        if self.separate:  # one process leaves None to an expert that it never calls
+        if self.caller is not None:  # one process leaves None to an expert that it never calls
             device = "cpu" if parameters[0].is_meta else parameters[0].device
             counts = torch.tensor([gradient is not None for gradient in gradients], dtype=torch.int32, device=device)
             for ranks in (self.group, *self.replicas):
                 counts = ranks.all_reduce(counts)
+            axis = self.group.wire.axis
+            # FSDP needs its ranks to have gradients for the same parameters.
+            for group in axis.data_groups if isinstance(axis, ExpertAxis) and is_under_fsdp(self.caller) else ():
+                dist.all_reduce(counts, group=group)
             used = counts.bool().tolist()
         for parameter, is_whole, is_used, gradient in zip(parameters, whole, used, gradients, strict=True):
             if not is_used:

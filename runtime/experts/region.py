@@ -145,7 +145,10 @@ class _Listed(Route):
         if parts := [_matrix(rows) for calls in self._calls for rows in calls]:
             self._rows = torch.cat(parts)
         else:
-            self._rows = tied(given[0].new_empty(0, (region.settings.widths or given[0].shape[-1:])[0]), given)
+            # With no token the router's gradient must still be zeros, as other ranks wait to add it to theirs.
+            sources = [tensor for tensor in (*given, *self._passes.earlier_tensors) if tensor.requires_grad]
+            nothing = given[0].new_zeros(0, (region.settings.widths or given[0].shape[-1:])[0])
+            self._rows = nothing + sum(tensor.flatten()[:0].sum() for tensor in sources)
         sizes = [sum(len(_matrix(rows)) for rows in calls) for calls in self._calls]
         index = _index_of(sizes, len(self._rows), self._rows.device)
         super().__init__(region, self._rows, index, len(_matrix(given[0])), [bool(calls) for calls in self._calls])

@@ -11,10 +11,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from codegen.plan.paths import natural_key
 from codegen.runtime.collectives import each_tensor
+from codegen.runtime.comparison import tensors_in
 from codegen.runtime.streams import generator_for
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
@@ -35,6 +37,11 @@ class TwoPasses:
         self._block, self._experts, self._path = block, experts, path
         self._others = list(_callable_children(block, set(experts)))
         self._earlier: deque[tuple[Any, Any]] = deque()
+
+    @property
+    def earlier_tensors(self) -> list[Tensor]:
+        """What the modules before the experts gave."""
+        return [tensor for result, _ in self._earlier for _, tensor in tensors_in(result)]
 
     def first(
         self, forward: Any, arguments: Any, keywords: Any, answer: Callable[[Tensor], Tensor]
@@ -64,6 +71,7 @@ class TwoPasses:
         arguments, keywords = [*map(_cloned, arguments)], {name: _cloned(value) for name, value in keywords.items()}
         with _answering(stubs), contextlib.suppress(_PastTheExperts):
             forward.__func__(_scratch_copy(self._block), *arguments, **keywords)
+        self._between = self._generator.get_state()
         return calls
 
     def second(self, forward: Any, arguments: Any, keywords: Any, answers: Sequence[Sequence[Tensor]]) -> Any:
@@ -84,9 +92,13 @@ class TwoPasses:
 
         stubs = {expert: functools.partial(answer, mine) for expert, mine in zip(self._experts, waiting, strict=True)}
         stubs |= {module: functools.partial(recall, module) for module in self._others}
+        experts_drew = not torch.equal(self._between, self._generator.get_state())
         self._generator.set_state(self._start)
         with _answering(stubs):
-            return forward(*arguments, **keywords)
+            output = forward(*arguments, **keywords)
+        if experts_drew:  # or they would draw the same numbers next time
+            torch.rand((), device=self._generator.device)
+        return output
 
 
 def _callable_children(module: nn.Module, experts: set[nn.Module]) -> Iterator[nn.Module]:
