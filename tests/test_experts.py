@@ -114,6 +114,20 @@ def test_an_idle_rank_under_checkpointing_autocast_and_frozen_weights(ranks, tmp
     ranks(2).run(modes, block, tmp_path)
 
 
+def compiled(block, folder):
+    model = plain.network(block)
+    parallel, _ = spread(model, emitted(model, folder, ep=2))
+    parallel.compile(backend="aot_eager")
+    for seed in range(2):
+        assert_same_step(parallel, model, plain.rows(3, 7, seed=seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block", [plain.Routed, plain.Listed])
+def test_compiled(ranks, tmp_path, block):
+    ranks(2).run(compiled, block, tmp_path)
+
+
 def randomness(folder):
     model = plain.network(plain.BySlot).train()
     parallel, _ = spread(model, emitted(model, folder / "noise", ep=2))

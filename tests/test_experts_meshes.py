@@ -7,8 +7,10 @@ import expert_models as plain
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from equality import assert_same_gradients, assert_same_outputs, assert_same_step, share, tiny, tokens
 from test_experts import emitted, mesh_of, spread
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -157,3 +159,34 @@ def saved_and_loaded(folder):
 @SLOW
 def test_saving_folded_and_loading_at_another_size(ranks, tmp_path):
     ranks(4).run(saved_and_loaded, tmp_path)
+
+
+def resumed(block, folder):
+    """Adam's moments go from folded experts under FSDP to an ep axis of another size."""
+    warnings.simplefilter("ignore")
+    model, x = plain.network(block), plain.rows(4, 9)
+    first, _ = spread(model, emitted(model, folder / "two", ep=2), mesh_of(dp=4))
+    second, _ = spread(model, emitted(model, folder / "four", ep=4), mesh_of(ep=4))
+    wrapped(first, first.layers, "fsdp", mesh_of(dp=4))
+    optimizers = {side: torch.optim.Adam(side.parameters(), lr=0.01, eps=1e-3) for side in (model, first, second)}
+
+    def step(side, batch):
+        side(batch).square().mean().backward()
+        optimizers[side].step()
+        optimizers[side].zero_grad()
+
+    def state(side):
+        return dict(zip(("model", "optimizer"), get_state_dict(side, optimizers[side]), strict=True))
+
+    step(model, x), step(first, x[dist.get_rank()][None])
+    codegen.save_state(state(first), folder / "state")
+    dcp.load(loaded := state(second), checkpoint_id=folder / "state")
+    set_state_dict(second, optimizers[second], model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+    step(model, x), step(second, x)
+    assert_same_outputs(codegen.full_state_dict(second), model.state_dict())
+
+
+@SLOW
+@pytest.mark.parametrize("block", [plain.Routed, plain.Soft])
+def test_resuming_at_another_size(ranks, tmp_path, block):
+    ranks(4).run(resumed, block, tmp_path)

@@ -1,6 +1,7 @@
 """Expert parallelism: finds the modules that hold experts, and spreads those for which that can be proven."""
 
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from codegen.runtime.shards import named_tensors
 
 _CHOOSING = ("topk", "argmax", "max", "sort", "argsort", "softmax", "_softmax", "sigmoid")
 _SELECTING = ("index", "index_select", "gather", "masked_select")
+_NUMBERING = re.compile("layer|depth|idx$|index$|_id$")  # attributes that only say which layer this is
 _NONE = "ep has nothing to spread, as the model ran no mixture-of-experts block"
 
 
@@ -45,7 +47,7 @@ class Experts:
 
 def find_experts(recording: Recording, ranks: int, kept: Collection[str]) -> Experts:
     """Outer modules first. Equal modules are proven once."""
-    found, proofs = Experts(), dict[object, Candidate | Unsafe]()
+    found, proofs, seen = Experts(), dict[object, Candidate | Unsafe](), dict[object, list[Candidate] | Unsafe]()
     for path in [path for path, _ in recording.model.named_modules()]:
         module = recording.model.get_submodule(path)
         first = next((name for name, _ in module.named_parameters(path)), None)
@@ -53,7 +55,7 @@ def find_experts(recording: Recording, ranks: int, kept: Collection[str]) -> Exp
             continue
         try:
             listed = isinstance(module, nn.ModuleList | nn.ModuleDict) and len(expert_modules(module)) > 1
-            candidates = list((_listed if listed else _stacked)(recording, path))
+            candidates = list(_listed(recording, path)) if listed else _stacked_like(recording, path, seen)
             if not candidates:
                 continue
             inside = _tensors_inside(recording, candidates[0])
@@ -62,7 +64,7 @@ def find_experts(recording: Recording, ranks: int, kept: Collection[str]) -> Exp
             if any(name in kept for name in inside):
                 raise Unsafe(OVERRIDDEN)
             _require_private(recording, candidates[0], inside)
-            key = _likeness(recording, candidates[0])
+            key = candidates[0].kind, candidates[0].settings, _likeness(recording, candidates[0].path)
             if key not in proofs:
                 proofs[key] = _first_proven(recording, candidates, ranks)
             if isinstance(proven := proofs[key], Unsafe):
@@ -79,10 +81,25 @@ def find_experts(recording: Recording, ranks: int, kept: Collection[str]) -> Exp
     return found
 
 
+def _stacked_like(recording: Recording, path: str, seen: dict[object, list[Candidate] | Unsafe]) -> list[Candidate]:
+    """Equal modules are looked at once, as the arguments of any but the first take another run of the model."""
+    if not recording.graph.calls.get(path):
+        return []
+    key = _likeness(recording, path)
+    if key not in seen:
+        try:
+            seen[key] = list(_stacked(recording, path))
+        except Unsafe as unsafe:
+            seen[key] = unsafe
+    if isinstance(known := seen[key], Unsafe):
+        raise known
+    return [attrs.evolve(candidate, path=path) for candidate in known]
+
+
 def _stacked(recording: Recording, path: str) -> Iterator[Candidate]:
     """Each way in which this module's tensors may run over experts, if it is called as experts are."""
     graph, module = recording.graph, recording.model.get_submodule(path)
-    calls = graph.calls.get(path)
+    calls = graph.calls[path]
     shapes = {name: tuple(tensor.shape) for name, _, _, tensor in named_tensors(module)}
     # A weight that a linear layer or a convolution holds is no stack.
     bare = {
@@ -90,10 +107,11 @@ def _stacked(recording: Recording, path: str) -> Iterator[Candidate]:
         for name, shape in shapes.items()
         if len(shape) > 1 and not type(module.get_submodule(name.rpartition(".")[0])).__module__.startswith("torch.")
     }
-    if not calls or not bare:
+    if not bare:
         return
     own = [shape for name, shape in bare.items() if "." not in name and len(shape) == 3]
     takes_ids = any(not value.floating for value in calls[0].input_values)
+    takes_ids = takes_ids and not any(isinstance(inner, nn.Linear | nn.Embedding) for inner in module.modules())
     if not own and (len(calls[0].input_values) > 3 or not takes_ids):
         return
     arguments, _, _ = _arguments(recording, calls[0])
@@ -230,16 +248,17 @@ def _require_private(recording: Recording, candidate: Candidate, inside: dict[st
                 raise Unsafe("the module that calls them hands on a tensor other than as its result")
 
 
-def _likeness(recording: Recording, candidate: Candidate) -> object:
-    module = recording.model.get_submodule(candidate.path)
+def _likeness(recording: Recording, path: str) -> object:
+    module, call = recording.model.get_submodule(path), recording.graph.calls[path][0]
     plain = (
         (name, value)
         for inner in module.modules()
         for name, value in vars(inner).items()
-        if isinstance(value, int | float | str) and "layer" not in name
+        if isinstance(value, int | str) and not _NUMBERING.search(name)
     )
     shapes = [(name, tuple(tensor.shape)) for name, _, _, tensor in named_tensors(module)]
-    return (candidate.kind, candidate.settings, *map(type, module.modules()), *shapes, *plain)
+    ports = [(name, [value.shape[-1:] for value in values]) for name, values in call.inputs.items()]
+    return (repr(ports), call.flags, *map(type, module.modules()), *shapes, *plain)
 
 
 def _first_proven(recording: Recording, candidates: list[Candidate], ranks: int) -> Candidate | Unsafe:

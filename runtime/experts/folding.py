@@ -45,7 +45,7 @@ class Fold:
 
 @attrs.frozen(eq=False, kw_only=True)
 class ExpertAxis(Axis):
-    """`data_groups` hold the data-parallel ranks that have this rank's experts, and leave their average to a wrapper."""
+    """`data_groups` hold the data-parallel ranks with this rank's experts, where a wrapper takes their average."""
 
     data_groups: tuple[dist.ProcessGroup, ...]
 

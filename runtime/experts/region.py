@@ -17,6 +17,8 @@ from codegen.runtime.streams import generator_for
 from codegen.runtime.support import owner_of
 
 REGION = "parallel_experts"
+# Shapes follow the routing, so torch.compile would make a new graph for each batch.
+_eager = torch._disable_dynamo
 
 
 class Region:
@@ -32,6 +34,7 @@ class Region:
             return [self.module]
         return list(expert_modules(self.module.get_submodule(self.settings.container)).values())
 
+    @_eager
     def route(self, /, *arguments: Any, **keywords: Any) -> "Route":
         return _ROUTES[self.kind](self, *arguments, **keywords)
 
@@ -51,9 +54,11 @@ class Route:
         # A rank that gets no token has to know the form of a result too.
         self._width, self._dtype = _result_form(settings, rows)
 
+    @_eager
     def local_experts(self, forward: Callable[..., Tensor], /, *arguments: Any, **keywords: Any) -> Tensor:
         return self._run(lambda: forward(*arguments, **keywords), any(self._exchange.loads))
 
+    @_eager
     def combine(self, results: Tensor) -> Tensor:
         return self._exchange.combine(results).view(*self._shape[:-1], self._width)
 
@@ -87,6 +92,7 @@ class _Routed(Route):
         by_token = _matrix(index)
         super().__init__(region, rows, by_token, len(by_token))
 
+    @_eager
     def dispatch(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         pairs = self._dispatch(rows, weights)
         assert pairs.weights is not None
@@ -102,6 +108,7 @@ class _Picked(Route):
         super().__init__(region, rows, index.reshape(-1, 1), len(_matrix(index)))
         self._shape = torch.Size([*index.shape, rows.shape[-1]])
 
+    @_eager
     def dispatch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         pairs = self._dispatch(_matrix(rows).repeat_interleave(self._index.shape[-1], 0))
         return _like(pairs.rows, rows), _like(pairs.ids[:, None].to(self._index.dtype), self._index)
@@ -115,6 +122,7 @@ class _Sorted(Route):
         index = _index_of(sizes, len(rows), rows.device)
         super().__init__(region, rows, index, len(rows))
 
+    @_eager
     def dispatch(self, rows: Tensor) -> tuple[Tensor, Tensor | Sequence[int]]:
         loads = self._exchange.loads
         return self._dispatch(rows).rows, self._sizes.new_tensor(loads) if isinstance(self._sizes, Tensor) else loads
@@ -127,6 +135,7 @@ class _Dense(Route):
         experts, count = region.settings.experts, len(_matrix(rows))
         super().__init__(region, rows, _index_of([count // experts] * experts, count, rows.device), count // experts)
 
+    @_eager
     def dispatch(self, rows: Tensor) -> Tensor:
         mine, loads = self._dispatch(rows).rows, self._exchange.loads
         if rows.dim() == 2:
@@ -153,9 +162,11 @@ class _Listed(Route):
         index = _index_of(sizes, len(self._rows), self._rows.device)
         super().__init__(region, self._rows, index, len(_matrix(given[0])), [bool(calls) for calls in self._calls])
 
+    @_eager
     def dispatch(self) -> Tensor:
         return self._dispatch(self._rows).rows
 
+    @_eager
     def local_experts(self, rows: Tensor) -> Tensor:  # type: ignore[override]
         exchange = self._exchange
         work = list(zip(self._region.ranks.own, rows.split(exchange.loads), exchange.asked, strict=False))
@@ -164,6 +175,7 @@ class _Listed(Route):
             any(exchange.asked),
         )
 
+    @_eager
     def finish(self, results: Tensor, forward: Any, /, *arguments: Any, **keywords: Any) -> Any:
         parts = iter(results.split([len(_matrix(rows)) for calls in self._calls for rows in calls] or [0]))
         answers = [[next(parts).view(*rows.shape[:-1], self._width).clone() for rows in calls] for calls in self._calls]
