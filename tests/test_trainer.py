@@ -97,6 +97,7 @@ def train(folder, name, want, resume=None, fsdp=False, torchrun=True, **options)
         fully_sharded(parallel, mesh["dp"])
     with launched() if torchrun else mock.patch.dict(os.environ):
         trainer = build(parallel, folder / name, mesh["dp"].size())
+        trainer.evaluate()
         trainer.train(resume and str(folder / resume / "checkpoint-3"))
         assert history(trainer) == pytest.approx(want, rel=2e-4)
         assert trainer.is_world_process_zero() == (dist.get_rank() == 0)
@@ -127,6 +128,29 @@ def test_a_job_that_accelerate_overlooks_with_sharded_logits(ranks, folder, alon
 )
 def test_dp2_tp2(ranks, folder, alone, name, options):
     ranks(4).run(train, folder, name, alone, **options)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(examples(64))
+
+
+def with_dropout(folder):
+    runs = []
+    for name, resume in (("dropout", None), ("dropout-resumed", str(folder / "dropout" / "checkpoint-3"))):
+        parallel, _ = pair(folder, changes={"attention_dropout": 0.2})
+        parallel.gradient_checkpointing_enable()
+        with launched():
+            trainer = build(parallel, folder / name, bf16=True, eval_strategy="no")
+            trainer.train_dataset = Stream()
+            trainer.train(resume)
+        runs.append(codegen.full_state_dict(parallel))
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_resumes_exactly_with_dropout_bf16_recomputation_and_a_stream(ranks, folder):
+    ranks(2).run(with_dropout, folder)
 
 
 def noisy_collator(rows):

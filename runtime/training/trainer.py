@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
@@ -36,8 +37,8 @@ def adapt(trainer: Any, installation: Installation) -> None:
         trainer.args = _seen_as(trainer.args, dist.get_rank(), dist.get_world_size())
         trainer.state.is_world_process_zero = trainer.is_world_process_zero()
         trainer.state.is_local_process_zero = trainer.is_local_process_zero()
-    trainer.__class__ = _beneath(type(trainer), ReplicaTrainer)
-    accelerator.__class__ = _beneath(type(accelerator), ReplicaAccelerator)
+    trainer.__class__ = _beneath(trainer.__class__, ReplicaTrainer)
+    accelerator.__class__ = _beneath(accelerator.__class__, ReplicaAccelerator)
     accelerator.data_ranks = DataRanks(installation)
     accelerator.dataloader_config.dispatch_batches = False
     trainer.gather_function = functools.partial(
@@ -82,6 +83,9 @@ class ReplicaTrainer(Trainer):
         return super()._prepare_inputs(inputs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # after an evaluation it shows gathered copies, which get no gradient
         optimizer = super().create_optimizer(*args, **kwargs)
         optimizers.vet(getattr(optimizer, "optimizer", optimizer))  # some update during backward, and never step
         return optimizer
