@@ -45,7 +45,9 @@ def test_a_round_trip_on_uneven_shards_equals_plain_transformers(name, ranks, tm
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in CONFIGS.iterdir()))
 def test_a_round_trip_of_each_architecture(name, ranks, tmp_path):
-    ranks(2).run(check_round_trip, name, tmp_path)
+    # Without its kernels, a scan over chunks of the usual size takes minutes.
+    chunked = "mamba_chunk_size" in (CONFIGS / name / "config.json").read_text()
+    ranks(2).run(check_round_trip, name, tmp_path, {"mamba_chunk_size": 8} if chunked else {})
 
 
 def _from_the_hub(name, cls, folder):
