@@ -100,8 +100,9 @@ def _cheapest(heads: int, groups: int, dims: ParallelDims) -> str:
 
 
 def _padded(model: nn.Module, inputs: examples.Inputs) -> examples.Inputs:
-    """So that the trace shows what is done with a mask."""
-    if inputs.keys() != {"input_ids"} or "attention_mask" not in inspect.signature(model.forward).parameters:
+    """So that the trace shows what is done with a mask. That of `generate` has one anyway."""
+    takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
+    if inputs.keys() != {"input_ids"} or not takes_mask or getattr(model, "can_generate", bool)():
         return inputs
     mask = torch.ones(inputs["input_ids"].shape, dtype=torch.long)
     mask[0, -1] = 0

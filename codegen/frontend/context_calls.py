@@ -42,7 +42,8 @@ class Taken:
 
     @property
     def links(self) -> Links:
-        return Links(same=[[(value, dim) for value, dim in self.along if value.shape[dim] > 1]])
+        extents = {value.shape[dim] for value, dim in self.along}
+        return Links(same=[self.along] if len(extents) == 1 and max(extents) > 1 else [])
 
 
 def record(model: nn.Module, inputs: Inputs) -> tuple[Recording, list[Taken]]:

@@ -70,7 +70,7 @@ class Layer:
             for call in self.long
             for value in (call.input_values[0], call.output_values[0])
         }
-        self.split = Split([*self._linked, *((op, links) for op, links in joined if links.same[0])], seeds)
+        self.split = Split([*self._linked, *joined], seeds)
         self.reporters: set[str] = set()
 
     def examine(self) -> None:
@@ -159,7 +159,7 @@ class Layer:
         if (op.name in _ROUTING or counts) and (router := self._router_around(op)):
             self.routers.add(router)
         else:
-            raise Fault(op.call, f"`{op.name}` in it needs the whole sequence")
+            raise Fault(op.call, f"`{op.name}` in it works across tokens")
 
     def _router_around(self, op: Op) -> str | None:
         """The smallest module that chooses among weights for each token, and applies them."""
@@ -199,10 +199,7 @@ class Layer:
         for path in [*self.cuts, self.path]:
             first = graph.calls[path][0]
             entering, leaving = graph.leaks(path)
-            hidden = [
-                v for v in leaving if v.stashed or v.name or not all(graph.inside(op, path) for op in v.consumers)
-            ]
-            hidden = [value for value in hidden if path != self.path or not value.returned or value.stashed]
+            hidden = [value for value in leaving if not self._goes_to_caller(value, path)]
             if any(value.root.differentiable or sharded(value) for value in (*entering, *hidden)):
                 raise Fault(first, "it shares a tensor with code outside it, other than by argument or result")
             arguments = {v.root for c in graph.calls[path] for v in c.input_values if v.root.differentiable}
@@ -218,6 +215,11 @@ class Layer:
                     handed = any(value in c.output_values for at in self.cuts for c in self.calls_of(at, [call]))
                     if value not in call.output_values and (handed or not self._is_cut(value.producer.call)):  # type: ignore[union-attr]
                         raise Fault(value.producer.call, "a hook takes a tensor from it")  # type: ignore[union-attr]
+
+    def _goes_to_caller(self, value: Value, path: str) -> bool:
+        """Whether it leaves the module only by a hook, for the model's result and code that runs after the layer."""
+        takers = (op for op in value.consumers if not self.graph.inside(op, path))
+        return value.returned and not value.stashed and not any(self.graph.inside(op, self.path) for op in takers)
 
     def _examine_report(self, call: Call, value: Value, later: Sequence[Op]) -> None:
         """A shard that reaches the model's caller is gathered when the module around the layer returns."""

@@ -17,7 +17,7 @@ from codegen.frontend.context_calls import INTERFACE
 from codegen.frontend.context_layers import Fault, Layer, length_of, two_shards
 from codegen.frontend.graph import Call, Op, Value
 from codegen.frontend.recording import Recording, Snapshot
-from codegen.frontend.skeleton import copy_with, is_hollow, noise
+from codegen.frontend.skeleton import copy_with, hidden_tensors, is_hollow, noise
 from codegen.frontend.tracer import Tracer, leaves
 from codegen.plan import paths
 from codegen.plan.context import SDPA
@@ -25,6 +25,7 @@ from codegen.plan.errors import first_line
 from codegen.runtime.comparison import relative_error
 from codegen.runtime.context.interception import intercepted
 from codegen.runtime.context.tiles import Terms
+from codegen.runtime.context.wrapper import is_cache
 
 _TOLERANCE = 1e-4
 _CROWD = 96  # tokens that all choose the same experts
@@ -79,7 +80,7 @@ class _Run:
                 vars(module)["forward"] = self._wrapped(wrapper, module, iter(layer.calls_of(path, [self._call])))
                 undo.callback(vars(module).pop, "forward")
             try:
-                with self._tracer:
+                with self._keeping_nothing(self._call, args, kwargs), self._tracer:
                     result = self._module(*args, **kwargs)
             except Fault:
                 raise
@@ -97,6 +98,20 @@ class _Run:
         ]
         if any(each.decides for each in wrong):
             raise Fault(wrong[0].call, "it computes other numbers on a shard of the tokens")
+
+    @contextlib.contextmanager
+    def _keeping_nothing(self, call: Call, args: Any, kwargs: Any) -> Iterator[None]:
+        """A cache of the model's own making would be left with a shard."""
+
+        def held() -> list[Tensor]:
+            with self._tracer.pause():
+                stores = [value for value in (*args, *kwargs.values()) if not is_cache(value)]
+                return hidden_tensors(stores, self._recording.shared())
+
+        before = held()
+        yield
+        if list(map(id, held())) != list(map(id, before)):
+            raise Fault(call, "it keeps tensors in one of its arguments")
 
     def _wrapped(self, wrapper: Any, module: nn.Module, calls: Iterator[Call]) -> Callable[..., Any]:
         forward = module.forward
@@ -134,7 +149,7 @@ class _Run:
                 return self._part(noise(shape, len(self.seen)), 1)
 
         calls = None if self._layer.attentions[call.path].kind == INTERFACE else SDPA
-        with intercepted(module, calls, attend) as counted:
+        with self._keeping_nothing(call, args, kwargs), intercepted(module, calls, attend) as counted:
             result = forward(*args, **kwargs)
         if not counted.count:
             raise Fault(call, "its attention function cannot be taken over")

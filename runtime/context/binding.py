@@ -51,10 +51,11 @@ def bind(model: Any, sites: Mapping[str, Site], axes: Mapping[str, Axis]) -> Non
             gather_marks_around(model, path)
             if any(port.src[at] == R and isinstance(port.dst[at], Zigzag) for port in contract.inputs):
                 module.register_forward_pre_hook(_Open(module, site, current, axes[CP].size), with_kwargs=True)
+    attends = any(kind_of(site.contract.injection) for site in sites.values())
     guard_layer_order(model, {path: sites[path] for path in layers}, CP)
     for outer in map(model.get_submodule, {outer for path in layers for outer in paths.ancestors(path)}):
         if outer is model or is_transformer(outer):
-            outer.register_forward_pre_hook(_Begin(current), with_kwargs=True)
+            outer.register_forward_pre_hook(_Begin(current, attends), with_kwargs=True)
     if "tp" not in axes and (head := getattr(model, "get_output_embeddings", lambda: None)()) is not None:
         take_lean_loss(model, head)
 
@@ -71,13 +72,14 @@ def usage(site: Site, axes: Mapping[str, Axis]) -> Usage:
 class _Begin:
     """Notes what an attention module cannot tell from its own arguments."""
 
-    def __init__(self, current: Pass) -> None:
-        self._current = current
+    def __init__(self, current: Pass, attends: bool) -> None:
+        self._current, self._attends = current, attends
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         current, cache = self._current, next(filter(is_cache, (*args, *kwargs.values())), None)
         current.training = model.training
-        current.has_past = cache is not None and bool(cache.get_seq_length())
+        # A cache without attention layers has no length to tell.
+        current.has_past = self._attends and cache is not None and bool(cache.get_seq_length())
         current.reports_attentions = requested(model, "output_attentions", kwargs.get("output_attentions"))
 
 
@@ -104,7 +106,7 @@ class _Mark:
 
     def __call__(self, _: nn.Module, args: object, result: Any) -> None:
         tokens, dealt = self._tokens, self._tokens.current.deal
-        if dealt is None or recomputing():
+        if dealt is None or recomputing() or tokens.are_copies(dealt):
             return
         outputs = Outputs(result, *self._names)
         for name, placement in self._shards.items():

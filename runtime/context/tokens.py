@@ -71,6 +71,10 @@ class Tokens:
             )
         return dealt
 
+    def are_copies(self, dealt: Deal) -> bool:
+        """Whether the ranks hold the same tensors, and want no gradient of them."""
+        return dealt.short and not (torch.is_grad_enabled() or self.current.training)
+
     def shard(self, whole: Tensor, dim: int) -> Tensor:
         """R -> Z(dim). Backward: all_gather."""
         on_axis = self.collectives
@@ -90,7 +94,7 @@ class Tokens:
         if not dealt.short:
             gathered = on_axis.gather(shard, dim, dealt.sizes, sum_grad)
             return paired(gathered, lambda it: dealt.in_order(it, dim), lambda it: dealt.by_rank(it, dim))
-        if not (torch.is_grad_enabled() or self.current.training):
+        if self.are_copies(dealt):
             return shard
         # Dropout makes the copies differ, so the first rank's counts.
         sizes = [dealt.length] + [0] * (on_axis.size - 1)

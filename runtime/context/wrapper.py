@@ -58,7 +58,7 @@ class ShardedAttention:
         holder = next((key for key, value in values.items() if is_cache(value)), None)
         cache, current = values.get(holder), self._tokens.current
 
-        if current.reports_attentions or not self._can_take_over(cache):
+        if current.reports_attentions or values.get("output_attentions") or not self._can_take_over(cache):
             return self._on_all_tokens(dealt, values, lambda whole: _call(forward, whole))
         if cache is not None and (current.has_past or (dealt.short and not torch.is_grad_enabled())):
             view = CacheView(cache, self._cp)
