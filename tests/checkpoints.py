@@ -79,7 +79,8 @@ def check_round_trip(name, folder, changes=None):
     warnings.simplefilter("ignore")
     model = tiny(name, **(changes or {}))
     publish(model, folder, max_shard_size="100KB")
-    plain, parallel = check_loaded(folder, type(model))
+    own_config = type(model.config) is model.config_class
+    plain, parallel = check_loaded(folder, type(model) if own_config else transformers.AutoModelForCausalLM)
     with torch.no_grad():
         assert_same_outputs(*(side(tokens(2, 7), use_cache=False) for side in (parallel, plain)))
     check_saved(folder, plain, parallel, max_shard_size="150KB")

@@ -29,7 +29,7 @@ from codegen.plan.errors import CodegenError
 from codegen.runtime.checkpoint import boxes, deferred, files
 from codegen.runtime.checkpoint.load import load_weights
 
-KINDS = {"llama": {"tie_word_embeddings": True}, "phi3": {}, "gpt2": {}, "mixtral": {}, "bert": {}}
+KINDS = {"llama": {"tie_word_embeddings": True}, "phi3": {}, "gpt2": {}, "mixtral": {}, "bert": {}, "param2moe": {}}
 
 
 def _in_small_blocks(name, folder):

@@ -44,7 +44,7 @@ def from_pretrained(
             raise CheckpointError(f"the plan and the mesh place the weights; leave out {placing[0]}")
         generated = Generated.read(folder)
         loader = _model_class(generated.plan.source.architecture, name, options)
-        load = functools.partial(loader.from_pretrained, name, **{**options, "output_loading_info": True})
+        load = functools.partial(_load, loader, generated.plan.source.model_type, name, options)
         with torch.random.fork_rng(devices=[]), _deferring():
             model, report = load()
             after = torch.get_rng_state()
@@ -103,6 +103,15 @@ def _model_class(architecture: str | None, name: str, options: Mapping[str, Any]
     if not isinstance(config, transformers.PreTrainedConfig):
         config = transformers.AutoConfig.from_pretrained(config or name, **options)
     return getattr(transformers, next(iter(config.architectures or ()), ""), transformers.AutoModelForCausalLM)
+
+
+def _load(loader: Any, model_type: str | None, name: str, options: Mapping[str, Any]) -> Any:
+    """Several model types may share a class. Each has its own config class, which decides the stored names."""
+    with contextlib.ExitStack() as stack:
+        own = getattr(loader, "config_class", None)
+        if own and model_type != own.model_type and model_type in transformers.CONFIG_MAPPING:
+            stack.enter_context(mock.patch.object(loader, "config_class", transformers.CONFIG_MAPPING[model_type]))
+        return loader.from_pretrained(name, **{**options, "output_loading_info": True})
 
 
 @contextlib.contextmanager

@@ -158,6 +158,10 @@ def _write_settings(model: Any, begun: Path) -> None:
     if model._auto_class is not None:
         transformers.dynamic_module_utils.custom_object_save(model, begun, config=config)
     config.save_pretrained(begun)
+    # transformers writes its config class's type, although the weights' names follow the instance's.
+    if config.model_type != type(config).model_type:
+        settings = json.loads((begun / draft.CONFIG).read_bytes()) | {"model_type": config.model_type}
+        (begun / draft.CONFIG).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
     if model.can_generate():
         model.generation_config.save_pretrained(begun)
 
