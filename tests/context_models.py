@@ -51,7 +51,7 @@ WHOLE = {
     "running sum": (lambda: RunningSum(30, 30), "`cumsum`"),
     "scaled by the length": (lambda: ByLength(30, 30), "other numbers"),
     "far positions": (lambda: FarPositions(30, 30), "`arange`"),
-    "a mask of its own": (lambda: OwnWindow(30, 5), "other numbers|whole sequence"),
+    "a mask of its own": (lambda: OwnWindow(30, 5), "other numbers|across tokens"),
     "a capacity": (lambda: Routed(30, capacity=16), "depends on the other tokens"),
     "skipped experts": (lambda: Routed(30, skips=True), "skips the experts"),
     "torch's attention module": (lambda: nn.TransformerEncoderLayer(30, 5, 7, 0.0, batch_first=True), ""),

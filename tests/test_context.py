@@ -235,6 +235,12 @@ def test_freeze_chooses_an_exchange(cp, heads, kind):
     assert list(wrappers(plan).values()) == [kind]
 
 
+def test_an_override_gives_a_module_the_whole_sequence():
+    plan = codegen.freeze(tiny("llama", **TWO), cp=2, overrides={"model.layers.0.self_attn": "replicate"})
+    assert list(wrappers(plan)) == ["model.layers.1.self_attn"] and not find_unsound(plan)
+    assert "an override" in plan.replicated["model.layers.0.self_attn"]
+
+
 def test_an_unknown_exchange_is_refused():
     with pytest.raises(PlanError, match="cp_attention must be one of all_gather, ulysses, ring"):
         codegen.freeze(tiny("llama", **TWO), cp=2, cp_attention="rings")

@@ -1,14 +1,14 @@
 """Context parallelism: where the sequence is sharded, and how each mixer sees all of it."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import nn
 
-from codegen.frontend.blocks import Outcome, signature
+from codegen.frontend.blocks import OVERRIDDEN, Outcome, signature
 from codegen.frontend.context_calls import Taken, record
 from codegen.frontend.context_layers import DIM, Fault, Layer, enclosing
 from codegen.frontend.context_proof import prove
@@ -46,8 +46,12 @@ def shard_context(
     edges: tuple[Edge, ...],
     attention: str | None,
     decode_merge: str | None,
+    kept: Collection[str] = (),
 ) -> tuple[Edge, ...]:
-    """Lays `cp` over what the other axes have decided, in `outcome`. Returns the edges that then hold."""
+    """Lays `cp` over what the other axes have decided, in `outcome`. Returns the edges that then hold.
+
+    `kept` names the parameters of the modules that an override keeps whole.
+    """
     for option, given, known in (("cp_attention", attention, KINDS), ("decode_merge", decode_merge, schedules.KINDS)):
         if given is not None and given not in known:
             raise PlanError(f"{option} must be one of {', '.join(known)}, not {given!r}")
@@ -59,10 +63,12 @@ def shard_context(
     for path in _layers(recording, taken):
         own = [each for each in taken if any(call.start <= each.start < call.stop for call in graph.calls[path])]
         inner = {paths.relative(at, path): entry for at, entry in outcome.entries.items() if paths.is_under(at, path)}
+        whole = _overridden(recording, path, set(kept)) if kept else []
         key = type(recording.model.get_submodule(path)), signature(graph, path), repr(inner), *(t.fault for t in own)
+        key += tuple(paths.relative(at, path) for at in whole)
         if key not in known_layers:
             try:
-                known_layers[key] = _decide(recording, path, own, outcome, proven)
+                known_layers[key] = _decide(recording, path, own, outcome, proven, whole)
             except Unsafe as unsafe:
                 known_layers[key] = unsafe
         if isinstance(found := known_layers[key], Unsafe):
@@ -118,11 +124,21 @@ def _layers(recording: Recording, taken: Sequence[Taken]) -> list[str]:
     return sorted((path for path in members if members.isdisjoint(paths.ancestors(path))), key=paths.natural_key)
 
 
+def _overridden(recording: Recording, path: str, kept: set[str]) -> list[str]:
+    """The outermost modules of a layer that run, and whose parameters are all kept."""
+    modules = recording.model.get_submodule(path).named_modules(prefix=path)
+    names = {at: {name for name, _ in module.named_parameters(at)} for at, module in modules}
+    found = {at for at, own in names.items() if own and own <= kept and recording.graph.calls.get(at)}
+    return sorted(at for at in found if found.isdisjoint(paths.ancestors(at)))
+
+
 def _decide(
-    recording: Recording, path: str, taken: Sequence[Taken], outcome: Outcome, proven: set[object]
+    recording: Recording, path: str, taken: Sequence[Taken], outcome: Outcome, proven: set[object], whole: Sequence[str]
 ) -> _Decision:
     """Each fault gives one more module, or a larger one, the whole sequence."""
-    cuts: dict[str, str] = {}
+    if path in whole:
+        raise Unsafe(OVERRIDDEN)
+    cuts = dict.fromkeys(whole, OVERRIDDEN)
     while True:
         layer = Layer(recording.graph, path, taken, cuts)
         try:
