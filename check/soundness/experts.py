@@ -19,8 +19,8 @@ def find(subject: Subject) -> Iterator[Finding]:
     regions = {site.path: site for site in subject.boundaries if builtin_axis(site.contract.injection) == EP}
     inside: dict[str, list[str]] = {path: [] for path in regions}
     for name in dict.fromkeys([*subject.shapes, *subject.declared]) if regions else ():
-        if path := next(([at] for at in paths.ancestors(name) if at in regions), None):
-            inside[path[0]].append(name)
+        if (region := next((at for at in paths.ancestors(name) if at in regions), None)) is not None:
+            inside[region].append(name)
     for path, site in regions.items():
         try:
             settings = settings_of(site.contract.injection)

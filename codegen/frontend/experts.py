@@ -23,6 +23,7 @@ from codegen.runtime.shards import named_tensors
 _CHOOSING = ("topk", "argmax", "max", "sort", "argsort", "softmax", "_softmax", "sigmoid")
 _SELECTING = ("index", "index_select", "gather", "masked_select")
 _NUMBERING = re.compile("layer|depth|idx$|index$|_id$")  # attributes that only say which layer this is
+_BESIDE = "its block has experts that ep spreads, and tp does not cut those"
 _NONE = "ep has nothing to spread, as the model ran no mixture-of-experts block"
 
 
@@ -33,10 +34,14 @@ class Experts:
     reasons: dict[str, str] = attrs.field(factory=dict)  # by module
     tensors: set[str] = attrs.field(factory=set)  # all inside the experts, which no other axis may cut
 
-    def lay_over(self, outcome: Outcome) -> None:
-        """In the outcome, reasons are by module."""
+    def lay_over(self, outcome: Outcome, overridden: bool) -> None:
+        """In the outcome, reasons are by module. tp has taken the experts for weights that an override keeps whole."""
         spread = {name.rpartition(".")[0] for name in self.tensors}
-        outcome.reasons = {path: reason for path, reason in outcome.reasons.items() if path not in spread}
+        outcome.reasons = {
+            path: _BESIDE if reason == OVERRIDDEN and not overridden else reason
+            for path, reason in outcome.reasons.items()
+            if path not in spread
+        }
         for path, reason in self.reasons.items():
             outcome.reasons[path] = "; ".join(filter(None, (outcome.reasons.get(path), reason)))
         for path, entry in self.entries.items():

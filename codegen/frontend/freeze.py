@@ -74,7 +74,7 @@ def freeze(
     outcome, edges = _derive(model, inputs, dims, overrides) if traced else (Outcome(), ())
     if dims.cp_size > 1:
         with _tracing():
-            edges = shard_context(model, inputs, dims, outcome, edges, cp_attention, decode_merge)
+            edges = shard_context(model, inputs, dims, outcome, edges, cp_attention, decode_merge, overrides.kept)
     entries = overrides.applied(outcome.entries)
     modules = dict(model.named_modules(remove_duplicate=False))
     among = paths.census(modules)
@@ -124,7 +124,7 @@ def _derive(
         experts = find_experts(recording, dims.ep_size, kept) if dims.ep_size > 1 else Experts()
         outcome = _shard_tensors(recording, dims, kept | experts.tensors) if dims.tp_size > 1 else Outcome()
     edges = find_edges(recording.graph, outcome.entries)
-    experts.lay_over(outcome)
+    experts.lay_over(outcome, bool(kept))
     _place_aliases(model, recording, outcome)
     return outcome, edges
 
