@@ -152,9 +152,10 @@ def _decide(
             break
         except Fault as fault:
             at, reason = enclosing(fault.call, path), str(fault)
-            if at in cuts:
-                reason = f"in {at.rpartition('.')[2]}, {reason}"
-                at = enclosing(fault.call.parent or fault.call, path)
+            if cut := next((cut for cut in cuts if paths.is_under(at, cut)), None):
+                call = layer.calls_of(cut, layer.calls)[0]
+                at = enclosing(call.parent or call, path)
+                reason = f"in {paths.relative(cut, at)}, {cuts[cut]}"
             if at == path or at in cuts:
                 raise Unsafe(reason) from None
             cuts = {inner: why for inner, why in cuts.items() if not paths.is_under(inner, at)} | {at: reason}

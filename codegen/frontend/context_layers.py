@@ -75,6 +75,10 @@ class Layer:
 
     def examine(self) -> None:
         """Raises the first Fault."""
+        # Such a product can smear the split over the whole layer, whose first operator would then get the blame.
+        if any(len(self.split.masks(call.input_values[0])) > 1 for call in self.long):
+            for each in self.attentions.values():
+                raise Fault(each.call, "it relates tokens to each other outside its attention function")
         for op, links in self._linked:
             self._examine_op(op, links)
         self._examine_attention()

@@ -12,9 +12,10 @@ from codegen.plan.placement import R, Zigzag
 from codegen.plan.schedules import KEYWORD
 from codegen.runtime.axis import Axis, Usage
 from codegen.runtime.collectives import each_tensor
+from codegen.runtime.comparison import tensors_in
 from codegen.runtime.context import decode
 from codegen.runtime.context.tokens import Pass, Tokens, attach_tokens, deal, recomputing
-from codegen.runtime.context.wrapper import ShardedAttention, is_cache, positional_names
+from codegen.runtime.context.wrapper import ShardedAttention, input_dims, is_cache
 from codegen.runtime.engine import collectives_for
 from codegen.runtime.fit import INSTALLED
 from codegen.runtime.gathered_logits import take_lean_loss
@@ -84,18 +85,20 @@ class _Begin:
 
 
 class _Open:
-    """On a layer that cuts a whole sequence, whose first argument tells the length."""
+    """On a layer that cuts an argument. If that is its first tensor, a new sequence begins."""
 
     def __init__(self, module: nn.Module, site: Site, current: Pass, ranks: int) -> None:
-        self._current, self._ranks, self._name = current, ranks, [*positional_names(module), "0"][0]
+        self._current, self._ranks = current, ranks
         at = site.contract.axes.index(CP)
-        self._dims: list[Any] = [
-            p.dst[at] for p in site.contract.inputs if p.name == self._name and p.src[at] != p.dst[at]
-        ]
+        self._dims = input_dims(module, site.contract.inputs, at)
+        self._cut = input_dims(module, tuple(port for port in site.contract.inputs if port.src[at] == R), at)
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for placement in self._dims if not recomputing() else ():
-            self._current.deal = deal((args[0] if args else kwargs[self._name]).shape[placement.dim], self._ranks)
+        values: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        first = next((key for key in self._dims if key in values), None)
+        if first in self._cut and not recomputing():
+            _name, stream = next(tensors_in(values[first]))
+            self._current.deal = deal(stream.shape[self._cut[first]], self._ranks)
 
 
 class _Mark:

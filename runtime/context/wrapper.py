@@ -27,7 +27,7 @@ def is_cache(value: object) -> bool:
     return hasattr(type(value), "get_seq_length")
 
 
-def positional_names(module: nn.Module) -> list[str]:
+def _positional_names(module: nn.Module) -> list[str]:
     parameters = inspect.signature(module.forward).parameters
     return [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
@@ -39,7 +39,7 @@ class ShardedAttention:
         assert contract.injection and contract.injection.inner_wrapper
         self._calls = contract.injection.inner_wrapper.keywords.get(CALLS)
         self._outputs = {port.name: _dim(port.src[at]) for port in contract.outputs}
-        self._dims = _input_dims(module, contract.inputs, at)
+        self._dims = input_dims(module, contract.inputs, at)
 
     def all_gather(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
         return self._run(exchange.all_gather, decode_merge, forward, dict(enumerate(args)) | kwargs)
@@ -139,9 +139,9 @@ def _dim(placement: object) -> int | None:
     return placement.dim if isinstance(placement, Zigzag) else None
 
 
-def _input_dims(module: nn.Module, ports: tuple[Port, ...], at: int) -> dict[int | str, int]:
+def input_dims(module: nn.Module, ports: tuple[Port, ...], at: int) -> dict[int | str, int]:
     """Where the sharded arguments run along the sequence, by each one's position and by its name."""
-    names = positional_names(module)
+    names = _positional_names(module)
     dims = {port.name: dim for port in ports if (dim := _dim(port.dst[at])) is not None}
     found: dict[int | str, int] = {}
     for position, name in enumerate(names):
