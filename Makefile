@@ -48,6 +48,11 @@ bench: $(READY)-bench
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.load
+	$(BIN)/python -m benchmarks.finetune
+	$(BIN)/python -m benchmarks.experts
+	$(BIN)/python -m benchmarks.context
+	$(BIN)/python -m benchmarks.decode_attention
 
 models: $(READY)
 	$(BIN)/python tests/sweep.py --write docs/models.md

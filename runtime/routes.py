@@ -79,7 +79,7 @@ def report(
         return tuple((axis, axes[axis].routes[name]) for axis, name in dict.fromkeys(names))
 
     boundaries = []
-    for patterns, site in group_sites(plan, sites):
+    for patterns, site in group_sites(plan, BINDINGS["ep"].without_sums(sites)):
         forward: list[tuple[str, str]] = []
         optional: list[tuple[str, str]] = []
         backward = [(axis, "all_reduce") for parameter in site.parameters for axis in parameter.summed]
