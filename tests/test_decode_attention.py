@@ -241,6 +241,22 @@ def test_arenas_are_allocated_once_and_the_cache_grows_in_place(ranks):
     ranks(2).run(check_memory)
 
 
+def check_borrowed_keys():
+    _, cp = opened()
+    cache, (query, key, value) = Cache(layers=[DynamicSlidingWindowLayer(2)]), states(1, 6)
+    for at in range(6):  # some rank sees no key at every step
+        own = CacheView(cache, cp).update(key[:, :, at, None], value[:, :, at, None], 0)
+        got = CacheView(cache, cp).attend(query[:, :, at, None], *own, None)
+        seen = slice(max(at - 1, 0), at + 1)
+        torch.testing.assert_close(
+            got, plain_attention(query[:, :, at, None], key[:, :, seen], value[:, :, seen]).float()
+        )
+
+
+def test_a_layer_may_borrow_the_keys_of_another(ranks):
+    ranks(3).run(check_borrowed_keys)
+
+
 def check_other_uses():
     _, cp = opened()
     static, (query, key, value) = Cache(layers=[StaticLayer(12)]), states(1, 8)

@@ -107,8 +107,8 @@ def _exchange(group: ProcessGroup, tensor: Tensor, counts: Sequence[Sequence[int
     check_counts(tensor.shape, counts, group.size(), rank)
     arriving, row_bytes = [row[rank] for row in counts], prod(tensor.shape[1:]) * tensor.itemsize
     result = large_empty(tensor, resized(tensor.shape, 0, sum(arriving)))
-    splits = [[rows * row_bytes for rows in side] for side in (arriving, counts[rank])]
-    dist.all_to_all_single(_bytes(result), _bytes(tensor), *splits, group=group)
+    incoming, outgoing = ([rows * row_bytes for rows in side] for side in (arriving, counts[rank]))
+    dist.all_to_all_single(_bytes(result), _bytes(tensor), incoming, outgoing, group=group)
     return result
 
 

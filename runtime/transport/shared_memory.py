@@ -33,16 +33,16 @@ _Prepared = Callable[[Tensor], Tensor]
 
 
 def shared_memory_transport(channel: Channel) -> Transport:
-    reduce, gather, scatter, spread, outboxes = (
+    reduce, gather, scatter, spread = (
         lru_cache(_CACHED_CALLS)(partial(prepare, channel))
         for prepare in (
             _prepare_all_reduce,
             _prepare_all_gather,
             _prepare_reduce_scatter,
             _prepare_broadcast,
-            _outboxes,
         )
     )
+    outboxes = lru_cache(_CACHED_CALLS)(partial(_outboxes, channel))
     mailboxes = Mailboxes(channel)
 
     def refuse() -> NoReturn:

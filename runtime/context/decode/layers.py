@@ -121,7 +121,7 @@ def sharded(layer: Any, stripe: Stripe) -> ShardedLayer | None:
     if f"{type(layer).__module__}.{type(layer).__qualname__}" not in _SHARDABLE:
         return None
     length = int(layer.get_seq_length())
-    layer.__class__ = _sharded_class(type(layer))
+    layer.__class__ = _sharded_class(layer.__class__)
     layer.stripe, layer.first_kept, layer.cumulative_length = stripe, 0, 0
     if length:  # one process filled it
         first = length - layer.keys.shape[2]

@@ -46,7 +46,8 @@ class CacheView:
                 self._prefill(layer, *new, self._held)
             return keys, values
         if layer is None:
-            own = self._stripe_of_whole(*self._cache.update(*new, layer_idx, *args, **kwargs), layer_idx)
+            all_keys, all_values = self._cache.update(*new, layer_idx, *args, **kwargs)
+            own = self._stripe_of_whole(all_keys, all_values, layer_idx)
         else:
             own, self._length = layer.append(*new), layer.cumulative_length
         if not own[0].shape[2]:  # models reshape with -1, which fails on an empty tensor
