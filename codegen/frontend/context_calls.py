@@ -130,7 +130,7 @@ def _difference(function: Any, module: nn.Module, tensors: tuple[Tensor, ...], r
     kwargs = kwargs | {"dropout": 0.0}
     for loudness in (1, _LOUD):
         query, key, value = (noise(tuple(tensor.shape), seed) for seed, tensor in enumerate(tensors))
-        given = module, query * loudness, key, value, *rest
+        given: Any = module, query * loudness, key, value, *rest
         terms = interface_terms(implementation_of(module), *given, **kwargs)
         everywhere = ((0, query.shape[2]),)
         running = Forward(given[1], everywhere, terms, 0, value.shape[3])

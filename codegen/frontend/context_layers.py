@@ -1,6 +1,7 @@
 """Which parts of a layer can run on a shard of the tokens, judged by the operators that they ran."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -11,6 +12,8 @@ from codegen.frontend.graph import CUSTOM, Call, Graph, Op, Unsafe, Value
 from codegen.frontend.propagate import Mask, Split
 from codegen.frontend.rules import Links, links_of
 from codegen.plan import paths
+
+Dims = dict[int | str, int | None]
 
 DIM = 1
 _RANDOM = frozenset("uniform bernoulli normal rand_like randn_like".split())
@@ -35,8 +38,8 @@ class Fault(Unsafe):
 class Ports:
     """For each argument and result of a module, the dimension of its tokens, or None."""
 
-    inputs: dict[int | str, int | None]
-    outputs: dict[int | str, int | None]
+    inputs: Dims
+    outputs: Dims
 
 
 def two_shards(length: int) -> Mask:
@@ -100,7 +103,7 @@ class Layer:
     def ports(self, path: str) -> Ports:
         calls, long = self.calls_of(path, self.calls), self.calls_of(path, self.long)
 
-        def dims(every: Mapping[int | str, list[Value]], telling: Mapping[int | str, list[Value]]) -> dict:  # type: ignore[type-arg]
+        def dims(every: Mapping[int | str, list[Value]], telling: Mapping[int | str, list[Value]]) -> Dims:
             found = {key: {self.dim_of(value) for value in telling.get(key, ())} or {None} for key in every}
             if any(len(each) > 1 for each in found.values()):
                 raise Fault(calls[0], "one of its arguments or results runs along the sequence only at times")
@@ -143,17 +146,17 @@ class Layer:
     def _examine_op(self, op: Op, links: Links) -> None:
         """Only operators that treat every token alike, wherever it stands, may see a shard."""
         if op.mutates and op.inputs[0].root.name:
-            raise Fault(op.call, "it changes a buffer as it runs")
+            raise Fault(op.call, "it changes a weight or a buffer as it runs")
         dims = [(value, dim) for value in (*op.inputs, *op.outputs) for dim in self.split.masks(value)]
         if any(value.name for value, _ in dims):
             raise Fault(op.call, "it holds a tensor that runs along the sequence")
         if len({value for value, _ in dims}) < len(set(dims)):
             raise Fault(op.call, "it relates tokens to each other in its own code")
-        alike = {dim for group in links.same for dim in group}
+        alike, flat = {dim for group in links.same for dim in group}, self.split._flat
         for sides in links.regrouped:
             # The batch, or a token's choices, may be merged with the tokens.
             split = [[dim for dim in side if self.split.mask(dim) is not None] for side in sides]
-            if all(len(each) == 1 for each in split) and np.array_equal(*map(self.split._flat, sides)):
+            if all(len(each) == 1 for each in split) and np.array_equal(flat(sides[0]), flat(sides[1])):
                 alike.update(split[0] + split[1])
         if op.name == CUSTOM and any(value.root.differentiable for value in op.inputs):
             raise Fault(op.call, f"it uses {CUSTOM}")
@@ -245,10 +248,10 @@ class Layer:
         ports, is_cut = self.ports(path), path in self.cuts
         for outer in self.calls:
             for call in self.calls_of(path, [outer]):
-                moved = [(call.inputs, ports.inputs), *[(call.outputs, ports.outputs)] * (path != self.path)]
-                for values, dims in moved:
+                sides: list[tuple[Any, Dims]] = [(call.inputs, ports.inputs), (call.outputs, ports.outputs)]
+                for values, dims in sides[: 1 if path == self.path else 2]:
                     for key, dim in dims.items():
-                        extents = {value.shape[dim] for value in values.get(key, ())} if dim is not None else set()  # type: ignore[call-overload]
+                        extents = {value.shape[dim] for value in values.get(key, ())} if dim is not None else set()
                         if extents - {length_of(outer)}:
                             raise Fault(call, self.cuts.get(path, "it takes tokens in another shape than the layer"))
                 if next(iter(ports.outputs.values()), None) is None or not any(ports.inputs.values()):

@@ -33,8 +33,9 @@ _ROUTES = {
 def bind(model: Any, sites: Mapping[str, Site], axes: Mapping[str, Axis]) -> None:
     """Called once all sites are bound, if the plan has this axis."""
     current, layers = Pass(), list[str]()
-    for path, site in {model.get_submodule(path): (path, site) for path, site in reversed(sites.items())}.values():
-        module, contract = model.get_submodule(path), site.contract
+    first_paths = {model.get_submodule(path): path for path in reversed(list(sites))}
+    for module, path in first_paths.items():
+        site, contract = sites[path], sites[path].contract
         at = contract.axes.index(CP)
         declared = [side[at] for port in (*contract.inputs, *contract.outputs) for side in (port.src, port.dst)]
         if not any(isinstance(placement, Zigzag) for placement in declared):

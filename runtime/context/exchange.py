@@ -4,7 +4,7 @@ Each takes this rank's query, key and value as [batch, heads, tokens, width], an
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -174,7 +174,7 @@ def _packed(key: Tensor, value: Tensor) -> Tensor:
     return torch.cat([key.permute(2, 0, 1, 3), value.permute(2, 0, 1, 3)], 3).contiguous()
 
 
-def _unpacked(block: Tensor, key_width: int) -> Sequence[Tensor]:
+def _unpacked(block: Tensor, key_width: int) -> tuple[Tensor, Tensor]:
     both = block.permute(1, 2, 0, 3)
     return both[..., :key_width], both[..., key_width:]
 

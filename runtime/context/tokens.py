@@ -81,7 +81,7 @@ class Tokens:
         dim = checked_dim(whole, dim, on_axis.wire.boundary)
         dealt = deal(whole.shape[dim], on_axis.size)
         if dealt.short:
-            return on_axis.sum_grad(whole)  # type: ignore[no-any-return]
+            return on_axis.sum_grad(whole)
         return paired(whole, lambda it: dealt.take(it, dim, on_axis.rank), lambda it: self.join(it, dim, dealt))
 
     def gather(self, shard: Tensor, dim: int) -> Tensor:
