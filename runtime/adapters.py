@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from codegen.plan.contracts import Port
 from codegen.plan.errors import InstallError
 from codegen.runtime import shards
+from codegen.runtime.checkpoint.binding import is_peft_model
 from codegen.runtime.collectives import Collectives
 from codegen.runtime.engine import Engine
 from codegen.runtime.gradient_hooks import ParameterSum
@@ -27,19 +28,15 @@ _BLIND_INITS = (True, False, "gaussian", "orthogonal")  # the others read the ba
 @functools.cache
 def watch_for_adapters() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_wrapping)
+    nn.modules.module.register_module_module_registration_hook(_on_peft_model)
 
 
 @contextlib.contextmanager
-def set_aside(outer: Any) -> Iterator[nn.Module]:
-    """Give the block the model without peft's wrappers, and fit them to whatever it installs."""
+def without_adapters(outer: Any) -> Iterator[nn.Module]:
+    """Give the block the model without peft's wrappers, which is the one that a plan describes."""
     model = outer.get_base_model() if hasattr(type(outer), "get_base_model") else outer
-    wrappers = [
-        (parent, name, child, inner)
-        for parent in model.modules()
-        for name, child in parent._modules.items()
-        if child is not None and type(child).__module__.startswith("peft.")
-        if (inner := child._modules.get(_BASE, child._modules.get(_ORIGINAL))) is not None
-    ]
+    _refuse_prompts(outer)
+    wrappers = _wrappers(model)
     for _, name, wrapper, _ in wrappers:
         if not (_is_lora(wrapper) or _keeps_copies(wrapper)) or getattr(wrapper, "lora_variant", None):
             raise InstallError(f"{name} has an adapter that is not plain LoRA; install before you add it")
@@ -50,15 +47,33 @@ def set_aside(outer: Any) -> Iterator[nn.Module]:
     finally:
         for parent, name, wrapper, _ in wrappers:
             parent._modules[name] = wrapper
+
+
+@contextlib.contextmanager
+def set_aside(outer: Any) -> Iterator[nn.Module]:
+    """As `without_adapters`, and then fit them to whatever the block has installed."""
+    with without_adapters(outer) as model:
+        yield model
     if model is not outer:
         outer.base_model = outer.base_model  # the hooks that notice peft see it take hold of an installed model
-    for _, _, wrapper, inner in wrappers:
+    for _, _, wrapper, inner in _wrappers(model):
         if _is_lora(wrapper):
             wrapper.update_layer = _UpdateLayer(wrapper)  # type: ignore[assignment]
             for adapter in wrapper.r:  # type: ignore[union-attr]
                 _fit_lora(wrapper, adapter)
         elif _is_touched(inner):
             _copy_again(wrapper, inner)
+
+
+def _wrappers(model: nn.Module) -> list[tuple[nn.Module, str, nn.Module, nn.Module]]:
+    """Each after its parent and its name there, and before the layer that it wraps."""
+    return [
+        (parent, name, child, inner)
+        for parent in model.modules()
+        for name, child in parent._modules.items()
+        if child is not None and type(child).__module__.startswith("peft.")
+        if (inner := child._modules.get(_BASE, child._modules.get(_ORIGINAL))) is not None
+    ]
 
 
 def _is_lora(wrapper: nn.Module) -> bool:
@@ -87,6 +102,28 @@ def _on_wrapping(wrapper: nn.Module, name: str, inner: nn.Module | None) -> None
     elif type(wrapper).__module__.startswith("peft.") and not _keeps_copies(wrapper) and _is_touched(inner):
         kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
         raise InstallError(f"{place.path} is parallel, so it takes LoRA on a linear layer or an embedding, not {kind}")
+
+
+def _on_peft_model(outer: nn.Module, name: str, inner: nn.Module | None) -> None:
+    if name == "base_model" and inner is not None and is_peft_model(outer) and any(map(place_of, inner.modules())):
+        _refuse_prompts(outer)
+        if hasattr(type(inner), "add_weighted_adapter"):
+            vars(inner)["add_weighted_adapter"] = functools.partial(_combine, inner)
+
+
+def _refuse_prompts(outer: nn.Module) -> None:
+    """Their parameters lie outside the plan, and a prefix reaches the heads through the cache, past every sum."""
+    if vars(outer).get("_is_prompt_learning"):
+        raise InstallError("a parallel model takes LoRA, and no prompt or prefix tuning")
+
+
+def _combine(tuner: Any, *args: Any, **kwargs: Any) -> None:
+    combine = type(tuner).add_weighted_adapter
+    given = inspect.signature(combine).bind(tuner, *args, **kwargs)
+    given.apply_defaults()
+    if (kind := given.arguments["combination_type"]) not in ("cat", "linear") and _is_cut(tuner):
+        raise InstallError(f"combination_type={kind!r} needs whole adapters; use 'cat' or 'linear', or combine first")
+    combine(tuner, *args, **kwargs)
 
 
 class _UpdateLayer:
@@ -140,7 +177,9 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
         summed = set(rank_local) - ({"tp"} if cuts else set())
         summed |= {"tp" for pieces, _ in cuts if sum(pieces.sizes) > pieces.extent}
         if summed:
-            wrapper.register_forward_pre_hook(ParameterSum(owner, attribute, [collectives[a] for a in sorted(summed)]))
+            hook = ParameterSum(owner, attribute, [collectives[axis] for axis in sorted(summed)])
+            for user in (wrapper, owner):  # FSDP may gather the factor only when that is called
+                user.register_forward_pre_hook(hook)
 
     if isinstance(base, nn.Embedding):
         if _is_touched(base) and not (site and site.contract.lookup_axis and _gives_whole(site.contract.outputs[0])):

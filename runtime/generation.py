@@ -14,9 +14,16 @@ _SAFE_CRITERIA = ("MaxLengthCriteria", "EosTokenCriteria", "StopStringCriteria",
 
 
 def generate_together(model: nn.Module, axes: Sequence[Axis]) -> None:
-    # Every way into generate() passes here once, after its settings are merged and before it draws a token.
-    if axes and hasattr(type(model), "_get_stopping_criteria"):
-        vars(model)["_get_stopping_criteria"] = _Start(model, list(axes))
+    for module in model.modules() if axes else ():  # a model may leave generation to one inside it
+        # Every way into generate() passes here once, after its settings are merged and before it draws a token.
+        if hasattr(type(module), "_get_stopping_criteria"):
+            vars(module)["_get_stopping_criteria"] = _Start(module, list(axes))
+        if hasattr(type(module), "_get_static_cache_init_shape"):
+            vars(module)["_get_static_cache_init_shape"] = _unknown_shape
+
+
+def _unknown_shape() -> None:
+    """The config counts the whole model's heads, so a static cache has to wait for this rank's first keys."""
 
 
 class _Start:

@@ -29,7 +29,7 @@ def output_dim(layer: nn.Module) -> int:
 
 def manage_randomness(model: nn.Module, axes: Sequence[Axis]) -> None:
     manager = _Manager(model, axes)
-    for module in [model, *(inner for inner in model.children() if is_transformer(inner))] if axes else ():
+    for module in dict.fromkeys([model, *filter(is_transformer, model.modules())]) if axes else ():
         module.register_forward_pre_hook(manager.begin, prepend=True)
         module.register_forward_hook(manager.end, always_call=True)
 
@@ -54,7 +54,7 @@ class _Manager:
     def begin(self, model: nn.Module, _: object) -> None:
         if is_compiling():
             return
-        self._depth += 1
+        self._depth = 1 if model is self._model else self._depth + 1  # a KeyboardInterrupt skips `end`
         streams, tracks = self._streams, torch.is_grad_enabled()
         if self._depth > 1:
             return
@@ -115,23 +115,24 @@ def _rates(model: nn.Module) -> Iterator[tuple[nn.Module, object, str]]:
 def _hook_modules(model: nn.Module, streams: Streams) -> None:
     tp = axis_bits(["tp"])
     for path, module in model.named_modules():
-        hooked = vars(module).setdefault(_HOOKED, set())
         if hasattr(type(module), "get_base_layer"):
-            _hook_adapters(module, streams, hooked)
-        if "" in hooked or not (place := place_of(module)):
+            _hook_adapters(module, streams)
+        if _HOOKED in vars(module) or not (place := place_of(module)):
             continue
-        hooked.add("")
+        vars(module)[_HOOKED] = True
         if (site := place.own_site) and site.entry.boundary:
             contract, outer = site.contract, _around(model, path)
             entering = axis_bits(contract.rank_local) & ~tp | _sharded(contract, contract.inputs, "dst")
             leaving = axis_bits(outer) & ~tp | _sharded(contract, contract.outputs[:1], "dst")
+            if _may_be_skipped(model, path):
+                leaving = 0  # the next draw decides whether all ranks skip a layer
             module.register_forward_pre_hook(_Switch(streams, entering))
             module.register_forward_hook(_Switch(streams, leaving))
         elif sides := _sharded_sides(module):
             module.register_forward_hook(_Switch(streams, tp * sides[1], tp))
 
 
-def _hook_adapters(wrapper: Any, streams: Streams, hooked: set[str]) -> None:
+def _hook_adapters(wrapper: Any, streams: Streams) -> None:
     """LoRA drops out of its layer's input after that layer has run."""
     tp = axis_bits(["tp"])
     base = wrapper.get_base_layer()
@@ -140,9 +141,9 @@ def _hook_adapters(wrapper: Any, streams: Streams, hooked: set[str]) -> None:
         sides = [bool(_sharded(contract, [port], side) & tp) for port, side in _ends(contract)]
     else:
         sides = list(_sharded_sides(base))
-    for adapter, dropout in getattr(wrapper, "lora_dropout", {}).items() if sides else ():
-        if adapter not in hooked:
-            hooked.add(adapter)
+    for dropout in getattr(wrapper, "lora_dropout", {}).values() if sides else ():
+        if _HOOKED not in vars(dropout):
+            vars(dropout)[_HOOKED] = True
             dropout.register_forward_pre_hook(_Switch(streams, tp * sides[0], tp))
             dropout.register_forward_hook(_Switch(streams, tp * sides[1], tp))
 
@@ -163,6 +164,12 @@ def _around(model: nn.Module, path: str) -> Sequence[str]:
     """The axes on which the code that calls this module is rank-local."""
     places = (place_of(model.get_submodule(outer)) for outer in paths.ancestors(path))
     return next((place.rank_local for place in places if place), ())
+
+
+def _may_be_skipped(model: nn.Module, path: str) -> bool:
+    """Whether this is one of a list of layers, from which LayerDrop chooses."""
+    outer = [model.get_submodule(name) for name in paths.ancestors(path)]
+    return len(outer) > 1 and isinstance(outer[0], nn.ModuleList) and hasattr(outer[1], "layerdrop")
 
 
 def _sharded(contract: Contract, ports: Sequence[Port], side: str) -> int:

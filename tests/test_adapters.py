@@ -4,8 +4,10 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from equality import assert_same_outputs, installed, tiny, tokens, tp_mesh
+from checkpoints import load, on_first_rank, publish
+from equality import assert_same_gradients, assert_same_outputs, installed, tiny, tokens, tp_mesh
 from test_randomness import assert_equal_on_ranks
+from training_jobs import backward, mesh_of, pair
 
 import codegen
 
@@ -90,9 +92,61 @@ def _dropout_and_refusals(folder):
     ):
         with pytest.raises(codegen.InstallError, match=cause):
             with_lora(copy.deepcopy(base), **options)
+    with pytest.raises(codegen.InstallError, match="needs whole adapters"):
+        parallel.add_weighted_adapter(["default", "default"], [1.0, 1.0], "both")
+    prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(codegen.InstallError, match="takes LoRA"):
-        peft.get_peft_model(base, peft.IA3Config())
+        codegen.install(peft.get_peft_model(tiny("llama"), prefix), folder, tp_mesh())
+    for other in (prefix, peft.IA3Config()):
+        with pytest.raises(codegen.InstallError, match="takes LoRA"):
+            peft.get_peft_model(base, other)
 
 
 def test_dropout_agrees_and_other_adapters_are_refused(ranks, tmp_path):
     ranks(3).run(_dropout_and_refusals, tmp_path / "generated")
+
+
+def _loaded_by_transformers(folder):
+    publish(tiny("llama", vocab_size=257), folder)
+
+    def plain():
+        import transformers
+
+        return transformers.AutoModelForCausalLM.from_pretrained(folder / "plain")
+
+    def write():
+        trained = with_lora(plain(), modules_to_save=["lm_head"])
+        train(trained)
+        trained.save_pretrained(folder / "adapter")
+
+    on_first_rank(write)
+    parallel, model = load(folder), plain()
+    for side in (parallel, model):
+        side.load_adapter(str(folder / "adapter"), is_trainable=True)
+    backward(parallel, model)
+    assert_same_outputs(parallel(tokens(2, 5)).logits, model(tokens(2, 5)).logits)
+    assert_same_gradients(parallel, model)
+    with pytest.raises(codegen.CodegenError, match="load its base model"):
+        codegen.from_pretrained(folder / "adapter", folder / "generated", tp_mesh())
+
+
+def test_transformers_load_adapter_cuts_what_it_reads(ranks, tmp_path):
+    ranks(2).run(_loaded_by_transformers, tmp_path)
+
+
+def _factors_wrapped_alone(folder):
+    from torch.distributed.fsdp import fully_shard
+
+    sides = []
+    for side in pair(folder):
+        torch.manual_seed(0)
+        sides.append(with_lora(side))
+    factors = [module for name, module in sides[0].named_modules() if name.endswith(("_A.default", "_B.default"))]
+    for module in (*factors, sides[0]):
+        fully_shard(module, mesh=mesh_of(2)["dp"])
+    backward(*sides)
+    assert_same_gradients(*sides)
+
+
+def test_factors_that_fsdp_wraps_by_themselves_keep_their_sums(ranks, tmp_path):
+    ranks(2).run(_factors_wrapped_alone, tmp_path)

@@ -87,6 +87,21 @@ def test_a_loaded_model_has_every_gradient_and_its_generation_config(ranks, tmp_
     ranks(2).run(_trains, tmp_path)
 
 
+def _resized(folder):
+    publish(tiny("llama", vocab_size=257), folder)
+    parallel = load(folder)
+    for options in ({}, {"new_num_tokens": 257}):
+        assert parallel.resize_token_embeddings(**options) is parallel.get_input_embeddings()
+    for options in ({"new_num_tokens": 258}, {"new_num_tokens": 129}, {"pad_to_multiple_of": 8}):
+        with pytest.raises(codegen.InstallError, match="vocabulary of 257"):
+            parallel.resize_token_embeddings(**options)
+    assert parallel.config.vocab_size == parallel(tokens(2, 5)).logits.shape[-1] == 257
+
+
+def test_resizing_the_vocabulary_changes_nothing_or_is_refused(ranks, tmp_path):
+    ranks(2).run(_resized, tmp_path)
+
+
 def _reads_its_own(folder):
     publish(tiny("mixtral"), folder)
     read, plain_read = [], files._File.read

@@ -118,6 +118,33 @@ def test_a_model_without_dropout_leaves_the_generator_alone(ranks, tmp_path):
     ranks(2).run(_untouched, tmp_path / "generated")
 
 
+def _interrupt(*_):
+    raise KeyboardInterrupt
+
+
+def _skipped_layers(folder):
+    model = tiny("opt", num_hidden_layers=4, dropout=0.1, layerdrop=0.2)
+    parallel, ran = installed(model, folder, sequence_parallel=True).train(), []
+    layers = parallel.model.decoder.layers
+    with parallel.lm_head.register_forward_pre_hook(_interrupt), pytest.raises(KeyboardInterrupt):
+        parallel.eval()(tokens(2, 7))
+    for at, layer in enumerate(layers):
+        layer.register_forward_hook(lambda *_, at=at: ran[-1].append(at))
+    torch.manual_seed(dist.get_rank())
+    for _ in range(12):
+        ran.append([])
+        try:
+            assert_equal_on_ranks(parallel.train()(tokens(2, 7), use_cache=False).logits)
+        except RuntimeError as error:
+            assert "needs its first and last layer" in str(error)
+    assert all(other == ran for other in from_each_rank(ran))
+    assert [0, 1, 3] in ran or [0, 2, 3] in ran
+
+
+def test_layerdrop_skips_alike_on_a_sharded_sequence_and_after_an_interrupt(ranks, tmp_path):
+    ranks(2).run(_skipped_layers, tmp_path / "generated")
+
+
 class Hidden(nn.Module):
     def __init__(self):
         super().__init__()
@@ -156,6 +183,9 @@ def _generation(folder):
         torch.manual_seed(dist.get_rank())
         assert torch.equal(parallel.generate(tokens(2, 5), max_new_tokens=6, **options), want)
 
+    chunked = {"cache_implementation": "static", "prefill_chunk_size": 3, "max_new_tokens": 3}
+    assert torch.equal(parallel.generate(tokens(2, 5), **chunked), model.generate(tokens(2, 5), **chunked))
+
     class Impatient(transformers.StoppingCriteria):
         def __call__(self, ids, scores, **_):
             return torch.full((len(ids),), ids.shape[1] >= 7)
@@ -168,3 +198,28 @@ def _generation(folder):
 
 def test_generate_chooses_and_stops_together(ranks, tmp_path):
     ranks(2).run(_generation, tmp_path / "generated")
+
+
+class WithValueHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.language, self.value = tiny("llama", attention_dropout=0.3), nn.Linear(1, 1)
+
+    def forward(self, ids):
+        return self.value(self.language(ids, use_cache=False).logits.mean(-1, keepdim=True))
+
+
+def _inner_models(folder):
+    model = WithValueHead().eval()
+    parallel = installed(model, folder, example_inputs=tokens(2, 5))
+    torch.manual_seed(0)
+    want = model.language.generate(tokens(2, 5), max_new_tokens=6, do_sample=True)
+    torch.manual_seed(dist.get_rank())
+    assert torch.equal(parallel.language.generate(tokens(2, 5), max_new_tokens=6, do_sample=True), want)
+    torch.manual_seed(dist.get_rank())
+    parallel.train().language.model(tokens(2, 5))
+    assert_equal_on_ranks(torch.rand(3))
+
+
+def test_a_model_inside_the_installed_one_may_be_called_by_itself(ranks, tmp_path):
+    ranks(2).run(_inner_models, tmp_path / "generated")

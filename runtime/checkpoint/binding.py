@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
 from codegen.runtime import shards
-from codegen.runtime.checkpoint import optimizer_state
+from codegen.runtime.checkpoint import optimizer_state, pretrained
 from codegen.runtime.checkpoint.errors import CheckpointError
 from codegen.runtime.checkpoint.layout import is_distributed
 from codegen.runtime.checkpoint.local_shard import LocalShard
@@ -34,6 +34,7 @@ def attach(model: nn.Module, mesh: DeviceMesh) -> None:
             vars(module)[_TEAM] = Team.of(mesh)
         if saves:
             vars(module)["save_pretrained"] = functools.partial(_save_by_habit, module)
+            pretrained.attach(module)
 
 
 def team_of(model: nn.Module) -> Team:

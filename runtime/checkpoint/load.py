@@ -119,7 +119,10 @@ def _deferring() -> Iterator[None]:
     """transformers finds the files, renames, converts, casts and ties as ever, but on tensors that are not read yet."""
     plain = transformers.PreTrainedModel._load_pretrained_model
 
-    def load(model: Any, state: Any, files: Any, settings: Any, *rest: Any, **named: Any) -> Any:
+    def load(model: Any, *args: Any, **named: Any) -> Any:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            raise CheckpointError("it is an adapter; load its base model, and then call model.load_adapter with it")
+        state, files, settings, *rest = args
         if settings.hf_quantizer is not None:
             raise CheckpointError("quantized weights cannot be cut")
         if all(str(file).endswith(".safetensors") for file in files):
