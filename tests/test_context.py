@@ -121,12 +121,14 @@ def test_checkpointing_recomputes_forwards_of_several_lengths(ranks, tmp_path):
 
 
 class Largest(TorchDispatchMode):
-    elements = 0
+    """The side of the largest square that fits any matrix."""
+
+    side = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         if isinstance(result, torch.Tensor) and result.dim() > 1:
-            self.elements = max(self.elements, result.shape[-2] * result.shape[-1])
+            self.side = max(self.side, min(result.shape[-2:]))
         return result
 
 
@@ -140,7 +142,7 @@ def footprints(folder):
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor), Largest() as largest:
             side.model(tokens(1, 600), use_cache=False).last_hidden_state.sum().backward()
-        return sum(storages.values()), largest.elements
+        return sum(storages.values()), largest.side
 
     model = tiny("llama")
     whole, _ = saved_bytes(model)
@@ -150,7 +152,7 @@ def footprints(folder):
 
 def test_a_rank_keeps_its_share_and_builds_no_square_mask(ranks, tmp_path):
     for share, largest in ranks(3).run(footprints, tmp_path)[0]:
-        assert share < 0.42 and largest < 600 * 600 / 3
+        assert share < 0.42 and largest < 600 / 3
 
 
 def composed(name, folder, options):
