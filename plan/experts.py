@@ -39,6 +39,7 @@ class Settings:
     slots: tuple[str, ...] = ()  # attributes that hold the number of experts of one token
     widths: tuple[int, ...] = ()  # of an expert's input and result, unless both are that of the first argument
     autocast: bool = False  # whether a result has autocast's dtype, rather than the input's
+    draws: bool = False  # whether experts draw random numbers in training even with all dropout rates at zero
     few_tokens: int = 8
 
     def injection(self, name: str) -> Injection:

@@ -27,8 +27,10 @@ from codegen.runtime.shards import named_tensors
 Arguments = dict[str, Any]
 
 _TOKENS, _SHIFT, _TOLERANCE = 5, 16, 1e-3
+_APART = "their results change when each expert's tokens are computed apart from the rest"
 # batched_mm copies a matrix for every pair, and reads the same attributes as grouped_mm.
 _IMPLEMENTATIONS = ("eager", "grouped_mm")
+_TRAINING = "eager, in training"
 
 
 @attrs.frozen
@@ -61,6 +63,9 @@ def _prove_stacked(candidate: Candidate, whole: nn.Module, args: Any, kwargs: An
         raise Unsafe("their forward does not name its arguments")
     usual, odd = _probes(candidate, given)
     cases: list[tuple[str, Arguments, Tensor]] = []
+    draws = _draws_in_training(_using("eager", whole), lambda module: module.forward(**_fresh(usual[0])))
+    if not draws:
+        cases += [(_TRAINING, probe, _using(_TRAINING, whole).forward(**_fresh(probe))) for probe in usual]
     for implementation in _IMPLEMENTATIONS if _configs(whole) else _IMPLEMENTATIONS[:1]:
         for probe in (*usual, *(odd if implementation == "eager" else ())):
             try:
@@ -69,7 +74,7 @@ def _prove_stacked(candidate: Candidate, whole: nn.Module, args: Any, kwargs: An
                 if implementation == "eager" and not any(probe is other for other in odd):
                     raise
     widths = given[settings.rows or ""].shape[-1], cases[0][2].shape[-1]
-    settings = attrs.evolve(settings, widths=widths if widths[0] != widths[1] else ())
+    settings = attrs.evolve(settings, widths=widths if widths[0] != widths[1] else (), draws=draws)
     locals_ = [_shard(whole, candidate, own) for own in shares(settings.experts, ranks)]
 
     fault = None
@@ -100,18 +105,24 @@ def _prove_listed(settings: Settings, block: nn.Module, args: Any, kwargs: Any) 
     first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
     if first is None or not first.dim():
         raise Unsafe("the module that calls them takes no tensor")
-    expert = _region(block, LISTED, settings, 0, 1).experts[0]
-    rows = noise((_TOKENS, settings.widths[0]), 0)
-    _require_equal(torch.cat([expert(part.clone()) for part in rows.split(2)]), expert(rows.clone()))
+    experts = _region(block, LISTED, settings, 0, 1).experts
+    rows, draws = noise((_TOKENS, settings.widths[0]), 0), False
+    for expert in {tuple(map(type, member.modules())): member for member in experts}.values():
+        noisy = _draws_in_training(expert, lambda module: module(rows.clone()))
+        draws |= noisy
+        for training in (not noisy, False):
+            expert.train(training)
+            _require_equal(torch.cat([expert(part.clone()) for part in rows.split(2)]), expert(rows.clone()))
     settings = attrs.evolve(
         settings,
         widths=() if {*settings.widths} == {first.shape[-1]} else settings.widths,
-        autocast=_follows_autocast(lambda: expert(rows)),
+        autocast=_follows_autocast(lambda: experts[0](rows)),
     )
     for training in (False, True):
-        results = []
+        results, changes = [], []
         for spread in (False, True):
-            local = _sharing_weights(block).train(training)
+            local = _with_own_state(block).train(training)
+            local.get_submodule(settings.container).train(training and not draws)
             given, named = copy_with((args, kwargs), Tensor.clone)
             torch.default_generator.manual_seed(0)
             if spread:
@@ -120,9 +131,11 @@ def _prove_listed(settings: Settings, block: nn.Module, args: Any, kwargs: Any) 
                 output = route.finish(answers, local.forward, *given, **named)  # type: ignore[attr-defined]
             else:
                 output = local.forward(*given, **named)
-            results.append([output, given, named, dict(local.named_buffers())])
+            results.append([output, given, named])
+            changes.append(_changes(local, block))
+        _require_equal(changes[1], changes[0], "the module that calls them would change a submodule's state twice")
         _require_equal(results[1], results[0])
-    return settings
+    return attrs.evolve(settings, draws=draws)
 
 
 def _probes(candidate: Candidate, given: Arguments) -> tuple[list[Arguments], list[Arguments]]:
@@ -241,8 +254,32 @@ def _configs(module: nn.Module) -> list[Any]:
 
 def _using(implementation: str, module: nn.Module) -> nn.Module:
     for config in _configs(module):
-        config._experts_implementation = implementation
-    return module
+        config._experts_implementation = "eager" if implementation == _TRAINING else implementation
+    return module.train(implementation == _TRAINING)
+
+
+def _draws_in_training(experts: nn.Module, run: Callable[[nn.Module], object]) -> bool:
+    """Raises Unsafe for experts that keep statistics, which only their own rank would see."""
+    local, state = _with_own_state(experts).train(), torch.default_generator.get_state()
+    run(local)
+    if any(change.any() for change in _changes(local, experts).values()):
+        raise Unsafe("they change a buffer or a parameter in training")
+    return not torch.equal(state, torch.default_generator.get_state())
+
+
+def _with_own_state(module: nn.Module) -> nn.Module:
+    return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters() if parameter.dim() > 1})
+
+
+def _changes(changed: nn.Module, original: nn.Module) -> dict[str, Tensor]:
+    """Differences, since a small step would vanish beside the values. Tensors that the two share have none."""
+    before = {name: tensor for name, _, _, tensor in named_tensors(original)}
+    found = {}
+    for name, _, _, tensor in named_tensors(changed):
+        if (old := before.get(name)) is not tensor:
+            comparable = old is not None and old.shape == tensor.shape
+            found[name] = (tensor.double() - (old.double() if old is not None and comparable else 0)).nan_to_num()
+    return found
 
 
 def _follows_autocast(run: Callable[[], Tensor]) -> bool:
@@ -253,10 +290,10 @@ def _follows_autocast(run: Callable[[], Tensor]) -> bool:
         return False
 
 
-def _require_equal(got: Any, want: Any) -> None:
+def _require_equal(got: Any, want: Any, cause: str = _APART) -> None:
     found, wanted = dict(tensors_in(got)), dict(tensors_in(want))
     if found.keys() != wanted.keys() or any(not relative_error(found[n], t) <= _TOLERANCE for n, t in wanted.items()):
-        raise Unsafe("their results change when each expert's tokens are computed apart from the rest")
+        raise Unsafe(cause)
 
 
 def _fresh(arguments: Arguments) -> Arguments:

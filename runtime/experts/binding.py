@@ -47,6 +47,8 @@ def bind(model: nn.Module, sites: Mapping[str, Site], axes: Mapping[str, Axis]) 
         sums = Sums(on[EP], [on[name] for name in roles.replicas], roles.divisor, module if kind == LISTED else None)
         region = vars(module)[REGION] = Region(module, kind, settings, ranks, sums)
         experts += region.experts
+        if folded and folded.fold.averaged > 1:
+            region.around = [model.get_submodule(outer) for outer in (path, *paths.ancestors(path))]
     if folded and folded.fold.averaged > 1:
         hide_from_ddp(model, experts)
         hide_from_fsdp(experts)

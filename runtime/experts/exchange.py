@@ -43,7 +43,8 @@ class Pairs:
 class InPlace:
     """For a few tokens that every rank holds: each takes its own experts' pairs, and one all_reduce adds up."""
 
-    def __init__(self, ranks: Ranks, index: Tensor, asked: Sequence[bool] = ()) -> None:
+    def __init__(self, ranks: Ranks, index: Tensor, asked: Sequence[bool] = (), flags: Sequence[bool] = ()) -> None:
+        self.flags = flags
         self._group, own, last = ranks.group, ranks.own, ranks.experts - 1
         self._tokens, slots = index.shape
         flat = _with_values(index, ranks.experts).flatten().tolist()
@@ -66,10 +67,10 @@ class InPlace:
 class AllToAll:
     """A token travels once to each rank that holds any of its experts, and one sum comes back from there.
 
-    `asked` says which experts the model called, with rows or without.
+    `asked` says which experts the model called, with rows or without. Each of `flags` ends up set if any rank set it.
     """
 
-    def __init__(self, ranks: Ranks, index: Tensor, asked: Sequence[bool] = ()) -> None:
+    def __init__(self, ranks: Ranks, index: Tensor, asked: Sequence[bool] = (), flags: Sequence[bool] = ()) -> None:
         self._ranks, group, own, device = ranks, ranks.group, ranks.own, index.device
         self._sizes = chunk_sizes(len(index), ranks.team.size) if ranks.team else [len(index)]
         self._index = self._own_tokens(index)
@@ -77,12 +78,14 @@ class AllToAll:
         owners = torch.bucketize(ids.contiguous(), ids.new_tensor([share.stop for share in ranks.shares]), right=True)
         goes = ids.new_zeros(group.size, len(ids)).scatter_(0, owners.T, 1)
         self._sent = goes.nonzero()[:, 1].to(device)
-        mine = torch.cat([goes.sum(1), ids.flatten().bincount(minlength=ranks.experts), ids.new_tensor(asked)])
+        notes = ids.new_tensor([*asked, *flags])
+        mine = torch.cat([goes.sum(1), ids.flatten().bincount(minlength=ranks.experts), notes])
         table = group.gather(mine[None], 0, [1] * group.size).tolist()
         self._counts = [row[: group.size] for row in table]
         totals = [sum(column) for column in zip(*table, strict=True)][group.size :]
         self.loads = totals[own.start : own.stop]
         self.asked = [bool(count) for count in totals[ranks.experts :][own.start : own.stop]]
+        self.flags = [bool(count) for count in totals[ranks.experts + len(asked) :]]
 
     def dispatch(self, rows: Tensor, weights: Tensor | None) -> Pairs:
         ranks, slots = self._ranks, self._index.shape[1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,12 +14,14 @@ from codegen.runtime.collectives import each_tensor
 from codegen.runtime.experts.exchange import AllToAll, InPlace, Pairs, Ranks
 from codegen.runtime.experts.gradients import Sums, tied
 from codegen.runtime.experts.two_passes import TwoPasses, expert_modules
+from codegen.runtime.experts.wrappers import cast_as_fsdp_would
 from codegen.runtime.streams import generator_for
 from codegen.runtime.support import owner_of
 
 REGION = "parallel_experts"
 # Shapes follow the routing, so torch.compile would make a new graph for each batch.
 _eager = torch._disable_dynamo
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Region:
@@ -26,6 +29,7 @@ class Region:
         self.module, self.kind, self.settings, self.ranks, self.sums = module, kind, settings, ranks, sums
         local = dict.fromkeys(settings.counters, len(ranks.own)) | dict.fromkeys(settings.slots, 1)
         self.local_values = [(*owner_of(module, name), value) for name, value in local.items()]
+        self.around: Sequence[nn.Module] = ()  # nearest first, where the experts are hidden from FSDP
 
     @property
     def experts(self) -> list[nn.Module]:
@@ -45,11 +49,17 @@ class Route:
     _pairs: Pairs
 
     def __init__(
-        self, region: Region, rows: Tensor, index: Tensor, tokens: int, asked: Sequence[bool] | None = None
+        self,
+        region: Region,
+        rows: Tensor,
+        index: Tensor,
+        tokens: int,
+        asked: Sequence[bool] = (),
+        flags: Sequence[bool] = (),
     ) -> None:
         ranks, settings = region.ranks, region.settings
         few = ranks.team is ranks.group and tokens <= settings.few_tokens
-        self._region, self._exchange = region, (InPlace if few else AllToAll)(ranks, index, asked or ())
+        self._region, self._exchange = region, (InPlace if few else AllToAll)(ranks, index, asked, flags)
         self._shape = rows.shape
         # A rank that gets no token has to know the form of a result too.
         self._width, self._dtype = _result_form(settings, rows)
@@ -72,11 +82,16 @@ class Route:
             for expert, rows in zip(region.ranks.own, pairs.rows.split(self._exchange.loads), strict=False):
                 wire.note("math", "expert", rows, expert=expert, tokens=len(rows))
 
+        def cast_work() -> Tensor:
+            with cast_as_fsdp_would(region.experts, region.around):
+                return work()
+
         def results() -> Tensor:
             with _own_randomness(region, pairs.rows.device) if region.module.training else contextlib.nullcontext():
                 if not busy:
                     return pairs.rows.new_empty(0, self._width, dtype=self._dtype)
-                return _with_values(region.local_values, work).reshape(len(pairs.rows), self._width).to(self._dtype)
+                result = _with_values(region.local_values, cast_work if region.around else work)
+                return result.reshape(len(pairs.rows), self._width).to(self._dtype)
 
         if not torch.is_grad_enabled():
             return results()
@@ -151,16 +166,20 @@ class _Listed(Route):
         self._passes = TwoPasses(region.module, self._modules, region.ranks.group.wire.boundary)
         self._calls = self._passes.first(forward, arguments, keywords, functools.partial(_zeros_for, region.settings))
         given = [value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)]
-        if parts := [_matrix(rows) for calls in self._calls for rows in calls]:
-            self._rows = torch.cat(parts)
-        else:
-            # With no token the router's gradient must still be zeros, as other ranks wait to add it to theirs.
-            sources = [tensor for tensor in (*given, *self._passes.earlier_tensors) if tensor.requires_grad]
-            nothing = given[0].new_zeros(0, (region.settings.widths or given[0].shape[-1:])[0])
-            self._rows = nothing + sum(tensor.flatten()[:0].sum() for tensor in sources)
+        self._sources = [tensor for tensor in (*given, *self._passes.earlier_tensors) if tensor.requires_grad]
+        parts = [_matrix(rows) for calls in self._calls for rows in calls]
+        width = (region.settings.widths or given[0].shape[-1:])[0]
+        self._rows = torch.cat(parts) if parts else given[0].new_zeros(0, width)
         sizes = [sum(len(_matrix(rows)) for rows in calls) for calls in self._calls]
-        index = _index_of(sizes, len(self._rows), self._rows.device)
-        super().__init__(region, self._rows, index, len(_matrix(given[0])), [bool(calls) for calls in self._calls])
+        index, asked = _index_of(sizes, len(self._rows), self._rows.device), [bool(calls) for calls in self._calls]
+        form = [self._rows.requires_grad, *(bool(parts) and self._rows.dtype == dtype for dtype in _DTYPES)]
+        super().__init__(region, self._rows, index, len(_matrix(given[0])), asked, form)
+        if not parts:  # only the other ranks can tell the rows' dtype, and whether gradients travel back
+            differentiable, *dtypes = self._exchange.flags
+            self._rows = self._rows.to(next(itertools.compress(_DTYPES, dtypes), self._rows.dtype))
+            self._width, self._dtype = _result_form(region.settings, self._rows)
+            if differentiable:
+                self._rows = self._with_sources(self._rows.requires_grad_())
 
     @_eager
     def dispatch(self) -> Tensor:
@@ -183,7 +202,11 @@ class _Listed(Route):
         if len(results):
             return output
         # The other ranks' tokens still send their gradients through this rank's experts.
-        return each_tensor(lambda tensor: tied(tensor, [results]) if tensor.is_floating_point() else tensor, output)
+        return each_tensor(lambda t: self._with_sources(tied(t, [results])) if t.is_floating_point() else t, output)
+
+    def _with_sources(self, tensor: Tensor) -> Tensor:
+        """With no token the router's gradient must still be zeros, as other ranks wait to add it to theirs."""
+        return tensor + sum(source.flatten()[:0].sum().to(tensor.dtype) for source in self._sources)
 
 
 _ROUTES: dict[str, Callable[..., Route]] = {
@@ -245,7 +268,7 @@ def _own_randomness(region: Region, device: torch.device) -> Iterator[None]:
         for name, value in vars(module).items()
         if type(value) is float and "drop" in f"{type(module).__name__}.{name}".lower()
     )
-    if device.type == "meta" or not any(rates):
+    if device.type == "meta" or not (region.settings.draws or any(rates)):
         yield
         return
     generator = generator_for(device)

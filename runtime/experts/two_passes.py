@@ -131,6 +131,9 @@ def _scratch_copy(block: nn.Module) -> nn.Module:
     own = vars(block).items()
     vars(scratch).update({name: copy.copy(v) if isinstance(v, list | dict) else _cloned(v) for name, v in own})
     scratch._buffers.update({name: _cloned(buffer) for name, buffer in block._buffers.items()})
+    for name, parameter in block._parameters.items():
+        if parameter is not None and parameter.dim() < 2 and not parameter.requires_grad:  # as a balancing bias is
+            scratch._parameters[name] = nn.Parameter(parameter.clone(), False)
     return scratch
 
 
