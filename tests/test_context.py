@@ -152,7 +152,8 @@ def footprints(folder):
 
 def test_a_rank_keeps_its_share_and_builds_no_square_mask(ranks, tmp_path):
     for share, largest in ranks(3).run(footprints, tmp_path)[0]:
-        assert share < 0.42 and largest < 600 / 3
+        # Above a third: the final norm runs whole, and Ulysses deals 2 KV heads to 3 ranks.
+        assert share < 0.45 and largest < 600 / 3
 
 
 def composed(name, folder, options):
