@@ -83,7 +83,7 @@ def _open_folded(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, size: int, sh
     if len(fold.replicas) > 1:
         replicas = _open_line(folding.mesh_of(fold.replicas, mesh), folding.REPLICAS, shared_memory)
         replicas = attrs.evolve(replicas, folded=True)
-    fields = attrs.asdict(axis, recurse=False) | {"folded": True}
+    fields: dict[str, Any] = attrs.asdict(axis, recurse=False) | {"folded": True}
     groups = folding.data_groups(mesh) if fold.averaged == 1 else ()
     return folding.FoldedAxis(**fields, data_groups=groups, fold=fold, replicas=replicas)
 

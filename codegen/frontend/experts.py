@@ -181,7 +181,7 @@ def _listed(recording: Recording, path: str) -> Iterator[Candidate]:
         return
     own = [call for call in calls if call.parent is host]
     selected = any((op := v.root.producer) and op.name in _SELECTING for call in own for v in call.input_values[:1])
-    if not (selected or _chooses(graph, host, len(container), own)) or _in_series(graph, host, own):
+    if not (selected or _chooses(graph, host, len(container._modules), own)) or _in_series(graph, host, own):
         return
     if any(call.parent is None or call.parent.path != host.path for call in calls):
         raise Unsafe("several modules call them")
@@ -288,7 +288,9 @@ def _place(recording: Recording, candidate: Candidate, ranks: int, found: Expert
     whole: Layout = {EP: R}
     if candidate.kind != LISTED:
         extents = {name: recording.value_of(paths.join(path, name)).shape[0] for name in candidate.tensors}
-        params = {name: {EP: stacked_placement(settings.experts, ranks, extent)} for name, extent in extents.items()}
+        params: dict[str, Layout] = {
+            name: {EP: stacked_placement(settings.experts, ranks, extent)} for name, extent in extents.items()
+        }
         inputs, outputs = dict.fromkeys(filter(None, (settings.rows, settings.weights)), whole), {"output": whole}
         found.entries[path] = Entry(params, inputs, inputs, outputs, outputs, is_boundary=True)
         return
