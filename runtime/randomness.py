@@ -124,8 +124,6 @@ def _hook_modules(model: nn.Module, streams: Streams) -> None:
             contract, outer = site.contract, _around(model, path)
             entering = axis_bits(contract.rank_local) & ~tp | _sharded(contract, contract.inputs, "dst")
             leaving = axis_bits(outer) & ~tp | _sharded(contract, contract.outputs[:1], "dst")
-            if _may_be_skipped(model, path):
-                leaving = 0  # the next draw decides whether all ranks skip a layer
             module.register_forward_pre_hook(_Switch(streams, entering))
             module.register_forward_hook(_Switch(streams, leaving))
         elif sides := _sharded_sides(module):
@@ -164,12 +162,6 @@ def _around(model: nn.Module, path: str) -> Sequence[str]:
     """The axes on which the code that calls this module is rank-local."""
     places = (place_of(model.get_submodule(outer)) for outer in paths.ancestors(path))
     return next((place.rank_local for place in places if place), ())
-
-
-def _may_be_skipped(model: nn.Module, path: str) -> bool:
-    """Whether this is one of a list of layers, from which LayerDrop chooses."""
-    outer = [model.get_submodule(name) for name in paths.ancestors(path)]
-    return len(outer) > 1 and isinstance(outer[0], nn.ModuleList) and hasattr(outer[1], "layerdrop")
 
 
 def _sharded(contract: Contract, ports: Sequence[Port], side: str) -> int:

@@ -133,15 +133,12 @@ def _skipped_layers(folder):
     torch.manual_seed(dist.get_rank())
     for _ in range(12):
         ran.append([])
-        try:
-            assert_equal_on_ranks(parallel.train()(tokens(2, 7), use_cache=False).logits)
-        except RuntimeError as error:
-            assert "needs its first and last layer" in str(error)
+        assert_equal_on_ranks(parallel.train()(tokens(2, 7), use_cache=False).logits)
     assert all(other == ran for other in from_each_rank(ran))
     assert [0, 1, 3] in ran or [0, 2, 3] in ran
 
 
-def test_layerdrop_skips_alike_on_a_sharded_sequence_and_after_an_interrupt(ranks, tmp_path):
+def test_layerdrop_skips_alike_also_after_an_interrupt(ranks, tmp_path):
     ranks(2).run(_skipped_layers, tmp_path / "generated")
 
 

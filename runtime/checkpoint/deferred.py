@@ -48,7 +48,7 @@ class Deferred(Tensor):
         made = (cls(form.shape, form.dtype, source) for form, source in zip(forms, sources, strict=True))
         return tree_map(lambda _: next(made), results)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.dtype})"
 
 

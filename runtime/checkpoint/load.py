@@ -188,7 +188,7 @@ def _replace(model: nn.Module, change: Callable[[Tensor], Tensor | None]) -> Non
             setattr(owner, attribute, changed[id(tensor)])
 
 
-def _move_to_meta(model: nn.Module) -> dict[str, Tensor]:
+def _move_to_meta(model: nn.Module) -> Mapping[str, Tensor]:
     """Returns the tensors that are still to be read."""
     stored = {name: t for name, _, _, t in shards.named_tensors(model) if isinstance(t, deferred.Deferred)}
     _replace(model, lambda t: deferred.on_meta(t) if isinstance(t, deferred.Deferred) else None)

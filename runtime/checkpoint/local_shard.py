@@ -97,7 +97,7 @@ class LocalShard(Tensor):
         warnings.warn(f"this file gets only this rank's shards. To save the whole model, {_ADVICE}", stacklevel=1)
         return restore_shard, (_PICKLE_VERSION, self.local, self.layout_in_whole.shape, self.layout_in_whole.runs)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"LocalShard(of {list(self.shape)}, local={self.local!r})"
 
 

@@ -91,7 +91,7 @@ def _save(model: Any, folder: Path, held: Held, team: Team, options: Mapping[str
         write, begun = team.attempt(what, begin)
         stack.callback(deferred.release)
         entry, variant = team.attempt(what, lambda: write(begun))
-        team.attempt(what, lambda: begun and draft.publish(begun, entry, variant))
+        team.attempt(what, lambda: draft.publish(begun, entry, variant) if begun else None)
 
 
 def _weights(
