@@ -161,3 +161,25 @@ def test_a_schedule_written_in_a_plan_runs_or_is_rejected(ranks, one_kv_head, tm
         assert main([command, str(path)]) == 1
         said = " ".join("".join(capsys.readouterr()).split())
         assert "steps[4], copy_to(output, merged.o) on rank 0: its destination output is not local" in said
+
+
+def unusual_caches(folder):
+    model = tiny("llama", num_hidden_layers=2)
+    parallel = installed(model, folder)
+    cache = parallel(tokens(1, 5)).past_key_values
+    cache.crop(-5)
+    for length in (3, 1):
+        got = parallel(tokens(1, length), past_key_values=cache).logits
+    assert_same_outputs(got, model(torch.cat([tokens(1, 3), tokens(1, 1)], 1)).logits[:, 3:])
+
+    # A learned prefix, where nothing else before the head wants a gradient.
+    parallel.model.requires_grad_(False)
+    parallel.lm_head.weight = torch.nn.Parameter(parallel.lm_head.weight.detach())
+    for filler in (model, parallel):
+        cache = filler(inputs_embeds=torch.ones(1, 7, model.config.hidden_size, requires_grad=True)).past_key_values
+        with pytest.raises(RuntimeError, match="no gradient flows through a sharded cache"):
+            parallel(tokens(1, 9), past_key_values=cache).logits.sum().backward()
+
+
+def test_an_emptied_cache_goes_on_and_a_prefix_never_loses_its_gradient_unnoticed(ranks, tmp_path):
+    ranks(2).run(unusual_caches, tmp_path)

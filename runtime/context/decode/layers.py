@@ -38,6 +38,7 @@ class ShardedLayer(ABC):  # the base of transformers' layers too, or Python woul
     stripe: Stripe
     first_kept: int
     cumulative_length: int
+    requires_grad: bool  # whether one process would send gradients back through these tokens
     keys: Tensor
     values: Tensor
     is_initialized: bool
@@ -47,6 +48,9 @@ class ShardedLayer(ABC):  # the base of transformers' layers too, or Python woul
         return self.cumulative_length
 
     def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.cumulative_length:  # cropped to nothing, so no rank lacks a token
+            self.__class__ = self.whole_class
+            return self.update(*args, **kwargs)
         raise ShardedCacheError(
             f"this cache holds 1/{self.stripe.size} of the tokens, so only the context-parallel model can go on with it"
         )
@@ -123,6 +127,7 @@ def sharded(layer: Any, stripe: Stripe) -> ShardedLayer | None:
     length = int(layer.get_seq_length())
     layer.__class__ = _sharded_class(layer.__class__)
     layer.stripe, layer.first_kept, layer.cumulative_length = stripe, 0, 0
+    layer.requires_grad = bool(length) and (layer.keys.requires_grad or layer.values.requires_grad)
     if length:  # one process filled it
         first = length - layer.keys.shape[2]
         own = stripe.within(first, length, first)

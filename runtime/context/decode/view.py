@@ -38,6 +38,8 @@ class CacheView:
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         layer, new = self._layer(layer_idx), (keys.detach(), values.detach())
+        if layer is not None:
+            layer.requires_grad |= keys.requires_grad or values.requires_grad
         if self._held is not None:
             if layer is None:
                 whole = [gathered(states, self._cp, self._held) for states in new]
@@ -53,7 +55,8 @@ class CacheView:
         if not own[0].shape[2]:  # models reshape with -1, which fails on an empty tensor
             own = _placeholder(keys), _placeholder(values)
             self._has_no_keys = True
-        return _without_backward(own[0], keys), _without_backward(own[1], values)
+        past = torch.empty(0, requires_grad=True) if layer is not None and layer.requires_grad else None
+        return _without_backward(own[0], keys, past), _without_backward(own[1], values)
 
     def attend(
         self,
