@@ -47,12 +47,14 @@ def freeze(
 
     from codegen.check.soundness import find_unsound
     from codegen.frontend.freeze import freeze
+    from codegen.runtime.adapters import without_adapters
     from codegen.runtime.models import Built, build_named
 
     with torch.device("meta"):
         built = Built(model) if isinstance(model, torch.nn.Module) else build_named(os.fspath(model))
     inputs = built.example_inputs if example_inputs is None else example_inputs
-    plan = freeze(built.model, dims, inputs, overrides or {}, built.factory, cp_attention, decode_merge)
+    with without_adapters(built.model) as base:
+        plan = freeze(base, dims, inputs, overrides or {}, built.factory, cp_attention, decode_merge)
     signatures = {name: record.signature for name, record in plan.source.classes.items()}
     if overrides and (findings := find_unsound(plan, signatures=signatures)):
         raise UnsoundPlanError("\n".join(["the overrides make the plan unsound:", *map(str, findings)]))

@@ -150,3 +150,7 @@ def _factors_wrapped_alone(folder):
 
 def test_factors_that_fsdp_wraps_by_themselves_keep_their_sums(ranks, tmp_path):
     ranks(2).run(_factors_wrapped_alone, tmp_path)
+
+
+def test_a_peft_model_freezes_as_its_base_model():
+    assert codegen.freeze(with_lora(tiny("llama")), tp=2) == codegen.freeze(tiny("llama"), tp=2)
