@@ -30,6 +30,27 @@ class OwnWindow(Attention):
         return self.c_proj(functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
 
 
+class LateWindow(Attention):
+    """Builds no mask for a sequence that fits its window."""
+
+    def forward(self, x):
+        q, k, v = (part.unflatten(2, (self.n_head, -1)).transpose(1, 2) for part in self.c_attn(x).chunk(3, 2))
+        mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril().triu(-19) if x.shape[1] > 20 else None
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+        return self.c_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class LateScale(nn.Linear):
+    def forward(self, x):
+        assert x.shape[1] <= 1024
+        return super().forward(x) * max(1.0, x.shape[1] / 20)
+
+
+class StochasticDepth(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (torch.rand(len(x), 1, 1) < 0.5 if self.training else 0.5)
+
+
 class Routed(nn.Module):
     def __init__(self, width, capacity=None, skips=False):
         super().__init__()
@@ -52,6 +73,9 @@ WHOLE = {
     "scaled by the length": (lambda: ByLength(30, 30), "other numbers"),
     "far positions": (lambda: FarPositions(30, 30), "`arange`"),
     "a mask of its own": (lambda: OwnWindow(30, 5), "other numbers|across tokens"),
+    "a late window": (lambda: LateWindow(30, 5), "longer sequence"),
+    "a late scale": (lambda: LateScale(30, 30), "longer sequence"),
+    "stochastic depth": (lambda: StochasticDepth(30, 30), "one random number"),
     "a capacity": (lambda: Routed(30, capacity=16), "depends on the other tokens"),
     "skipped experts": (lambda: Routed(30, skips=True), "skips the experts"),
     "torch's attention module": (lambda: nn.TransformerEncoderLayer(30, 5, 7, 0.0, batch_first=True), ""),

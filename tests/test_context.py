@@ -116,6 +116,22 @@ def checkpointed(folder):
         assert_same_gradients(parallel, model)
 
 
+def checkpointed_around_a_look(folder):
+    model = tiny("llama", **TWO, attn_implementation="eager").train()
+    parallel = installed(model, folder)
+    for side in (model, parallel):
+        side.gradient_checkpointing_enable({"use_reentrant": False})
+        loss = side(tokens(2, 13), labels=tokens(2, 13)).loss
+        with torch.no_grad():
+            side(tokens(1, 9), output_attentions=True)
+        loss.backward()
+    assert_same_gradients(parallel, model)
+
+
+def test_asking_for_attentions_does_not_change_what_is_recomputed(ranks, tmp_path):
+    ranks(2).run(checkpointed_around_a_look, tmp_path)
+
+
 def test_checkpointing_recomputes_forwards_of_several_lengths(ranks, tmp_path):
     ranks(2).run(checkpointed, tmp_path)
 

@@ -11,6 +11,7 @@ from torch import nn
 from codegen.frontend.blocks import OVERRIDDEN, Outcome, signature
 from codegen.frontend.context_calls import Taken, record
 from codegen.frontend.context_layers import DIM, Fault, Layer, enclosing
+from codegen.frontend.context_lengths import require_any_length
 from codegen.frontend.context_proof import prove
 from codegen.frontend.edges import find_edges
 from codegen.frontend.entries import by_port, output_name
@@ -148,6 +149,7 @@ def _decide(
                 raise Unsafe("; ".join(f"in {paths.relative(at, path)}, {why}" for at, why in cuts.items()))
             if (work := layer.work()) not in proven:
                 prove(recording, layer, outcome.injections.keys())
+                require_any_length(recording, layer)
                 proven.add(work)
             break
         except Fault as fault:

@@ -17,6 +17,7 @@ Dims = dict[int | str, int | None]
 
 DIM = 1
 _RANDOM = frozenset("uniform bernoulli normal rand_like randn_like".split())
+_DRAWS = _RANDOM | frozenset("rand randn randint dropout feature_dropout".split())
 _CHOICES = frozenset("topk argmax max sort".split())
 # What sends each token to its experts and back. No rule follows tokens through these, so numbers have to.
 _ROUTING = frozenset(
@@ -160,6 +161,9 @@ class Layer:
                 alike.update(split[0] + split[1])
         if op.name == CUSTOM and any(value.root.differentiable for value in op.inputs):
             raise Fault(op.call, f"it uses {CUSTOM}")
+        # Each rank draws its own numbers here, so they would disagree on a whole sample, as in stochastic depth.
+        if op.name in _DRAWS and not any(map(self.split.splits, op.outputs)) and _draws(op):
+            raise Fault(op.call, "it draws one random number for many tokens")
         if alike.issuperset(dims) or op.name in _RANDOM:
             return
         counts = op.name in _COUNTING and not op.inputs[0].root.differentiable
@@ -259,6 +263,10 @@ class Layer:
                 others = [v for key, values in call.outputs.items() if ports.outputs[key] is None for v in values]
                 if path in self.attentions and not is_cut and not all(map(self.is_reported, others)):
                     raise Fault(call, "the model uses its attention weights")
+
+
+def _draws(op: Op) -> bool:
+    return bool(op.arguments.get("train", True)) and op.arguments.get("p") != 0
 
 
 def length_of(call: Call) -> int:

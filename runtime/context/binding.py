@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from codegen.plan import paths
@@ -83,6 +84,8 @@ class _Begin:
         # A cache without attention layers has no length to tell.
         current.has_past = self._attends and cache is not None and bool(cache.get_seq_length())
         current.reports_attentions = requested(model, "output_attentions", kwargs.get("output_attentions"))
+        if torch.is_grad_enabled():
+            current.reported_with_grad = current.reports_attentions
 
 
 class _Open:

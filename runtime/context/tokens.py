@@ -52,6 +52,7 @@ class Pass:
     training: bool = False
     has_past: bool = False
     reports_attentions: bool = False
+    reported_with_grad: bool = False  # the same, of the last forward that a backward may recompute
 
 
 class Tokens:

@@ -16,7 +16,7 @@ from codegen.runtime.context import exchange
 from codegen.runtime.context.decode import CacheView
 from codegen.runtime.context.interception import IMPLEMENTATIONS, Attend, implementation_of, intercepted
 from codegen.runtime.context.tiles import Terms
-from codegen.runtime.context.tokens import Deal, Tokens
+from codegen.runtime.context.tokens import Deal, Tokens, recomputing
 from codegen.runtime.support import Outputs
 
 Forward = Callable[..., Any]
@@ -57,8 +57,9 @@ class ShardedAttention:
         dealt = self._tokens.deal_of(values[first], self._dims[first])
         holder = next((key for key, value in values.items() if is_cache(value)), None)
         cache, current = values.get(holder), self._tokens.current
+        reports = current.reported_with_grad if recomputing() else current.reports_attentions
 
-        if current.reports_attentions or values.get("output_attentions") or not self._can_take_over(cache):
+        if reports or values.get("output_attentions") or not self._can_take_over(cache):
             return self._on_all_tokens(dealt, values, lambda whole: _call(forward, whole))
         if cache is not None and (current.has_past or (dealt.short and not torch.is_grad_enabled())):
             view = CacheView(cache, self._cp)
