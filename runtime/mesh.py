@@ -15,7 +15,7 @@ from codegen.plan.records import AXES
 from codegen.runtime.axis import Axis
 from codegen.runtime.engine import dtensor_redistribute
 from codegen.runtime.experts import folding
-from codegen.runtime.transport import Route, open_transport
+from codegen.runtime.transport import Route, backend_of, open_transport
 
 T = TypeVar("T")
 
@@ -100,7 +100,6 @@ def _open_line(line: DeviceMesh, name: str, shared_memory: bool | None) -> Axis:
     position = members.index(dist.get_rank())
     if order != tuple(range(len(order))):
         return Axis(name, position, transport, order=order, group=group, device_type=line.device_type)
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
     run = functools.partial(dtensor_redistribute, line)
-    route = Route("redistribute", backends[line.device_type], "DTensor.redistribute", len(order), run)
+    route = Route("redistribute", backend_of(group, line.device_type), "DTensor.redistribute", len(order), run)
     return Axis(name, position, transport, redistribute=route, group=group, device_type=line.device_type)

@@ -123,6 +123,8 @@ def _derive(
         kept = {recording.value_of(name).name or "" for name in overrides.kept}
         experts = find_experts(recording, dims.ep_size, kept) if dims.ep_size > 1 else Experts()
         outcome = _shard_tensors(recording, dims, kept | experts.tensors) if dims.tp_size > 1 else Outcome()
+    for use, cause in recording.skipped.items():
+        logging.getLogger("codegen").warning("the plan may not cover the %s run, which failed: %s", use, cause)
     edges = find_edges(recording.graph, outcome.entries)
     experts.lay_over(outcome, bool(kept))
     _place_aliases(model, recording, outcome)

@@ -150,7 +150,7 @@ class Graph:
         results.difference_update(value for call in inner for value in call.output_values)
         entering, leaving = [], []
         for value in dict.fromkeys(value for op in ops for value in (*op.inputs, *op.outputs)):
-            owned = value.name is not None and (not path or value.name.startswith(path + "."))
+            owned = value.name is not None and paths.is_under(value.name, path)
             seen = value.stashed or not all(paths.is_under(reader, path) for reader in value.measured_by)
             used = value.returned or not inside.issuperset(value.consumers)
             if value.producer not in inside and not owned:

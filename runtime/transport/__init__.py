@@ -14,17 +14,21 @@ from codegen.runtime.transport.process_group import process_group_transport
 from codegen.runtime.transport.rendezvous import Unavailable, connect
 from codegen.runtime.transport.shared_memory import shared_memory_transport
 
-__all__ = ["Route", "Transport", "TransportError", "open_transport"]
+__all__ = ["Route", "Transport", "TransportError", "backend_of", "open_transport"]
 
 _channels: WeakKeyDictionary[ProcessGroup, Channel] = WeakKeyDictionary()
 
 
-def open_transport(group: ProcessGroup, device_type: str, *, shared_memory: bool | None = None) -> Transport:
-    """The fastest transport that all ranks of `group` can use. Every one of them must call this."""
+def backend_of(group: ProcessGroup, device_type: str) -> str:
     backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
     if device_type not in backends:
         raise ValueError(f"the process group has no backend for {device_type} tensors, only for {', '.join(backends)}")
-    backend = backends[device_type]
+    return backends[device_type]
+
+
+def open_transport(group: ProcessGroup, device_type: str, *, shared_memory: bool | None = None) -> Transport:
+    """The fastest transport that all ranks of `group` can use. Every one of them must call this."""
+    backend = backend_of(group, device_type)
     if (device_type, backend) != ("cpu", "gloo"):
         return process_group_transport(group, device_type, backend)
 
