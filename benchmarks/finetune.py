@@ -26,7 +26,7 @@ def train(out: Path, options: list[str], ranks: bool, kill_after: int | None = N
     command = [sys.executable, *launcher, str(SCRIPT), f"--out={out}", *options]
     env, curve = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}, {}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as job:
-        for record in map(json.loads, job.stdout or ()):
+        for record in (json.loads(line) for line in job.stdout or () if line.startswith('{"step"')):
             curve[record["step"]] = record["loss"]
             if record["step"] == kill_after:
                 for process in (job, *psutil.Process(job.pid).children(recursive=True)):

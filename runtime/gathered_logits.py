@@ -50,7 +50,8 @@ class _Logits(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        followed = bool(args) and isinstance(args[0], cls)
+        # Inside an autograd function, the graph is attached to the result only later, and `plain` would miss it.
+        followed = torch.is_grad_enabled() and bool(args) and isinstance(args[0], cls)
         args, kwargs = each_tensor(_plain, (args, kwargs or {}))
         if func is functional.cross_entropy and (loss := _cross_entropy(*args, **kwargs)) is not None:
             return loss

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from equality import assert_same_generation, assert_same_step, tiny, tokens
+from equality import assert_same_generation, assert_same_step, emit_on_first_rank, tiny, tokens
 from torch.distributed.device_mesh import init_device_mesh
 
 import codegen
@@ -25,15 +25,7 @@ def installed(model, folder, **options):
     """Axes that are not named leave all ranks to cp."""
     axes = {"cp": dist.get_world_size() // options.get("tp", 1) // options.get("ep", 1)}
     axes |= {name: options[name] for name in ("ep", "tp") if name in options}
-    failure = [None]
-    if dist.get_rank() == 0:
-        try:
-            codegen.emit(codegen.freeze(model, cp=axes["cp"], **options), folder)
-        except Exception as error:
-            failure = [error]
-    dist.broadcast_object_list(failure)
-    if failure[0]:
-        raise failure[0]
+    emit_on_first_rank(model, folder, cp=axes["cp"], **options)
     parallel = copy.deepcopy(model)
     codegen.install(parallel, folder, mesh_of(*axes.items()))
     return parallel

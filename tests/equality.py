@@ -38,17 +38,21 @@ def tiny(name, **changes):
     return perturbed(transformers.AutoModelForCausalLM.from_config(config).float())
 
 
-def installed(model, folder, shared_memory=None, **options):
-    """Rank 0 freezes and emits alone. Returns an installed copy."""
+def emit_on_first_rank(model, folder, **options):
     failure = [None]
     if dist.get_rank() == 0:
         try:
-            codegen.emit(codegen.freeze(model, tp=dist.get_world_size(), **options), folder)
+            codegen.emit(codegen.freeze(model, **options), folder)
         except Exception as error:
             failure = [error]
     dist.broadcast_object_list(failure)
     if failure[0]:
         raise failure[0]
+
+
+def installed(model, folder, shared_memory=None, **options):
+    """Returns an installed copy."""
+    emit_on_first_rank(model, folder, tp=dist.get_world_size(), **options)
     parallel = copy.deepcopy(model)
     codegen.install(parallel, folder, tp_mesh(), shared_memory=shared_memory)
     return parallel

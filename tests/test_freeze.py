@@ -172,7 +172,7 @@ def test_the_command_line_takes_a_factory_and_overrides(tmp_path):
         (["./nowhere", "--tp", "2"], "not a folder with a config.json"),
         (["plain_models:missing", "--tp", "2"], "cannot build a model"),
         (["plain_models:gpt", "--tp", "0"], "tp_size must be from 1"),
-        (["plain_models:gpt", "--cp", "2"], "context parallelism"),
+        (["plain_models:gpt", "--cp", "2", "--cp-attention", "spiral"], "spiral"),
     ],
 )
 def test_a_mistake_gets_one_message(arguments, message, capsys, tmp_path):

@@ -62,6 +62,7 @@ def observe(folder, order, shared_memory, sizes):
         model, report = installed(seeded(toys.Stack), folder, mesh_of(order, **sizes), shared_memory=shared_memory)
         assert [record.getMessage() for record in logs.records] == report.lines
         logs.records.clear()
+        model.eval()  # in training the ranks also share their random state, which is no boundary's
         with codegen.record(model) as log:
             output, ahead = Spy().watch(lambda: model(floats(3, 7, 5)))
             forward_ops = [op for op in log if op.kind == "comm"]
