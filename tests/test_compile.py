@@ -8,10 +8,6 @@ from plain_models import Gpt
 import codegen
 
 
-def communication(log):
-    return sorted((op.name, op.bytes) for op in log if op.kind == "comm" and op.bytes > 64)
-
-
 def assert_compiles(parallel, model, step, backend="aot_eager", lengths=(7,)):
     torch.compiler.reset()
     compiled = torch.compile(parallel, fullgraph=True, backend=backend)
@@ -47,10 +43,10 @@ def _language_model(name, folder, options, checkpointing=False, **how):
     ("size", "name", "options", "how"),
     [
         (2, "qwen3", {}, {}),
-        (3, "olmo2", {}, {}),
-        (3, "llama", {"sequence_parallel": True}, {"lengths": (7, 11)}),
+        pytest.param(3, "olmo2", {}, {}, marks=pytest.mark.slow),
+        pytest.param(3, "llama", {"sequence_parallel": True}, {"lengths": (7, 11)}, marks=pytest.mark.slow),
         (2, "gpt2", {"sequence_parallel": True}, {"checkpointing": True}),
-        (2, "gemma2", {"loss_parallel": True}, {}),
+        pytest.param(2, "gemma2", {"loss_parallel": True}, {}, marks=pytest.mark.slow),
         pytest.param(3, "qwen3", {}, {"backend": "inductor"}, marks=pytest.mark.slow),
     ],
 )
