@@ -6,6 +6,7 @@ from equality import assert_same_gradients, assert_same_outputs, installed, pert
 from plain_models import Gpt
 
 import codegen
+from codegen.runtime.launch import LocalRanks
 
 
 def assert_compiles(parallel, model, step, backend="aot_eager", lengths=(7,)):
@@ -47,11 +48,16 @@ def _language_model(name, folder, options, checkpointing=False, **how):
         pytest.param(3, "llama", {"sequence_parallel": True}, {"lengths": (7, 11)}, marks=pytest.mark.slow),
         (2, "gpt2", {"sequence_parallel": True}, {"checkpointing": True}),
         pytest.param(2, "gemma2", {"loss_parallel": True}, {}, marks=pytest.mark.slow),
-        pytest.param(3, "qwen3", {}, {"backend": "inductor"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_full_graph_equals_one_process(size, name, options, how, ranks, tmp_path):
     ranks(size).run(_language_model, name, tmp_path / "generated", options, **how)
+
+
+@pytest.mark.slow
+def test_the_default_backend_equals_one_process(tmp_path):
+    with LocalRanks(2, timeout=900) as pool:  # it builds C++
+        pool.run(_language_model, "qwen3", tmp_path / "generated", {}, backend="inductor")
 
 
 def _unused_result(folder):
