@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from codegen.plan.contracts import Port
 from codegen.plan.errors import InstallError
+from codegen.plan.placement import R
 from codegen.runtime import shards
 from codegen.runtime.checkpoint.binding import is_peft_model
 from codegen.runtime.collectives import Collectives
@@ -206,7 +207,7 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
 
 
 def _gives_whole(port: Port) -> bool:
-    return not port.summed and all(str(placement) == "R" for placement in port.dst)
+    return not port.summed and all(placement == R for placement in port.dst)
 
 
 def _agree(parameter: Tensor, collectives: Mapping[str, Collectives]) -> None:

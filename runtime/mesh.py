@@ -16,6 +16,7 @@ from codegen.runtime.axis import Axis
 from codegen.runtime.engine import dtensor_redistribute
 from codegen.runtime.experts import folding
 from codegen.runtime.transport import Route, backend_of, open_transport
+from codegen.runtime.transport.process_group import gathered_over
 
 T = TypeVar("T")
 
@@ -48,12 +49,7 @@ def replica_of(plan: Plan, mesh: DeviceMesh) -> tuple[int, ...]:
 
 def from_every_rank(mesh: DeviceMesh, value: T) -> dict[int, T]:
     """Axis by axis, since a mesh has no group of all its ranks."""
-    known = {dist.get_rank(): value}
-    for dim in range(mesh.ndim):
-        gathered: list[Any] = [None] * mesh.size(dim)
-        dist.all_gather_object(gathered, known, group=mesh.get_group(dim))
-        known = {rank: item for part in gathered for rank, item in part.items()}
-    return dict(sorted(known.items()))
+    return gathered_over(mesh.get_all_groups(), value)
 
 
 def open_axes(

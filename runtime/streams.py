@@ -28,8 +28,7 @@ def share_generator(axes: Sequence[Axis], device: torch.device) -> None:
     """Give all ranks the first one's random state. The CPU's too, on which LayerDrop draws wherever the model is."""
     for generator, axis in itertools.product(dict.fromkeys([torch.default_generator, generator_for(device)]), axes):
         state = generator.get_state().to(axis.device_type)
-        sizes = [len(state)] + [0] * (axis.size - 1)
-        generator.set_state(axis.transport.all_gather.run(state[: sizes[axis.transport.rank]], 0, sizes).cpu())
+        generator.set_state(axis.transport.broadcast.run(state, 0).cpu())
 
 
 class Streams:

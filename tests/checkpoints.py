@@ -6,22 +6,10 @@ import warnings
 import torch
 import torch.distributed as dist
 import transformers
-from equality import assert_same_outputs, tiny, tokens, tp_mesh
+from equality import assert_same_outputs, on_first_rank, tiny, tokens, tp_mesh
 from safetensors.torch import load_file
 
 import codegen
-
-
-def on_first_rank(work):
-    failure = [None]
-    if dist.get_rank() == 0:
-        try:
-            work()
-        except Exception as error:
-            failure = [error]
-    dist.broadcast_object_list(failure)
-    if failure[0]:
-        raise failure[0]
 
 
 def publish(model, folder, planned=None, **options):

@@ -38,16 +38,20 @@ def tiny(name, **changes):
     return perturbed(transformers.AutoModelForCausalLM.from_config(config).float())
 
 
-def emit_on_first_rank(model, folder, **options):
+def on_first_rank(work):
     failure = [None]
     if dist.get_rank() == 0:
         try:
-            codegen.emit(codegen.freeze(model, **options), folder)
+            work()
         except Exception as error:
             failure = [error]
     dist.broadcast_object_list(failure)
     if failure[0]:
         raise failure[0]
+
+
+def emit_on_first_rank(model, folder, **options):
+    on_first_rank(lambda: codegen.emit(codegen.freeze(model, **options), folder))
 
 
 def installed(model, folder, shared_memory=None, **options):

@@ -4,8 +4,8 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from checkpoints import load, on_first_rank, publish
-from equality import assert_same_gradients, assert_same_outputs, installed, tiny, tokens, tp_mesh
+from checkpoints import load, publish
+from equality import assert_same_gradients, assert_same_outputs, installed, on_first_rank, tiny, tokens, tp_mesh
 from test_randomness import assert_equal_on_ranks
 from training_jobs import backward, mesh_of, pair
 

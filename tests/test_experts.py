@@ -13,6 +13,7 @@ from equality import (
     assert_same_generation,
     assert_same_outputs,
     assert_same_step,
+    emit_on_first_rank,
     perturbed,
     share,
     tiny,
@@ -43,15 +44,7 @@ def mesh_of(**sizes):
 
 
 def emitted(model, folder, **layout):
-    failure = [None]
-    if dist.get_rank() == 0:
-        try:
-            codegen.emit(codegen.freeze(model, **layout), folder)
-        except Exception as error:
-            failure = [error]
-    dist.broadcast_object_list(failure)
-    if failure[0]:
-        raise failure[0]
+    emit_on_first_rank(model, folder, **layout)
     return folder
 
 

@@ -17,11 +17,20 @@ from checkpoints import (
     check_round_trip,
     check_saved,
     load,
-    on_first_rank,
     publish,
     stored,
 )
-from equality import CONFIGS, assert_same_outputs, assert_same_step, installed, perturbed, tiny, tokens, tp_mesh
+from equality import (
+    CONFIGS,
+    assert_same_outputs,
+    assert_same_step,
+    installed,
+    on_first_rank,
+    perturbed,
+    tiny,
+    tokens,
+    tp_mesh,
+)
 from safetensors.torch import save_file
 
 import codegen

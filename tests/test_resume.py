@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from checkpoints import assert_bit_equal, check_saved, on_first_rank, stored
-from equality import assert_same_gradients, installed, perturbed, tiny, tokens
+from checkpoints import assert_bit_equal, check_saved, stored
+from equality import assert_same_gradients, installed, on_first_rank, perturbed, tiny, tokens
 from safetensors.torch import save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from checkpoints import assert_bit_equal, check_saved, on_first_rank, stored
-from equality import installed, perturbed, tiny
+from checkpoints import assert_bit_equal, check_saved, stored
+from equality import installed, on_first_rank, perturbed, tiny
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from codegen.plan.errors import first_line
 from codegen.runtime.checkpoint.errors import CheckpointError
+from codegen.runtime.transport.process_group import gathered_over
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.01
@@ -36,12 +37,7 @@ class Team:
 
     def gather(self, value: T) -> dict[int, T]:
         """Each rank's value."""
-        known = {dist.get_rank(): value}
-        for group in self.groups:
-            gathered: list[Any] = [None] * group.size()
-            dist.all_gather_object(gathered, known, group=group)
-            known = {rank: item for part in gathered for rank, item in part.items()}
-        return dict(sorted(known.items()))
+        return gathered_over(self.groups, value)
 
     def attempt(self, what: str, work: Callable[[], T]) -> T:
         """If `work` fails on any rank, it fails on all."""

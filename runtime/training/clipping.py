@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from codegen.runtime.axis import Axis
+from codegen.runtime.checkpoint.layout import is_distributed
 from codegen.runtime.pieces import Pieces
 from codegen.runtime.training.parameters import (
     Chunk,
@@ -18,7 +19,6 @@ from codegen.runtime.training.parameters import (
     axes_of,
     from_each_rank,
     held_parameters,
-    is_dtensor,
     local_part,
     norms_of,
     trained_parameters,
@@ -88,12 +88,12 @@ def _scale(
 
 
 def _mesh(tensor: Any) -> Any:
-    return tensor.device_mesh if is_dtensor(tensor) else None
+    return tensor.device_mesh if is_distributed(tensor) else None
 
 
 def _memory(tensor: Any) -> Hashable:
     """Equal for a tensor and its `detach()` or `data`."""
-    local = tensor._local_tensor if is_dtensor(tensor) else tensor
+    local = tensor._local_tensor if is_distributed(tensor) else tensor
     plain = type(local) in (Tensor, nn.Parameter) and torch._C._has_storage(local) and local.data_ptr()
     return (local.device, local.data_ptr(), local.shape) if plain else id(tensor)
 

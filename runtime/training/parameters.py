@@ -1,6 +1,5 @@
 """Finds the installed model behind a parameter, for code that is given only tensors."""
 
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from codegen.plan import paths
 from codegen.runtime.axis import Axis
+from codegen.runtime.checkpoint.layout import is_distributed
 from codegen.runtime.shards import Cuts, cuts_of
 
 _MEMBER = "_parallel_member"
@@ -108,11 +108,6 @@ def from_each_rank(axis: Axis, values: Tensor) -> Tensor:
     return axis.transport.all_gather.run(sent, 0, [1] * axis.size).to(values.device)
 
 
-def is_dtensor(tensor: Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # a slow import, without which there is none
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 @attrs.frozen
 class Chunk:
     """FSDP's own cut of this rank's piece."""
@@ -124,7 +119,7 @@ class Chunk:
 
 def local_part(tensor: Any) -> tuple[Tensor, list[Chunk]]:
     """The plain tensor on this rank, and how a DTensor was chunked to give it."""
-    if not is_dtensor(tensor):
+    if not is_distributed(tensor):
         return tensor, []
     from torch.distributed.tensor import Replicate, Shard
 

@@ -1,8 +1,9 @@
 """The collectives through torch.distributed. The group fixes each algorithm, never the tensor."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from math import prod
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,9 +23,21 @@ from codegen.runtime.transport.tensors import (
     resized,
 )
 
+T = TypeVar("T")
+
 # torch 2.13 renamed these two and deprecated the old names.
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+
+
+def gathered_over(groups: Iterable[ProcessGroup], value: T) -> dict[int, T]:
+    """The value of each rank that these groups reach, one after another."""
+    known = {dist.get_rank(): value}
+    for group in groups:
+        gathered: list[Any] = [None] * group.size()
+        dist.all_gather_object(gathered, known, group=group)
+        known = {rank: item for part in gathered for rank, item in part.items()}
+    return dict(sorted(known.items()))
 
 
 def process_group_transport(group: ProcessGroup, device_type: str, backend: str) -> Transport:
