@@ -30,6 +30,7 @@ from codegen.runtime.randomness import manage_randomness
 from codegen.runtime.rehearsal import rehearse
 from codegen.runtime.shards import named_tensors
 from codegen.runtime.training import binding as training
+from codegen.runtime.transport.base import dtype_name
 
 # Checks from the layers above, which yield what is wrong.
 Vet = Callable[[nn.Module, Generated, Inventory], Iterable[str]]
@@ -116,7 +117,8 @@ def install(
         wire.watch(tuple(watchers))
 
     known_widths = {paths.shown(path) for path in prepared.sites if _knows_widths(model.get_submodule(path))}
-    report = routes.report(generated.plan, prepared.sites, axes, rehearsal.notes, known_widths)
+    dtypes = tuple(sorted({dtype_name(p.dtype) for p in model.parameters() if p.is_floating_point()}))
+    report = routes.report(generated.plan, prepared.sites, axes, rehearsal.notes, known_widths, dtypes)
     for boundary in report.boundaries:
         routes.logger.log(logging.WARNING if boundary.fallback else logging.INFO, "%s", boundary)
     for note in report.notes:

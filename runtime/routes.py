@@ -17,6 +17,8 @@ from codegen.runtime.axis import Axis, Usage, Wire
 from codegen.runtime.bind import BINDINGS
 from codegen.runtime.sequence import stream_dim
 from codegen.runtime.transport import Route
+from codegen.runtime.transport.base import dtype_name
+from codegen.runtime.transport.tensors import whole_bytes
 
 logger = logging.getLogger("codegen")
 
@@ -28,7 +30,7 @@ class BoundaryReport:
     """Equal boundaries. `forward` and `backward` hold (axis, route) pairs; `fallback` is the reason for one.
 
     `on_request` holds the pairs that only an optional output takes. With `asks_sizes`, a gather is preceded by an
-    all_gather of one integer, the size of each rank's piece.
+    all_gather of one integer, the size of each rank's piece. `dtypes` are the model's, whose choices the line shows.
     """
 
     patterns: tuple[str, ...]
@@ -40,11 +42,13 @@ class BoundaryReport:
     on_request: tuple[tuple[str, Route], ...] = ()
     asks_sizes: bool = False
     remarks: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         parts = [self.form + (f" (fallback: {self.fallback})" if self.fallback else "")]
         listed = {"forward": self.forward, "backward": self.backward, "on request": self.on_request}
-        parts += [f"{when} {', '.join(route_text(*pair) for pair in pairs)}" for when, pairs in listed.items() if pairs]
+        texts = {when: [route_text(*pair, self.dtypes) for pair in pairs] for when, pairs in listed.items()}
+        parts += [f"{when} {', '.join(routes)}" for when, routes in texts.items() if routes]
         parts += ["sizes are gathered first"] * self.asks_sizes + list(self.remarks)
         return f"{', '.join(map(paths.shown, self.patterns))}: {'; '.join(parts)}"
 
@@ -62,8 +66,17 @@ class Report:
         return "\n".join(self.lines)
 
 
-def route_text(axis: str, route: Route) -> str:
-    return f"{route.collective} via {route.transport}/{route.algorithm} on {axis}={route.group_size}"
+def route_text(axis: str, route: Route, dtypes: Sequence[str] = ()) -> str:
+    """The algorithms for tensors of these dtypes, and where each choice comes from."""
+    measured = route.choice.measured if route.choice else {}
+    choices = [(str(measured[dtype]), f"measured for {dtype}") for dtype in dtypes if dtype in measured]
+    if not choices or len(choices) < len(dtypes):
+        choices.append((route.algorithm, "default"))
+    return f"{route.collective} via {' or '.join(_choice_text(axis, route, *choice) for choice in choices)}"
+
+
+def _choice_text(axis: str, route: Route, algorithms: str, origin: str) -> str:
+    return f"{route.transport}/{algorithms} on {axis}={route.group_size} ({origin})"
 
 
 def report(
@@ -72,6 +85,7 @@ def report(
     axes: Mapping[str, Axis],
     notes: Sequence[str],
     known_widths: Collection[str] = (),
+    dtypes: tuple[str, ...] = (),
 ) -> Report:
     """`known_widths` names the boundaries that know the sizes of their output's pieces."""
 
@@ -100,23 +114,28 @@ def report(
         form = Form.GENERIC if fallback and site.contract.form != Form.REGION else site.contract.form
         members = tuple(path for pattern in patterns for path in paths.select(pattern, sites))
         used = routes(forward), routes(backward), fallback, routes(optional)
-        boundaries.append(BoundaryReport(tuple(patterns), members, str(form), *used, asks, usage.remarks))
-    transports = [f"{name}: {axis.transport.note}" for name, axis in axes.items() if axis.transport.note]
+        boundaries.append(BoundaryReport(tuple(patterns), members, str(form), *used, asks, usage.remarks, dtypes))
+    remarks = {name: (axis.transport.note, *axis.transport.profile_notes) for name, axis in axes.items()}
+    transports = [f"{name}: {note}" for name, found in remarks.items() for note in found if note]
     return Report(tuple(boundaries), (*transports, *notes))
 
 
 class FirstDispatch:
-    """Logs a boundary's first use of each route, with the tensor that it moved."""
+    """Logs a boundary's first use of each algorithm, with the tensor that it moved."""
 
     def __init__(self) -> None:
         self._seen: set[tuple[object, ...]] = set()
 
     def communicates(self, wire: Wire, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
+        algorithm, dtype = route.algorithm, dtype_name(tensor.dtype)
+        if route.choice and len(route.choice.offer.algorithms) > 1:
+            algorithm = route.choice.at(tensor.dtype, whole_bytes(route.collective, tensor, *arguments))
         # By dtype too, or the gather of the sizes would hide that of the tensor.
-        key = (paths.family(wire.boundary), wire.axis.name, route, tensor.dtype)
+        key = (paths.family(wire.boundary), wire.axis.name, route, algorithm, dtype)
         if key not in self._seen:
             self._seen.add(key)
-            text = route_text(wire.axis.name, route)
+            origin = f"measured for {dtype}" if route.choice and dtype in route.choice.measured else "default"
+            text = f"{route.collective} via {_choice_text(wire.axis.name, route, algorithm, origin)}"
             logger.debug("%s: first %s, %s%s", wire.boundary, text, tensor.dtype, list(tensor.shape))
 
     def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor, **details: Any) -> None:

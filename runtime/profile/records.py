@@ -62,12 +62,16 @@ class Sample:
 
 @attrs.frozen
 class Compute:
-    """Alone: bytes a second of a matrix-vector product over `streamed_bytes`, and FLOP/s of a matrix product."""
+    """Alone: bytes a second of a matrix-vector product over `streamed_bytes`, and FLOP/s of a matrix product.
+
+    `operator_seconds` is the host's time for one small operator between such products, which leave the caches cold.
+    """
 
     bytes_per_second: float = attrs.field(validator=_positive)
     flops_per_second: float = attrs.field(validator=_positive)
     streamed_bytes: int
     threads: int
+    operator_seconds: float | None = attrs.field(default=None, validator=attrs.validators.optional(_positive))
 
 
 @attrs.frozen

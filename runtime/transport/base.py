@@ -1,20 +1,60 @@
 """What a transport offers: collectives, each as one named route."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
+import torch
+
+from codegen.runtime.profile.decisions import BySize, Decisions, Offer, Overlap
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@attrs.frozen
+class Choice:
+    """Which algorithm runs a collective. The size is that of the whole tensor, which all ranks know."""
+
+    offer: Offer
+    measured: Mapping[str, BySize[str]]
+
+    @classmethod
+    def of(cls, collective: str, offer: Offer, decisions: Mapping[str, Decisions]) -> "Choice":
+        tables = {dtype: decided.algorithms.get(collective) for dtype, decided in decisions.items()}
+        return cls(offer, {dtype: table for dtype, table in tables.items() if table})
+
+    def at(self, dtype: torch.dtype, nbytes: int) -> str:
+        return self.measured.get(dtype_name(dtype), self.offer.default).at(nbytes)
 
 
 @attrs.frozen
 class Route:
-    """One way to run one collective. Dispatch calls `run`, and the route lines print the other fields."""
+    """How one collective runs. Dispatch calls `run`, and the route lines print the other fields.
+
+    `algorithm` names what runs without a profile, with the ranges of size if there are several.
+    """
 
     collective: str
     transport: str
     algorithm: str
     group_size: int
     run: Callable[..., Any] = attrs.field(eq=False, repr=False)
+    choice: Choice | None = attrs.field(default=None, eq=False, repr=False)
+
+
+def fixed_route(
+    collective: str,
+    transport: str,
+    algorithm: str,
+    size: int,
+    run: Callable[..., Any],
+    decisions: Mapping[str, Decisions],
+) -> Route:
+    """The route of a collective for which the transport has one algorithm."""
+    choice = Choice.of(collective, Offer((algorithm,), BySize((algorithm,))), decisions)
+    return Route(collective, transport, algorithm, size, run, choice)
 
 
 @attrs.frozen
@@ -44,6 +84,17 @@ class Transport:
     broadcast: Route
     send_receive: Route
     note: str = ""  # why a faster transport is not in use
+    profile_notes: tuple[str, ...] = ()
+    overlaps: Mapping[str, BySize[Overlap]] = attrs.field(factory=dict, eq=False)  # by dtype; empty without a profile
+
+    def overlap(self, dtype: torch.dtype, nbytes: int) -> Overlap:
+        """For an all_reduce of this size. All ranks get the same answer."""
+        table = self.overlaps.get(dtype_name(dtype))
+        return table.at(nbytes) if table else Overlap()
+
+    @property
+    def offers(self) -> dict[str, Offer]:
+        return {route.collective: route.choice.offer for route in self.routes if route.choice}
 
     @property
     def routes(self) -> list[Route]:

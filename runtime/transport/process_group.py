@@ -1,4 +1,4 @@
-"""The collectives through torch.distributed. The group fixes each algorithm, never the tensor."""
+"""The collectives through torch.distributed. On CPU, all algorithms of a collective give the same bits."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -10,17 +10,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from codegen.runtime.transport.base import Route, Transport
+from codegen.runtime.profile.decisions import BySize, Decisions, Offer
+from codegen.runtime.transport.base import Choice, Route, Transport, fixed_route
 from codegen.runtime.transport.tensors import (
+    accumulator,
     check_counts,
     check_messages,
     check_pieces,
     check_root,
     dense,
+    even_sizes,
     large_empty,
     ordered_sum,
     require_cpu,
     resized,
+    whole_bytes,
 )
 
 T = TypeVar("T")
@@ -28,6 +32,12 @@ T = TypeVar("T")
 # torch 2.13 renamed these two and deprecated the old names.
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+_PADDED_GATHER, _PADDED_SCATTER = f"padded_{_GATHER}", f"padded_{_SCATTER}"
+_SUMMED = "all_to_all_single+local_sum"
+_TWO_STEPS = f"{_SUMMED}+{_PADDED_GATHER}"
+_DIRECT_BYTES = 256 << 10  # to all peers together; above it, a second step costs less than the extra bytes
+
+_Algorithms = dict[str, Callable[..., Tensor]]
 
 
 def gathered_over(groups: Iterable[ProcessGroup], value: T) -> dict[int, T]:
@@ -40,50 +50,74 @@ def gathered_over(groups: Iterable[ProcessGroup], value: T) -> dict[int, T]:
     return dict(sorted(known.items()))
 
 
-def process_group_transport(group: ProcessGroup, device_type: str, backend: str) -> Transport:
-    rank, size = group.rank(), group.size()
+def process_group_transport(
+    group: ProcessGroup, device_type: str, backend: str, decisions: Mapping[str, Decisions] | None = None
+) -> Transport:
+    size = group.size()
 
-    def route(collective: str, algorithm: str, function: Callable[..., Tensor]) -> Route:
-        def run(tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
+    def route(collective: str, algorithms: _Algorithms, default: BySize[str] | None = None) -> Route:
+        """The default is the first algorithm, unless one is given."""
+        offer = Offer(tuple(algorithms), default or BySize((next(iter(algorithms)),)))
+        choice = Choice.of(collective, offer, decisions or {})
+        used = {name for table in (offer.default, *choice.measured.values()) for name in table.values}
+        only = algorithms[used.pop()] if len(used) == 1 else None
+
+        def run(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if device_type == "cpu":
                 require_cpu(tensor)
+            function = only or algorithms[choice.at(tensor.dtype, whole_bytes(collective, tensor, *args, **kwargs))]
             return function(group, tensor.detach(), *args, **kwargs)
 
-        return Route(collective, backend, algorithm, size, run)
+        return Route(collective, backend, str(offer.default), size, run, choice)
 
-    reduce, gather, scatter = (partial(route, name) for name in ("all_reduce", "all_gather", "reduce_scatter"))
-    padded_gather = gather(f"padded_{_GATHER}", _padded_gather)
+    reduce, gather, scatter = _host_algorithms(size) if device_type == "cpu" else _device_algorithms(backend)
+    by_size = BySize((_SUMMED, _TWO_STEPS), (_DIRECT_BYTES >> (size - 1).bit_length(),))
     messages = partial(_send_receive, group, device_type, backend)
-    moves = (
-        route("all_to_all", "all_to_all_single", _exchange),
-        route("broadcast", "broadcast", _broadcast),
-        Route("send_receive", backend, "batch_isend_irecv", size, messages),
+    return Transport(
+        group.rank(),
+        route("all_reduce", reduce, by_size if device_type == "cpu" and size > 2 else None),
+        route("all_gather", gather),
+        route("reduce_scatter", scatter),
+        route("all_to_all", {"all_to_all_single": _exchange}),
+        route("broadcast", {"broadcast": _broadcast}),
+        fixed_route("send_receive", backend, "batch_isend_irecv", size, messages, decisions or {}),
     )
-    if device_type != "cpu":
-        # gloo stages device tensors through the host, and all_reduce is the sum it has always had for them.
-        return Transport(
-            rank,
-            reduce("all_reduce", _native_reduce),
-            padded_gather,
-            scatter("all_reduce+slice", _reduce_and_slice)
-            if backend == "gloo"
-            else scatter(f"padded_{_SCATTER}", _padded_scatter),
-            *moves,
-        )
 
-    # Summing locally fixes the order and the precision, and gloo's all_to_all is far quicker than its all_reduce.
-    summed = "all_to_all_single+local_sum"
-    if size == 2:
-        swapped = reduce(summed, _swap_and_sum), gather("all_to_all_single", _swap_and_join)
-        return Transport(rank, *swapped, scatter(summed, _deal_and_sum), *moves)
-    two_steps = reduce(f"{summed}+{padded_gather.algorithm}", _scatter_and_gather)
-    return Transport(rank, two_steps, padded_gather, scatter(summed, _deal_and_sum), *moves)
+
+def _host_algorithms(size: int) -> tuple[_Algorithms, _Algorithms, _Algorithms]:
+    """Summing locally fixes the order and the precision, and gloo's all_to_all is far quicker than its all_reduce."""
+    reduce: _Algorithms = {_SUMMED: _swap_and_sum, _TWO_STEPS: partial(_scatter_and_gather, _deal_and_sum)}
+    scatter: _Algorithms = {_SUMMED: _deal_and_sum}
+    if size != 2:
+        return reduce, {_PADDED_GATHER: _padded_gather, "all_to_all_single": _swap_and_join}, scatter
+    reduce["all_reduce"] = _widened_reduce  # only a sum of two is the same in gloo's order as in ours
+    return reduce, {"all_to_all_single": _swap_and_join, _PADDED_GATHER: _padded_gather}, scatter
+
+
+def _device_algorithms(backend: str) -> tuple[_Algorithms, _Algorithms, _Algorithms]:
+    reduce: _Algorithms = {"all_reduce": _native_reduce, f"{_PADDED_GATHER}+local_sum": _gather_and_sum}
+    gather: _Algorithms = {_PADDED_GATHER: _padded_gather}
+    scatter: _Algorithms = {"all_reduce+slice": _reduce_and_slice}
+    if backend == "gloo":  # it stages device tensors through the host, and all_reduce is the sum it has always had
+        return reduce, gather, scatter
+    reduce[f"{_PADDED_SCATTER}+{_PADDED_GATHER}"] = partial(_scatter_and_gather, _padded_scatter)
+    return reduce, gather, {_PADDED_SCATTER: _padded_scatter, **scatter}
 
 
 def _native_reduce(group: ProcessGroup, tensor: Tensor) -> Tensor:
     result = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(result, group=group)
     return result
+
+
+def _widened_reduce(group: ProcessGroup, tensor: Tensor) -> Tensor:
+    return _native_reduce(group, tensor.to(accumulator(tensor.dtype))).to(tensor.dtype)
+
+
+def _gather_and_sum(group: ProcessGroup, tensor: Tensor) -> Tensor:
+    received = tensor.new_empty(group.size(), *tensor.shape)
+    getattr(dist, _GATHER)(_bytes(received), _bytes(tensor), group=group)
+    return ordered_sum(received.unbind())
 
 
 def _reduce_and_slice(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
@@ -157,22 +191,27 @@ def _send_receive(
 
 
 def _swap_and_sum(group: ProcessGroup, tensor: Tensor) -> Tensor:
-    return ordered_sum(_swap(group, tensor, tensor.shape))
+    return ordered_sum(_swap(group, tensor, [tensor.shape] * group.size()))
 
 
 def _swap_and_join(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    check_pieces(tensor.shape, dim, sizes, 2, group.rank())
-    return _join(_swap(group, tensor, resized(tensor.shape, dim, sizes[1 - group.rank()])), dim)
+    check_pieces(tensor.shape, dim, sizes, group.size(), group.rank())
+    return _join(_swap(group, tensor, [resized(tensor.shape, dim, size) for size in sizes]), dim)
 
 
-def _swap(group: ProcessGroup, tensor: Tensor, peer_shape: Sequence[int]) -> list[Tensor]:
-    """The tensors of both ranks of a pair, in rank order."""
-    theirs = large_empty(tensor, peer_shape)
-    order = -1 if group.rank() else 1
-    dist.all_to_all_single(
-        _bytes(theirs), _bytes(tensor), [0, theirs.nbytes][::order], [0, tensor.nbytes][::order], group=group
-    )
-    return [tensor, theirs][::order]
+def _swap(group: ProcessGroup, tensor: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """The tensors of all ranks, in rank order. Each sends its own to every peer."""
+    rank, size = group.rank(), len(shapes)
+    incoming, outgoing = [prod(shape) * tensor.itemsize for shape in shapes], [tensor.nbytes] * size
+    incoming[rank] = outgoing[rank] = 0
+    if size == 2:
+        theirs = large_empty(tensor, shapes[1 - rank])
+        dist.all_to_all_single(_bytes(theirs), _bytes(tensor), incoming, outgoing, group=group)
+        return [theirs, tensor] if rank else [tensor, theirs]
+    received = large_empty(tensor, (sum(incoming) // tensor.itemsize,))
+    dist.all_to_all_single(_bytes(received), _bytes(tensor).repeat(size - 1), incoming, outgoing, group=group)
+    parts = received.split([nbytes // tensor.itemsize for nbytes in incoming])
+    return [tensor if peer == rank else part.view(shapes[peer]) for peer, part in enumerate(parts)]
 
 
 def _deal_and_sum(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
@@ -188,11 +227,10 @@ def _deal_and_sum(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence
     return ordered_sum(received.unbind())
 
 
-def _scatter_and_gather(group: ProcessGroup, tensor: Tensor) -> Tensor:
+def _scatter_and_gather(scatter: Callable[..., Tensor], group: ProcessGroup, tensor: Tensor) -> Tensor:
     """Moves as many bytes as a ring does, where sending everything to everyone would grow with the group."""
-    share, extra = divmod(tensor.numel(), group.size())
-    sizes = [share + (rank < extra) for rank in range(group.size())]
-    return _padded_gather(group, _deal_and_sum(group, tensor.reshape(-1), 0, sizes), 0, sizes).view(tensor.shape)
+    sizes = even_sizes(tensor.numel(), group.size())
+    return _padded_gather(group, scatter(group, tensor.reshape(-1), 0, sizes), 0, sizes).view(tensor.shape)
 
 
 def _pad_into(flat: Tensor, piece: Tensor) -> Tensor:

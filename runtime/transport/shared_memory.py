@@ -12,7 +12,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from codegen.runtime.transport.base import Route, Transport
+from codegen.runtime.profile.decisions import BySize, Decisions, Offer
+from codegen.runtime.transport.base import Choice, Route, Transport, fixed_route
 from codegen.runtime.transport.channel import Channel, TransportError, label
 from codegen.runtime.transport.mailboxes import Mailboxes
 from codegen.runtime.transport.tensors import (
@@ -21,6 +22,7 @@ from codegen.runtime.transport.tensors import (
     check_pieces,
     check_root,
     dense,
+    even_sizes,
     is_one_add,
     large_empty,
     ordered_sum,
@@ -29,14 +31,18 @@ from codegen.runtime.transport.tensors import (
 )
 
 _CACHED_CALLS = 128
+_DIRECT, _TWO_STEPS = "direct_sum", "reduce_scatter+all_gather"
+_DIRECT_BYTES = 256 << 10  # above it, a second meeting costs less than reading every peer's whole tensor
 _Prepared = Callable[[Tensor], Tensor]
 
 
-def shared_memory_transport(channel: Channel) -> Transport:
+def shared_memory_transport(channel: Channel, decisions: Mapping[str, Decisions]) -> Transport:
+    default = BySize((_DIRECT, _TWO_STEPS), (_DIRECT_BYTES,)) if channel.size > 2 else BySize((_DIRECT,))
+    choice = Choice.of("all_reduce", Offer((_DIRECT, _TWO_STEPS), default), decisions)
     reduce, gather, scatter, spread = (
         lru_cache(_CACHED_CALLS)(partial(prepare, channel))
         for prepare in (
-            _prepare_all_reduce,
+            partial(_prepare_all_reduce, choice),
             _prepare_all_gather,
             _prepare_reduce_scatter,
             _prepare_broadcast,
@@ -94,42 +100,95 @@ def shared_memory_transport(channel: Channel) -> Transport:
             raise
         channel.busy = False
 
+    def route(collective: str, algorithm: str, run: Callable[..., object]) -> Route:
+        return fixed_route(collective, "shared_memory", algorithm, channel.size, run, decisions)
+
     return Transport(
         channel.rank,
-        Route("all_reduce", "shared_memory", "direct_sum", channel.size, all_reduce),
-        Route("all_gather", "shared_memory", "direct_copy", channel.size, all_gather),
-        Route("reduce_scatter", "shared_memory", "direct_sum", channel.size, reduce_scatter),
-        Route("all_to_all", "shared_memory", "direct_copy", channel.size, all_to_all),
-        Route("broadcast", "shared_memory", "direct_copy", channel.size, broadcast),
-        Route("send_receive", "shared_memory", "mailbox", channel.size, send_receive),
+        Route("all_reduce", "shared_memory", str(default), channel.size, all_reduce, choice),
+        route("all_gather", "direct_copy", all_gather),
+        route("reduce_scatter", _DIRECT, reduce_scatter),
+        route("all_to_all", "direct_copy", all_to_all),
+        route("broadcast", "direct_copy", broadcast),
+        route("send_receive", "mailbox", send_receive),
     )
 
 
-def _prepare_all_reduce(channel: Channel, shape: torch.Size, dtype: torch.dtype) -> _Prepared:
+def _prepare_all_reduce(choice: Choice, channel: Channel, shape: torch.Size, dtype: torch.dtype) -> _Prepared:
+    direct = choice.at(dtype, prod(shape) * dtype.itemsize) == _DIRECT
+    return (_prepare_direct_sum if direct else _prepare_two_steps)(channel, shape, dtype)
+
+
+def _prepare_direct_sum(channel: Channel, shape: torch.Size, dtype: torch.dtype) -> _Prepared:
     call = label(f"all_reduce({dtype}{list(shape)})")
     rank, capacity = channel.rank, channel.layout.slot_bytes // dtype.itemsize
     fits = prod(shape) <= capacity
     slots = _slots(channel, dtype, [shape if fits else (capacity,)] * channel.size)
-    own = [parts[rank] for parts in slots]
-    one_add = is_one_add(dtype, channel.size)
-    sums = [partial(torch.add, *parts) if one_add else partial(ordered_sum, parts) for parts in slots]
+    own, other = ([parts[at] for parts in slots] for at in (rank, rank - 1))
+    meet, add = channel.meet, torch.add
+
+    def of_a_pair(tensor: Tensor) -> Tensor:
+        turn = channel.turn
+        own[turn].copy_(tensor)
+        meet(call)
+        # The first operand gives the result its strides.
+        return add(other[turn], tensor) if rank else add(tensor, other[turn]).contiguous()
 
     def at_once(tensor: Tensor) -> Tensor:
         turn = channel.turn
         own[turn].copy_(tensor)
-        channel.meet(call)
-        return sums[turn]()
+        meet(call)
+        return ordered_sum(slots[turn])
 
     def in_chunks(tensor: Tensor) -> Tensor:
         result = large_empty(tensor, shape)
         for source, target in zip(tensor.reshape(-1).split(capacity), result.view(-1).split(capacity), strict=True):
             parts = [slot[: len(source)] for slot in slots[channel.turn]]
             parts[rank].copy_(source)
-            channel.meet(call)
+            meet(call)
+            parts[rank] = source
             ordered_sum(parts, target)
         return result
 
-    return at_once if fits else in_chunks
+    if not fits:
+        return in_chunks
+    return of_a_pair if is_one_add(dtype, channel.size) else at_once
+
+
+def _prepare_two_steps(channel: Channel, shape: torch.Size, dtype: torch.dtype) -> _Prepared:
+    """Each rank sums one piece of every chunk, so what it reads does not grow with the group."""
+    call = label(f"all_reduce({dtype}{list(shape)}) in two steps")
+    rank, capacity = channel.rank, channel.layout.slot_bytes // dtype.itemsize
+    peers = [peer for peer in range(channel.size) if peer != rank]
+
+    def cut(length: int) -> tuple[list[int], list[list[Sequence[Tensor]]]]:
+        """The sizes of a chunk's pieces, and their places by turn, slot and piece."""
+        sizes = even_sizes(length, channel.size)
+        with torch.inference_mode(False):
+            return sizes, [
+                [s.split(sizes) for s in slots] for slots in _slots(channel, dtype, [(length,)] * len(sizes))
+            ]
+
+    cuts = {length: cut(length) for length in (capacity, prod(shape) % capacity)}
+
+    def in_chunks(tensor: Tensor) -> Tensor:
+        result = large_empty(tensor, shape)
+        for source, target in zip(tensor.reshape(-1).split(capacity), result.view(-1).split(capacity), strict=True):
+            sizes, places = cuts[source.numel()]
+            sources, targets = source.split_with_sizes(sizes), target.split_with_sizes(sizes)
+            slots = places[channel.turn]
+            for peer in peers:
+                slots[rank][peer].copy_(sources[peer])
+            channel.meet(call)
+            ordered_sum([sources[rank] if r == rank else slot[rank] for r, slot in enumerate(slots)], targets[rank])
+            slots = places[channel.turn]
+            slots[rank][rank].copy_(targets[rank])
+            channel.meet(call)
+            for peer in peers:
+                targets[peer].copy_(slots[peer][peer])
+        return result
+
+    return in_chunks
 
 
 def _prepare_all_gather(

@@ -3,6 +3,8 @@
 import ctypes
 import mmap
 from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +32,18 @@ def require_cpu(tensor: Tensor) -> None:
 
 def resized(shape: Sequence[int], dim: int, extent: int) -> tuple[int, ...]:
     return (*shape[:dim], extent, *shape[dim + 1 :])
+
+
+def even_sizes(total: int, count: int) -> list[int]:
+    share, extra = divmod(total, count)
+    return [share + (at < extra) for at in range(count)]
+
+
+def whole_bytes(collective: str, tensor: Tensor, dim: Any = 0, sizes: Sequence[int] = ()) -> int:
+    """The size by which an algorithm is chosen. It is the same on all ranks, however uneven their pieces are."""
+    return (
+        prod(resized(tensor.shape, dim, sum(sizes)) if collective == "all_gather" else tensor.shape) * tensor.itemsize
+    )
 
 
 def check_pieces(shape: Sequence[int], dim: int, sizes: Sequence[int], group_size: int, rank: int | None) -> None:
@@ -64,7 +78,7 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
-def _accumulator(dtype: torch.dtype) -> torch.dtype:
+def accumulator(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_floating_point and dtype.itemsize < 4:
         return torch.float32
     return torch.complex64 if dtype == torch.complex32 else dtype
@@ -72,7 +86,7 @@ def _accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def is_one_add(dtype: torch.dtype, count: int) -> bool:
     """Whether `torch.add` equals `ordered_sum`. For half precision it too adds in fp32 and rounds once."""
-    native = dtype in (torch.float16, torch.bfloat16) or (_accumulator(dtype) == dtype and dtype not in _SIGNED)
+    native = dtype in (torch.float16, torch.bfloat16) or (accumulator(dtype) == dtype and dtype not in _SIGNED)
     return count == 2 and native
 
 
@@ -85,7 +99,7 @@ def ordered_sum(parts: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         out.copy_(parts[0])
     elif dtype in _SIGNED:
         ordered_sum([part.view(_SIGNED[dtype]) for part in parts], out.view(_SIGNED[dtype]))
-    elif (wide := _accumulator(dtype)) == dtype or is_one_add(dtype, len(parts)):
+    elif (wide := accumulator(dtype)) == dtype or is_one_add(dtype, len(parts)):
         torch.add(parts[0], parts[1], out=out)
         for part in parts[2:]:
             out.add_(part)
