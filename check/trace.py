@@ -1,9 +1,11 @@
 """The op log of one step, for all ranks of a plan, in one process and without weights. See docs/trace.md."""
 
+import contextlib
 import logging
+import math
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +13,34 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from codegen.check.estimate import Estimate, closest_run, estimate
 from codegen.check.soundness import find_unsound
 from codegen.check.verify.meta import MetaRun
 from codegen.check.verify.steps import example_inputs, prefill, training_inputs
 from codegen.check.verify.subject import emit_unchecked, weightless
+from codegen.check.workload import Workload
 from codegen.plan import files, paths
 from codegen.plan.errors import CodegenError, PlanError, UnsoundPlanError, first_line
 from codegen.runtime import examples
+from codegen.runtime.bind import bind
 from codegen.runtime.comparison import tensors_in
 from codegen.runtime.fit import live_inventory
 from codegen.runtime.install import prepare
 from codegen.runtime.oplog import Op, record
-from codegen.runtime.simulation import simulate
+from codegen.runtime.profile.records import Run
+from codegen.runtime.simulation import simulate, twin
+
+_LISTED_RANKS = 8  # with a profile, a larger plan's first rank is traced alone
 
 
 @attrs.frozen
 class Trace:
-    """`ops` holds one rank after another, each in the order in which it ran."""
+    """`ops` holds one rank after another, each in the order in which it ran, or with `alone` the first rank."""
 
     inputs: dict[str, tuple[int, ...]]
     ops: list[Op]
+    estimate: Estimate | None = None
+    alone: bool = False
 
 
 @attrs.frozen
@@ -68,45 +78,59 @@ def trace(
     decode: bool = False,
     batch: int | None = None,
     tokens: int | None = None,
+    runs: Sequence[Run] = (),
 ) -> Trace:
-    """Forward and backward, or with `decode` one cached token. The sizes default to the plan's example inputs."""
+    """Forward and backward, or with `decode` one cached token. The sizes default to the plan's example inputs.
+
+    The closest of a profile's `runs` gives an estimate of the time.
+    """
     for option, size in (("--batch", batch), ("--tokens", tokens)):
         if size is not None and not 1 <= size <= 2**24:
             raise PlanError(f"{option} must be from 1 to {2**24}, not {size}")
     loaded, built = weightless(files.load(plan), model)
     if findings := find_unsound(loaded, live_inventory(built.model, loaded)):
         raise UnsoundPlanError("\n".join(["the plan is unsound, so it has no run to trace:", *map(str, findings)]))
+    sizes = loaded.axis_sizes
+    run = closest_run(runs, _dtype_of(built.model), max(sizes.values(), default=1)) if runs else None
+    alone = run is not None and math.prod(sizes.values()) > _LISTED_RANKS
     with tempfile.TemporaryDirectory(prefix="codegen-trace-") as folder:
         prepared = prepare(built.model, emit_unchecked(loaded, Path(folder) / "generated"))
     given = examples.fitted(example_inputs(built, loaded), built.model)
     inputs = {name: _resized(value, batch, tokens) for name, value in given.items()}
     known: dict[object, Any] = {}
 
-    def step(local: nn.Module) -> list[Op]:
+    def step(local: nn.Module, counted: Callable[[], Any] = contextlib.nullcontext) -> list[Op]:
         with MetaRun(known), torch.set_grad_enabled(not decode):
             arguments = prefill(local, inputs) if decode else training_inputs(inputs, loaded)
             if arguments is None:
                 raise PlanError(f"--decode needs a model that generates with a cache, unlike {type(local).__name__}")
-            with record(local) as log:
+            with record(local) as log, counted():
                 result = examples.call(local, arguments)
                 ends = result["loss"] if loaded.parallel_dims.loss_parallel and not decode else result
                 if terms := [tensor.sum() for _, tensor in tensors_in(ends) if tensor.requires_grad]:
                     torch.autograd.backward(terms)
         return log
 
+    workload = Workload()
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.ERROR)  # its warnings would be about made-up values
     try:
-        logs = simulate(built.model, loaded, prepared.sites, prepared.classes, step)
+        logs = [] if alone else simulate(built.model, loaded, prepared.sites, prepared.classes, step)
+        if run:
+            first, axes = twin(built.model), {name: workload.axis(name, size) for name, size in sizes.items()}
+            bind(first, prepared.sites, prepared.classes, axes, release=False)
+            own = step(first, workload.counted)
+            logs = logs or [own]
     except CodegenError:
         raise
     except Exception as error:
-        raise PlanError(f"the model does not run this step on meta tensors: {first_line(error)}") from error
+        how = "on meta tensors" + " as its first rank alone, which needs sizes that the ranks divide" * alone
+        raise PlanError(f"the model does not run this step {how}: {first_line(error)}") from error
     finally:
         logger.setLevel(level)
     shapes = {name: tuple(value.shape) for name, value in inputs.items() if isinstance(value, Tensor)}
-    return Trace(shapes, [op for log in logs for op in log])
+    return Trace(shapes, [op for log in logs for op in log], estimate(workload, run) if run else None, alone)
 
 
 def fold(ops: Sequence[Op]) -> list[Row]:
@@ -156,6 +180,12 @@ def _buffers(op: Op) -> str:
     source = op.source or ""
     source = f"{source.count(' + ') + 1} partials" if " + " in source else source
     return f"{source} -> {op.destination or 'peer'}" if source else ""
+
+
+def _dtype_of(model: nn.Module) -> str:
+    """That of its largest parameter."""
+    largest = max(model.parameters(), key=Tensor.numel, default=torch.empty(0))
+    return str(largest.dtype).removeprefix("torch.")
 
 
 def _resized(value: Any, batch: int | None, tokens: int | None) -> Any:

@@ -22,6 +22,7 @@ from codegen.runtime.fit import ENGINE, INSTALLED
 from codegen.runtime.gathered_logits import take_lean_loss
 from codegen.runtime.gradient_hooks import ParameterSum, PortSums, UnplannedGradientGuard
 from codegen.runtime.logits import keep_logits_sharded
+from codegen.runtime.overlap import overlap_backward
 from codegen.runtime.places import mark_places
 from codegen.runtime.sequence import guard_layer_order, report_whole_activations, stream_dim
 from codegen.runtime.support import owner_of
@@ -68,6 +69,9 @@ def bind(
             module.register_forward_pre_hook(UnplannedGradientGuard(module, site.contract, path), with_kwargs=True)
     if tp_sites := {path: site for path, site in sites.items() if "tp" in site.contract.axes}:
         guard_layer_order(model, tp_sites)
+    for path, site in tp_sites.items():
+        if site.contract.form == Form.TP_COLLECTIVE and _sums_an_input(site):
+            overlap_backward(model.get_submodule(path))
     if head := _gathered_head(model, sites):
         take_lean_loss(model, model.get_submodule(head))
     vars(model)[INSTALLED] = wires
@@ -146,6 +150,11 @@ def _swap_class(module: nn.Module, site: Site, generated: Any, collectives: Mapp
         generated.__module__, generated.__qualname__ = parent.__module__, parent.__qualname__
         generated.__name__ = parent.__name__  # by which Trainer decides whether to shift labels
     module.__class__ = generated
+
+
+def _sums_an_input(site: Site) -> bool:
+    """With an all_reduce. A gathered input's sum is a reduce_scatter."""
+    return any("tp" in port.summed and port.op is None for port in site.contract.inputs)
 
 
 def _mixes_work(site: Site) -> bool:

@@ -1,0 +1,165 @@
+"""What the first rank computes and sends in a step. It runs alone, as if its peers held tensors like its own."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from codegen.plan.placement import P, Placement, Shard
+from codegen.runtime.axis import Axis
+from codegen.runtime.collectives import chunk_sizes
+from codegen.runtime.transport import Route, Transport
+from codegen.runtime.transport.tensors import resized
+
+aten = torch.ops.aten
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+# By the position of the left factor.
+_PRODUCTS = dict.fromkeys((aten.mm, aten.bmm, aten.mv, aten._grouped_mm), 0) | dict.fromkeys(
+    (aten.addmm, aten.addmm_, aten.baddbmm, aten.baddbmm_), 1
+)
+_LOOKUPS = {aten.embedding, aten.index, aten.index_select, aten.gather}
+_SHAPE_ONLY = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
+
+
+@attrs.frozen
+class Call:
+    """`bytes` is the whole tensor, and for an exchange what travels to or from `peers` other ranks."""
+
+    collective: str
+    ranks: int
+    bytes: int
+    peers: int
+
+
+@attrs.frozen
+class Workload:
+    """`operators` counts them by their FLOPs, which only products have, and the bytes that they read and write."""
+
+    operators: Counter[tuple[int, int]] = attrs.field(factory=Counter)
+    calls: Counter[Call] = attrs.field(factory=Counter)
+
+    @contextlib.contextmanager
+    def counted(self) -> Iterator[None]:
+        self.calls.clear()  # those of a prompt
+        with _FusedAttention(), _Counting(self.operators):
+            yield
+
+    def axis(self, name: str, size: int) -> Axis:
+        def note(collective: str, nbytes: int, peers: int = size - 1) -> None:
+            self.calls[Call(collective, size, nbytes, peers)] += 1
+
+        def answer(collective: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+            result = _like(tensor, shape)
+            note(collective, max(tensor.nbytes, result.nbytes))
+            return result
+
+        def all_to_all(tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+            sent, arriving = counts[0], [row[0] for row in counts]
+            rows = max(sent[1:], arriving[1:], key=sum)
+            note("all_to_all", sum(rows) * math.prod(tensor.shape[1:]) * tensor.itemsize, sum(map(bool, rows)))
+            return _like(tensor, resized(tensor.shape, 0, sum(arriving)))
+
+        def send_receive(*sides: Mapping[int, Tensor]) -> None:
+            note("send_receive", max(sum(t.nbytes for t in side.values()) for side in sides), max(map(len, sides)))
+
+        def redistribute(tensor: Tensor, src: Placement, dst: Placement, shape: Sequence[int]) -> Tensor:
+            if isinstance(dst, Shard):
+                shape = resized(shape, dst.dim % len(shape), chunk_sizes(shape[dst.dim], size)[0])
+            if src == P:
+                return answer("reduce_scatter" if isinstance(dst, Shard) else "all_reduce", tensor, shape)
+            if isinstance(src, Shard) and not isinstance(dst, Shard):
+                return answer("all_gather", tensor, shape)
+            if isinstance(src, Shard):
+                note("all_to_all", tensor.nbytes * (size - 1) // size)
+            return _like(tensor, shape)
+
+        def route(collective: str, run: Callable[..., Any]) -> Route:
+            def uncounted(*arguments: Any) -> Any:
+                with _disable_current_modes():
+                    return run(*arguments)
+
+            return Route(collective, "simulated", "alone", size, uncounted)
+
+        def shaped(collective: str, shape: Callable[..., Sequence[int]]) -> Route:
+            return route(collective, lambda tensor, *rest: answer(collective, tensor, shape(tensor.shape, *rest)))
+
+        transport = Transport(
+            0,
+            shaped("all_reduce", lambda shape: shape),
+            shaped("all_gather", lambda shape, dim, sizes: resized(shape, dim, sum(sizes))),
+            shaped("reduce_scatter", lambda shape, dim, sizes: resized(shape, dim, sizes[0])),
+            route("all_to_all", all_to_all),
+            shaped("broadcast", lambda shape, root: shape),
+            route("send_receive", send_receive),
+        )
+        return Axis(name, 0, transport, redistribute=route("redistribute", redistribute))
+
+
+def _like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Sizes and counts are real tensors even here, and peers repeat them."""
+    if tensor.is_meta or not tensor.numel():
+        return tensor.new_empty(shape)
+    count = math.prod(shape)
+    return tensor.detach().flatten().repeat(count // tensor.numel() + 1)[:count].view(shape)
+
+
+class _FusedAttention(TorchFunctionMode):
+    """On meta tensors torch spells attention out, with a matrix of scores that no real kernel makes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
+            given |= kwargs
+            query, key, value, mask = (given.get(name) for name in ("query", "key", "value", "attn_mask"))
+            if query.dim() == 4 and key.shape == value.shape and (mask is None or not mask.requires_grad):
+                return _ATTENTION(query, key, value, 0.0, bool(given.get("is_causal")))[0]
+        return func(*args, **kwargs)
+
+
+class _Counting(TorchDispatchMode):
+    def __init__(self, operators: Counter[tuple[int, int]]) -> None:
+        super().__init__()
+        self._operators = operators
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result, kind = func(*args, **kwargs or {}), func.overloadpacket
+        if func.is_view or kind in _SHAPE_ONLY:
+            self._operators[0, 0] += 1
+        else:
+            touched = (result, result) if kind in _LOOKUPS else (args, result)
+            if kind is aten._grouped_mm and args[1].dim() == 3:  # each row reads at most one expert
+                touched = (args[0], args[1][: len(args[0])]), result
+            self._operators[_flops(kind, args, result), sum(map(_bytes, tree_leaves(touched)))] += 1
+        return result
+
+
+def _bytes(value: Any) -> int:
+    """An expanded dimension is read once."""
+    if not isinstance(value, Tensor):
+        return 0
+    return value.itemsize * math.prod(size for size, step in zip(value.shape, value.stride(), strict=True) if step)
+
+
+def _flops(kind: Any, args: Sequence[Any], result: Any) -> int:
+    if kind in _PRODUCTS:
+        left, right = args[_PRODUCTS[kind] :][:2]
+        return int(2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1))
+    if kind is aten.convolution:
+        return int(2 * result.numel() * math.prod(args[1].shape[1:]))
+    if kind is aten.convolution_backward:
+        return int(4 * args[0].numel() * math.prod(args[2].shape[1:]))
+    if kind in (_ATTENTION, _ATTENTION_BACKWARD):
+        query, key, products, causal = (*args[:2], 2, args[4:5]) if kind is _ATTENTION else (*args[1:3], 5, args[7:8])
+        return int(2 * products * query.numel() * key.shape[2] // (1 + any(causal)))
+    return 0
