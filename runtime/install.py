@@ -17,7 +17,7 @@ from codegen.plan.errors import InstallError, first_line
 from codegen.plan.files import digest
 from codegen.plan.paths import PathTable
 from codegen.plan.placement import R
-from codegen.runtime import fit, routes
+from codegen.runtime import fit, overlap, routes
 from codegen.runtime.axis import Watcher
 from codegen.runtime.bind import bind, wires_of
 from codegen.runtime.checkpoint import binding as checkpoint
@@ -26,6 +26,7 @@ from codegen.runtime.generated import Generated
 from codegen.runtime.generation import generate_together
 from codegen.runtime.mesh import from_every_rank, mesh_misfits, open_axes, replica_of
 from codegen.runtime.optional_outputs import refuse_flags
+from codegen.runtime.profile.agreement import IGNORED
 from codegen.runtime.randomness import manage_randomness
 from codegen.runtime.rehearsal import rehearse
 from codegen.runtime.shards import named_tensors
@@ -118,13 +119,13 @@ def install(
 
     known_widths = {paths.shown(path) for path in prepared.sites if _knows_widths(model.get_submodule(path))}
     dtypes = tuple(sorted({dtype_name(p.dtype) for p in model.parameters() if p.is_floating_point()}))
-    report = routes.report(generated.plan, prepared.sites, axes, rehearsal.notes, known_widths, dtypes)
+    overlapped = {path for path in prepared.sites if overlap.overlaps(model.get_submodule(path))}
+    report = routes.report(generated.plan, prepared.sites, axes, rehearsal.notes, known_widths, dtypes, overlapped)
     for boundary in report.boundaries:
         routes.logger.log(logging.WARNING if boundary.fallback else logging.INFO, "%s", boundary)
     for note in report.notes:
-        routes.logger.log(
-            logging.WARNING if rehearsal.skipped and note in rehearsal.notes else logging.INFO, "%s", note
-        )
+        warns = IGNORED in note or (rehearsal.skipped and note in rehearsal.notes)
+        routes.logger.log(logging.WARNING if warns else logging.INFO, "%s", note)
     return report
 
 

@@ -12,7 +12,7 @@ from codegen.plan.builtins import builtin_axis
 from codegen.plan.contracts import Port, Site, group_sites
 from codegen.plan.forms import Form, classify_boundary_form
 from codegen.plan.placement import Cut, Sharded, Zigzag
-from codegen.runtime import engine
+from codegen.runtime import engine, overlap
 from codegen.runtime.axis import Axis, Usage, Wire
 from codegen.runtime.bind import BINDINGS
 from codegen.runtime.sequence import stream_dim
@@ -86,8 +86,10 @@ def report(
     notes: Sequence[str],
     known_widths: Collection[str] = (),
     dtypes: tuple[str, ...] = (),
+    overlapped: Collection[str] = (),
 ) -> Report:
-    """`known_widths` names the boundaries that know the sizes of their output's pieces."""
+    """`known_widths` names the boundaries that know the sizes of their output's pieces, and `overlapped` holds
+    the paths of those whose backward sum runs beside compute."""
 
     def routes(names: Sequence[tuple[str, str]]) -> tuple[tuple[str, Route], ...]:
         return tuple((axis, axes[axis].routes[name]) for axis, name in dict.fromkeys(names))
@@ -114,9 +116,10 @@ def report(
         form = Form.GENERIC if fallback and site.contract.form != Form.REGION else site.contract.form
         members = tuple(path for pattern in patterns for path in paths.select(pattern, sites))
         used = routes(forward), routes(backward), fallback, routes(optional)
-        boundaries.append(BoundaryReport(tuple(patterns), members, str(form), *used, asks, usage.remarks, dtypes))
-    remarks = {name: (axis.transport.note, *axis.transport.profile_notes) for name, axis in axes.items()}
-    transports = [f"{name}: {note}" for name, found in remarks.items() for note in found if note]
+        remarks = (*usage.remarks, overlap.remark(axes["tp"].transport)) if site.path in overlapped else usage.remarks
+        boundaries.append(BoundaryReport(tuple(patterns), members, str(form), *used, asks, remarks, dtypes))
+    said = {name: (axis.transport.note, *axis.transport.profile_notes) for name, axis in axes.items()}
+    transports = [f"{name}: {note}" for name, found in said.items() for note in found if note]
     return Report(tuple(boundaries), (*transports, *notes))
 
 

@@ -1,4 +1,5 @@
 import functools
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -10,7 +11,10 @@ from codegen.runtime.launch import LocalRanks
 def no_profile(tmp_path_factory):
     """No test, and no process that one starts, reads or writes the user's own profile."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CODEGEN_PROFILE", str(tmp_path_factory.mktemp("profile") / "none.json"))
+        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{cache}/huggingface"))  # it would move with the cache
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("CODEGEN_PROFILE", raising=False)
         yield
 
 

@@ -53,7 +53,8 @@ def promised(route):
     if route.transport == "shared_memory":
         return [f"shared {route.collective}"]
     assert route.transport == "gloo"
-    parts = [part for part in route.algorithm.split("+") if part not in ("local_sum", "slice")]
+    small = route.choice.at(torch.float32, 0) if route.choice else route.algorithm
+    parts = [part for part in small.split("+") if part not in ("local_sum", "slice")]
     return [re.sub("(padded_all_gather).*", r"\1", part) for part in parts]
 
 
@@ -78,7 +79,8 @@ def observe(folder, order, shared_memory, sizes):
     for boundary in report.boundaries:
         path = boundary.paths[0]
         texts = {route_text(*pair) for pair in boundary.forward + boundary.backward}
-        assert texts == {match[1] for line in dispatched if (match := re.match(f"{path}: first (.*), torch", line))}
+        for_small = {re.sub(" up to .* above", "", text) for text in texts}
+        assert for_small == {match[1] for line in dispatched if (match := re.match(f"{path}: first (.*), torch", line))}
         assert all(text in str(boundary) for text in texts)
         mine = [op for op in forward_ops if op.boundary == path]
         assert {op.name for op in mine} == {route.collective for _, route in boundary.forward}

@@ -1,6 +1,7 @@
 """Every transport gives the values that one process computes, bit for bit."""
 
 import functools
+import itertools
 import warnings
 from contextlib import ExitStack, nullcontext
 from unittest import mock
@@ -9,7 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from codegen.runtime.transport import open_transport
+from codegen.runtime.profile.decisions import BySize, Decisions, Overlap
+from codegen.runtime.transport import connect_transport, open_transport
+from codegen.runtime.transport.base import dtype_name
 from codegen.runtime.transport.process_group import process_group_transport
 
 NARROW = [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -149,6 +152,40 @@ def test_values(ranks, check, size, shared_memory):
     ranks(size).run(check, shared_memory)
 
 
+def with_each_algorithm(build, dtypes):
+    """Transports among which every algorithm runs, and the algorithm of each collective in them."""
+    offers = build({}).offers
+    for turn in range(max(len(offer.algorithms) for offer in offers.values())):
+        chosen = {name: offer.algorithms[turn % len(offer.algorithms)] for name, offer in offers.items()}
+        decided = Decisions({name: BySize((algorithm,)) for name, algorithm in chosen.items()}, BySize((Overlap(),)))
+        yield build({dtype_name(dtype): decided for dtype in dtypes}), chosen
+
+
+def check_algorithms(shared_memory):
+    build, _ = connect_transport(dist.group.WORLD, "cpu", shared_memory)
+    size, floats = dist.get_world_size(), [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+    dtypes = DTYPES if size > 2 else floats  # larger groups choose by size even without a profile
+    for transport, _ in with_each_algorithm(build, dtypes):
+        for dtype, sizes in zip(dtypes, itertools.cycle([[3, 1, 4][:size], [0, 5, 0][:size]])):
+            check_collectives(transport, (3, sum(sizes)), dtype, 1, sizes, transposed)
+        for shape in ((), (0,), (1 << 18,), (300_001,)):
+            with torch.inference_mode(), torch.autocast("cpu"):
+                check_collectives(transport, shape, torch.float32)
+        check_collectives(transport, (), torch.float32, disguise=torch.Tensor.requires_grad_)
+
+    # The limit lies between the pieces' sizes, and ranks that chose by their own would not meet.
+    offer, sizes = build({}).offers["all_gather"], [1, 40, 2][:size]
+    for order in itertools.permutations(offer.algorithms, 2):
+        transport = build({"float32": Decisions({"all_gather": BySize(order, (64,))}, BySize((Overlap(),)))})
+        check_collectives(transport, (sum(sizes),), torch.float32, 0, sizes)
+
+
+@both_transports
+@pytest.mark.parametrize("size", [2, 3])
+def test_every_algorithm_gives_the_same_bits(ranks, size, shared_memory):
+    ranks(size).run(check_algorithms, shared_memory)
+
+
 def check_modes(shared_memory):
     with torch.inference_mode(), torch.device("meta"):
         transport = opened(shared_memory, dist.new_group())
@@ -221,8 +258,13 @@ def test_bad_arguments_are_refused_and_do_no_harm(ranks, shared_memory):
 
 def check_routes(device_type, backend):
     """The device routes run here on CPU tensors over gloo, which tests their padding and slicing."""
+    build = functools.partial(process_group_transport, dist.group.WORLD, device_type, backend)
+    for transport, chosen in with_each_algorithm(build, [torch.int64, torch.float32]):
+        check_named_calls(transport, chosen)
+
+
+def check_named_calls(transport, chosen):
     size = dist.get_world_size()
-    transport = process_group_transport(dist.group.WORLD, device_type, backend)
     names = ["all_reduce", "all_to_all_single", "all_gather", "all_gather_single", "all_gather_into_tensor"]
     names += ["reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor"]
     for sizes in ([2] * size, [3, 0, 1][:size]):
@@ -241,7 +283,7 @@ def check_routes(device_type, backend):
                     if hasattr(dist, name)
                 }
                 route.run(*args)
-            named = set(route.algorithm.replace("padded_", "").split("+")) - {"local_sum", "slice"}
+            named = set(chosen[route.collective].replace("padded_", "").split("+")) - {"local_sum", "slice"}
             assert {name for name, spy in spies.items() if spy.called} == named
 
 

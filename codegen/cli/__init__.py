@@ -14,6 +14,7 @@ _COMMANDS = {
     "verify": "start local ranks and compare them with one process",
     "explain": "show what a plan does, and what it costs",
     "trace": "list the operations of one step, without ranks or weights",
+    "bench-bw": "measure links and compute, and write the profile that install reads",
 }
 _HEAVY = ("torch", "numpy")
 
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in arguments[:1]:
-            module = importlib.import_module(f"{__name__}.{name}")
+            module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
             module.add_arguments(command)
     options = parser.parse_args(arguments)
     try:

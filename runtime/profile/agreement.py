@@ -1,6 +1,7 @@
 """All ranks of a group take the decisions of one of them, whatever each finds in its own file."""
 
 from collections.abc import Mapping, Sequence
+from os import environ
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from codegen.runtime.profile.decisions import Decisions, Offer, decide
 from codegen.runtime.profile.records import Run, Setup
 
 T = TypeVar("T")
+
+IGNORED = "profile ignored"
 
 
 class Agreed(NamedTuple):
@@ -34,8 +37,10 @@ def agree(group: ProcessGroup, device_type: str, backend: str, transport: str, o
     try:
         place, file = hardware.place(device_type), files.default_path()
         path, runs = str(file), files.read(file).runs
+        if environ.get(files.VARIABLE) and not file.exists():
+            problem = f"{IGNORED}: {files.VARIABLE} names {file}, which does not exist"
     except Exception as error:  # whatever it is, the peers are waiting
-        problem = f"profile ignored: {first_line(error)}"
+        problem = f"{IGNORED}: {first_line(error)}"
     members = from_each(group, (place, bool(runs or problem)))
     if not any(found for _, found in members):
         return Agreed({}, ())
@@ -66,4 +71,4 @@ def _decided(runs: Sequence[Run], path: str, setup: Setup, transport: str, offer
         reason = f"it has nothing on {transport} for {setup}"
     else:
         reason = f"it is of another machine ({'; '.join(runs[-1].setup.hardware)}), not {'; '.join(setup.hardware)}"
-    return Agreed({}, (f"profile ignored: {path}: {reason}",))
+    return Agreed({}, (f"{IGNORED}: {path}: {reason}",))

@@ -13,7 +13,7 @@ from codegen.runtime.profile.records import Run, Sample
 
 T = TypeVar("T")
 
-# How many times as fast a departure from the default must be, so that noise decides nothing.
+# So that noise decides nothing, a departure from the default must be this many times as fast.
 MARGIN = 1.25
 
 
@@ -66,7 +66,11 @@ def decide(run: Run, offers: Mapping[str, Offer]) -> Decisions:
         for collective, winners in chosen.items()
         if winners
     }
-    overlaps = {size: overlap_of(run, sample) for size, sample in chosen.get("all_reduce", {}).items()}
+    sums = chosen.get("all_reduce", {})
+    pays = _confirmed(
+        {size: (overlap_gain(run, sample) or 0) > MARGIN for size, sample in sums.items()}, BySize((False,))
+    )
+    overlaps = {size: Overlap(pays[size], pair.share) for size, sample in sums.items() if (pair := sample.contended)}
     return Decisions(algorithms, _by_size(overlaps) if overlaps else BySize((Overlap(),)))
 
 
@@ -79,11 +83,6 @@ def overlap_gain(run: Run, sample: Sample) -> float | None:
     link = min(together, sample.bytes / sample.link)
     compute = together * min(1.0, sample.contended.compute / run.compute.bytes_per_second)
     return (link + compute) / (together + run.handoff_seconds)
-
-
-def overlap_of(run: Run, sample: Sample) -> Overlap:
-    gain = overlap_gain(run, sample)
-    return Overlap() if gain is None or sample.contended is None else Overlap(gain > MARGIN, sample.contended.share)
 
 
 def predict_seconds(run: Run, collective: str, nbytes: int, algorithm: str | None = None) -> float:
@@ -116,16 +115,25 @@ def size_text(nbytes: int) -> str:
 
 def _winners(run: Run, collective: str, offer: Offer) -> dict[int, Sample]:
     """By size, the fastest while contended. A size at which the default has no contended pair decides nothing."""
-    scored: dict[int, list[tuple[float, Sample]]] = {}
+    samples: dict[int, dict[str, Sample]] = {}
+    scores: dict[int, dict[str, float]] = {}
     for sample in run.samples:
         if sample.collective == collective and sample.algorithm in offer.algorithms and sample.contended:
             bonus = MARGIN if sample.algorithm == offer.default.at(sample.bytes) else 1
-            scored.setdefault(sample.bytes, []).append((sample.contended.link * bonus, sample))
-    return {
-        size: max(rivals, key=lambda rival: rival[0])[1]
-        for size, rivals in scored.items()
-        if any(sample.algorithm == offer.default.at(size) for _, sample in rivals)
+            samples.setdefault(sample.bytes, {})[sample.algorithm] = sample
+            scores.setdefault(sample.bytes, {})[sample.algorithm] = sample.contended.link * bonus
+    best = {
+        size: max(rivals, key=rivals.__getitem__) for size, rivals in scores.items() if offer.default.at(size) in rivals
     }
+    return {size: samples[size][algorithm] for size, algorithm in _confirmed(best, offer.default).items()}
+
+
+def _confirmed(measured: Mapping[int, T], default: BySize[T]) -> dict[int, T]:
+    """A value that neither neighbouring size shares gives way to the default."""
+    shared = {
+        size for low, high in pairwise(sorted(measured)) if measured[low] == measured[high] for size in (low, high)
+    }
+    return {size: value if size in shared else default.at(size) for size, value in measured.items()}
 
 
 def _by_size(measured: Mapping[int, T]) -> BySize[T]:

@@ -33,6 +33,7 @@ from codegen.runtime.transport.tensors import (
 _CACHED_CALLS = 128
 _DIRECT, _TWO_STEPS = "direct_sum", "reduce_scatter+all_gather"
 _DIRECT_BYTES = 256 << 10  # above it, a second meeting costs less than reading every peer's whole tensor
+_WHOLE_BYTES = 128 << 10  # below it, copying one's own piece too costs less than cutting it out
 _Prepared = Callable[[Tensor], Tensor]
 
 
@@ -229,6 +230,19 @@ def _prepare_reduce_scatter(
     check_pieces(shape, dim, sizes, channel.size, None)
     call = label(f"reduce_scatter({dtype}{list(shape)}, dim={dim}, sizes={list(sizes)})")
     rank, capacity = channel.rank, channel.layout.slot_bytes // dtype.itemsize // channel.size
+    if prod(shape) * dtype.itemsize <= min(_WHOLE_BYTES, channel.layout.slot_bytes):
+        wholes = _slots(channel, dtype, [shape] * channel.size)
+        with torch.inference_mode(False):
+            kept = [[whole.split(list(sizes), dim)[rank] for whole in turn] for turn in wholes]
+
+        def at_once(tensor: Tensor) -> Tensor:
+            turn = channel.turn
+            wholes[turn][rank].copy_(tensor)
+            channel.meet(call)
+            return ordered_sum(kept[turn])
+
+        return at_once
+
     rows, widths = _as_matrices(shape, dim, sizes)
     slots = _slots(channel, dtype, [(channel.size, capacity)] * channel.size)  # a row for each receiver
 
