@@ -4,6 +4,7 @@ Models of 1 and 2 layers are traced. All layers are equal, so their difference g
 """
 
 import argparse
+import functools
 import json
 import sys
 import tempfile
@@ -11,11 +12,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 import codegen
 from benchmarks import scale
 from benchmarks.reporting import positive, print_table
 from codegen.check.estimate import closest_run, read_runs
 from codegen.check.trace import trace
+from codegen.plan import Plan
 from codegen.plan.errors import CodegenError
 from codegen.runtime.profile import files
 from codegen.runtime.profile.records import Run
@@ -24,13 +28,21 @@ RANKS = (8, 16, 32, 64, 128, 256, 512)
 STEPS = {"train": "training step", "decode": "cached token"}
 
 
-def estimates(config: dict[str, Any], ranks: int, tokens: int, runs: Sequence[Run]) -> dict[str, Any]:
-    tp = min(ranks, config["num_attention_heads"])
+@functools.cache
+def frozen(config: str, layers: int, tp: int, cp: int) -> Plan:
+    """Freezing takes about a second for each tp rank, and plans for a larger cp differ only in that number."""
+    if cp > 2:
+        plan = frozen(config, layers, tp, 2)
+        return attrs.evolve(plan, parallel_dims=attrs.evolve(plan.parallel_dims, cp_size=cp))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(json.loads(config) | {"num_hidden_layers": layers}))
+        return codegen.freeze(folder, tp=tp, cp=cp)
+
+
+def estimates(config: dict[str, Any], ranks: int, tp: int, tokens: int, runs: Sequence[Run]) -> dict[str, Any]:
     shallow: dict[str, list[dict[str, float]]] = {step: [] for step in STEPS}
     for layers in (1, 2):
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
-            plan = codegen.freeze(folder, tp=tp, cp=ranks // tp)
+        plan = frozen(json.dumps(config), layers, tp, ranks // tp)
         for step, found in shallow.items():
             estimate = trace(plan, decode=step == "decode", batch=1, tokens=tokens, runs=runs).estimate
             assert estimate is not None
@@ -48,6 +60,7 @@ def main() -> None:
     parser.add_argument("--transport", help="which of the profile's (default: shared memory, if there)")
     parser.add_argument("--dtype", default="float32", help="the model's, which the profile must have")
     parser.add_argument("--ranks", type=int, nargs="+", choices=RANKS, default=RANKS)
+    parser.add_argument("--tp", type=int, choices=RANKS[:5], default=16, help="the largest; cp takes the other ranks")
     parser.add_argument("--tokens", type=positive, default=4096, help="of the training step, and in the cache")
     parser.add_argument("--tiny", action="store_true", help="a smoke test, whose figures mean nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the estimates")
@@ -59,7 +72,7 @@ def main() -> None:
         run = closest_run(read_runs(args.profile, args.transport), args.dtype, max(args.ranks))
         for ranks in args.ranks:
             print(f"tracing {ranks} ranks", file=sys.stderr)
-            rows.append(estimates(config, ranks, args.tokens, [run]))
+            rows.append(estimates(config, ranks, min(ranks, args.tp), args.tokens, [run]))
     except CodegenError as error:
         parser.error(str(error))
 

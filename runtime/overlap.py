@@ -46,11 +46,7 @@ def alongside(communicate: Callable[[], Tensor], compute: Callable[[], object], 
 def overlap_backward(block: nn.Module) -> None:
     """Leaves the block as it is, unless some size pays."""
     tp = vars(block)["tp"]
-    if (
-        _paying(tp.wire.axis.transport)
-        and not overlaps(block)
-        and any(not hasattr(layer.weight, _HOOKED) for layer in _linear_layers(block))
-    ):
+    if _paying(tp.wire.axis.transport) and _has_work(block) and not overlaps(block):
         overlap = _Overlap(tp)
         vars(tp)["sum_grad"] = overlap.sum_grad
         block.register_forward_pre_hook(overlap.begin)
@@ -58,7 +54,11 @@ def overlap_backward(block: nn.Module) -> None:
 
 
 def overlaps(block: nn.Module) -> bool:
-    return "tp" in vars(block) and "sum_grad" in vars(block.tp)
+    return "tp" in vars(block) and "sum_grad" in vars(block.tp) and _has_work(block)
+
+
+def _has_work(block: nn.Module) -> bool:
+    return any(not hasattr(layer.weight, _HOOKED) for layer in _linear_layers(block))
 
 
 def remark(transport: Transport) -> str:

@@ -83,7 +83,8 @@ def test_the_products_of_a_llama_are_counted():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("llama", {"tp": 2, "cp": 2}),
+        ("llama", {"tp": 2}),
+        pytest.param("llama", {"tp": 2, "cp": 2}, marks=pytest.mark.slow),
         pytest.param("qwen3", {"tp": 4, "sequence_parallel": True, "loss_parallel": True}, marks=pytest.mark.slow),
         pytest.param("olmo2", {"tp": 2}, marks=pytest.mark.slow),
         pytest.param("mixtral", {"ep": 2}, marks=pytest.mark.slow),

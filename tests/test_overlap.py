@@ -8,12 +8,12 @@ from unittest import mock
 import attrs
 import pytest
 import torch
-from equality import assert_same_gradients, assert_same_step, installed, perturbed, tokens
+from equality import assert_same_gradients, assert_same_step, emit_on_first_rank, installed, perturbed, tokens
 from test_compile import assert_compiles, language_step
 from test_data_parallel import take_steps
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from training_jobs import backward, loss_of, mesh_of, pair
+from training_jobs import awkward, backward, loss_of, mesh_of, pair
 
 import codegen
 from codegen.runtime import mesh, overlap
@@ -73,6 +73,17 @@ def only_where_it_pays(folder):
         backward(plain, parallel)
     assert got == want
     assert not any(getattr(layer.forward, "func", None) is overlap._forward for layer in parallel.modules())
+
+
+def route_line(folder):
+    model = awkward()
+    emit_on_first_rank(model, folder / "line", tp=2)
+    with profiled():
+        report = codegen.install(model, folder / "line", mesh_of(2))
+    said = [
+        line for line in report.lines if "overlaps the weight gradients (measured for float32 above 1023 B)" in line
+    ]
+    assert sorted(line.partition(":")[0].rpartition(".")[2] for line in said) == ["mlp", "self_attn"]
 
 
 def unusual_passes(folder):
@@ -186,7 +197,9 @@ def data_parallel(folder):
             take_steps(parallel, model, mesh_of(2), wrapper)
 
 
-@pytest.mark.parametrize("job", [only_where_it_pays, unusual_passes, checkpointing, autocast, debug_mode, odd_block])
+@pytest.mark.parametrize(
+    "job", [only_where_it_pays, route_line, unusual_passes, checkpointing, autocast, debug_mode, odd_block]
+)
 def test_gradients_equal_one_process(ranks, folder, job):
     ranks(2).run(job, folder)
 
