@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--transport", help="which of the profile's (default: shared memory, if there)")
     parser.add_argument("--dtype", default="float32", help="the model's, which the profile must have")
     parser.add_argument("--ranks", type=int, nargs="+", choices=RANKS, default=RANKS)
-    parser.add_argument("--tp", type=int, choices=RANKS[:5], default=16, help="the largest; cp takes the other ranks")
+    parser.add_argument("--tp", type=int, choices=RANKS[:5], default=8, help="the largest; cp takes the other ranks")
     parser.add_argument("--tokens", type=positive, default=4096, help="of the training step, and in the cache")
     parser.add_argument("--tiny", action="store_true", help="a smoke test, whose figures mean nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the estimates")

@@ -120,6 +120,7 @@ def trace(
         if run:
             first, axes = twin(built.model), {name: workload.axis(name, size) for name, size in sizes.items()}
             bind(first, prepared.sites, prepared.classes, axes, release=False)
+            first.register_forward_pre_hook(workload.model_input, with_kwargs=True)
             own = step(first, workload.counted)
             logs = logs or [own]
     except CodegenError:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from codegen.plan.placement import P, Placement, Shard
 from codegen.runtime.axis import Axis
-from codegen.runtime.collectives import chunk_sizes
+from codegen.runtime.collectives import ModelInput, chunk_sizes
 from codegen.runtime.transport import Route, Transport
 from codegen.runtime.transport.tensors import resized
 
@@ -47,6 +47,7 @@ class Workload:
 
     operators: Counter[tuple[int, int]] = attrs.field(factory=Counter)
     calls: Counter[Call] = attrs.field(factory=Counter)
+    model_input: ModelInput = attrs.field(factory=ModelInput)
 
     @contextlib.contextmanager
     def counted(self) -> Iterator[None]:
@@ -61,6 +62,14 @@ class Workload:
         def answer(collective: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
             result = _like(tensor, shape)
             note(collective, max(tensor.nbytes, result.nbytes))
+            return result
+
+        def all_gather(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+            result = answer("all_gather", tensor, resized(tensor.shape, dim, sum(sizes)))
+            # The size of a piece of the sequence is not the same on all ranks.
+            for length in () if tensor.is_meta else self.model_input.shape[1:2]:
+                if tensor.tolist() == (pieces := chunk_sizes(length, size))[:1]:
+                    return tensor.new_tensor(pieces)
             return result
 
         def all_to_all(tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
@@ -96,7 +105,7 @@ class Workload:
         transport = Transport(
             0,
             shaped("all_reduce", lambda shape: shape),
-            shaped("all_gather", lambda shape, dim, sizes: resized(shape, dim, sum(sizes))),
+            route("all_gather", all_gather),
             shaped("reduce_scatter", lambda shape, dim, sizes: resized(shape, dim, sizes[0])),
             route("all_to_all", all_to_all),
             shaped("broadcast", lambda shape, root: shape),
@@ -121,7 +130,7 @@ class _FusedAttention(TorchFunctionMode):
         if func is functional.scaled_dot_product_attention:
             given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
             given |= kwargs
-            query, key, value, mask = (given.get(name) for name in ("query", "key", "value", "attn_mask"))
+            query, key, value, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
             if query.dim() == 4 and key.shape == value.shape and (mask is None or not mask.requires_grad):
                 return _ATTENTION(query, key, value, 0.0, bool(given.get("is_causal")))[0]
         return func(*args, **kwargs)
@@ -160,6 +169,6 @@ def _flops(kind: Any, args: Sequence[Any], result: Any) -> int:
     if kind is aten.convolution_backward:
         return int(4 * args[0].numel() * math.prod(args[2].shape[1:]))
     if kind in (_ATTENTION, _ATTENTION_BACKWARD):
-        query, key, products, causal = (*args[:2], 2, args[4:5]) if kind is _ATTENTION else (*args[1:3], 5, args[7:8])
+        (query, key), products, causal = (args[:2], 2, args[4:5]) if kind is _ATTENTION else (args[1:3], 5, args[7:8])
         return int(2 * products * query.numel() * key.shape[2] // (1 + any(causal)))
     return 0

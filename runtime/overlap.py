@@ -139,7 +139,7 @@ def _sum(tp: Collectives, products: list[_Product], gradient: Tensor) -> Any:
     if torch.is_grad_enabled() or is_compiling() or not any(product.operands for product in products):
         return tp.all_reduce(gradient)
     communicate = functools.partial(tp.wire.eager["all_reduce"], gradient)
-    return alongside(communicate, lambda: [product.compute() for product in products], gradient.device)
+    return alongside(communicate, lambda: list(map(_Product.compute, products)), gradient.device)
 
 
 def _saving() -> object:
@@ -180,7 +180,7 @@ class _Linear(torch.autograd.Function):
         for_bias = slopes.sum(0) if ctx.needs_input_grad[2] else None
         if torch.is_grad_enabled() or is_compiling():
             return for_input, slopes.t() @ rows, for_bias, None, None
-        if torch._C._will_engine_execute_node(ctx.next_functions[-1][0]):  # type: ignore[attr-defined]
+        if torch._C._will_engine_execute_node(ctx.next_functions[-1][0]):
             ctx.product.operands = slopes, rows
         return for_input, None, for_bias, None, None
 
