@@ -14,11 +14,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, CompileConfig
 from transformers.distributed.configuration_utils import DistributedConfig
 
 import codegen
-from benchmarks import llama
+from benchmarks import bounds, llama
+from benchmarks.rounds import Contestant
 
 
 @attrs.frozen
@@ -26,16 +27,14 @@ class Inputs:
     """`folder` holds the model's checkpoint and its `generated/`."""
 
     folder: Path
-    tiny: bool
+    model: str
+    dtype: torch.dtype
 
-
-@attrs.frozen
-class Contestant:
-    title: str
-    build: Callable[[Inputs], Any]  # None on a rank that sits idle
-    trains: bool = True
-    same_model: bool = True
-    own_processes: bool = False
+    def build(self, parts: int = 1) -> Any:
+        model = llama.smollm2(parts) if self.model == "smollm2" else llama.build(self.model == "tiny", parts)
+        for parameter in model.parameters():  # as a loaded model, it keeps its rotary frequencies in fp32
+            parameter.data = parameter.data.to(self.dtype, copy=True)
+        return model
 
 
 @functools.cache
@@ -43,16 +42,17 @@ def tp_mesh() -> DeviceMesh:
     return init_device_mesh("cpu", (llama.RANKS,), mesh_dim_names=("tp",))
 
 
+@functools.cache
 def _limit(inputs: Inputs) -> Any:
-    return llama.build(inputs.tiny, parts=llama.RANKS)
+    return inputs.build(llama.RANKS)
 
 
 def _single(inputs: Inputs) -> Any:
-    return llama.build(inputs.tiny) if dist.get_rank() == 0 else None
+    return inputs.build() if dist.get_rank() == 0 else None
 
 
 def _codegen(inputs: Inputs, shared_memory: bool) -> Any:
-    model = llama.build(inputs.tiny)
+    model = inputs.build()
     report = codegen.install(model, inputs.folder / "generated", tp_mesh(), shared_memory=shared_memory)
     transports = {route.transport for boundary in report.boundaries for _, route in boundary.forward}
     if ("shared_memory" in transports) != shared_memory:
@@ -73,7 +73,7 @@ def _dtensor(inputs: Inputs) -> Any:
         **{f"model.layers.*.{name}": RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")},
         "lm_head": ColwiseParallel(output_layouts=Replicate()),
     }
-    return parallelize_module(llama.build(inputs.tiny), tp_mesh(), styles)
+    return parallelize_module(inputs.build(), tp_mesh(), styles)
 
 
 def _deepspeed(inputs: Inputs) -> Any:
@@ -85,7 +85,7 @@ def _deepspeed(inputs: Inputs) -> Any:
         import deepspeed
 
         sizes = {"tp_size": llama.RANKS}
-        model = deepspeed.init_inference(llama.build(inputs.tiny), tensor_parallel=sizes, dtype=torch.float32).module
+        model = deepspeed.init_inference(inputs.build(), tensor_parallel=sizes, dtype=inputs.dtype).module
     dist.barrier()
     # All ranks have mapped the segments by now, and DeepSpeed never removes them.
     for segment in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{run_name}_{dist.get_rank()}"):
@@ -93,18 +93,51 @@ def _deepspeed(inputs: Inputs) -> Any:
 
     with torch.no_grad(), torch.profiler.profile() as profile:
         model(input_ids=llama.token_ids(model, 2))
-    if not any(event.name == "deepspeed::inference_all_reduce_" for event in profile.events()):
+    # Its op takes half precision only with AVX-512.
+    used = any(event.name == "deepspeed::inference_all_reduce_" for event in profile.events())
+    if inputs.dtype == torch.float32 and not used:
         raise RuntimeError("DeepSpeed did not use its shared-memory op, which needs Linux, AVX2 and a C++ compiler")
     return model
 
 
+def _codegen_compiled(inputs: Inputs, shared_memory: bool = True) -> Any:
+    model = _codegen(inputs, shared_memory)
+    codegen.compile_decode(model)
+    return model
+
+
+def _compiled(build: Callable[[Inputs], Any], inputs: Inputs) -> Any:
+    """The same mode as transformers offers it: a static cache, and `torch.compile` on each new token's forward."""
+    model, options = build(inputs), CompileConfig(mode="default")
+    options._compile_all_devices = True
+    model.generation_config.update(cache_implementation="static", compile_config=options)
+    return model
+
+
+def _peer(title: str, build: Callable[[Inputs], Any], **options: Any) -> Contestant:
+    return Contestant(title, build, may_fail=True, **options)
+
+
+_DECODE = ("decode",)
 CONTESTANTS = {
     "limit": Contestant("no communication (the limit)", _limit, same_model=False),
-    "codegen": Contestant("codegen, shared memory", functools.partial(_codegen, shared_memory=True)),
+    "products": Contestant("its matrix products alone", _limit, same_model=False, instead=bounds.products),
+    "memory": Contestant("reading its weights", _limit, _DECODE, same_model=False, instead=bounds.memory),
+    "codegen": Contestant("codegen", functools.partial(_codegen, shared_memory=True)),
+    "codegen-compiled": Contestant("codegen, compiled", _codegen_compiled, _DECODE),
     "codegen-gloo": Contestant("codegen, gloo", functools.partial(_codegen, shared_memory=False)),
+    "codegen-gloo-compiled": Contestant(
+        "codegen, gloo, compiled", functools.partial(_codegen_compiled, shared_memory=False), _DECODE
+    ),
     # Its inference engine has no backward pass, and it patches torch.distributed for the whole process.
-    "deepspeed": Contestant("DeepSpeed AutoTP, shared memory", _deepspeed, trains=False, own_processes=True),
-    "transformers": Contestant("transformers' TP", _transformers),
-    "dtensor": Contestant("DTensor `parallelize_module`", _dtensor),
+    "deepspeed": _peer("DeepSpeed AutoTP", _deepspeed, workloads=("decode", "prefill"), processes="deepspeed"),
+    "deepspeed-compiled": _peer(
+        "DeepSpeed AutoTP, compiled", functools.partial(_compiled, _deepspeed), workloads=_DECODE, processes="deepspeed"
+    ),
+    "transformers": _peer("transformers' TP", _transformers),
+    "transformers-compiled": _peer(
+        "transformers' TP, compiled", functools.partial(_compiled, _transformers), workloads=_DECODE, processes="own"
+    ),
+    "dtensor": _peer("DTensor `parallelize_module`", _dtensor),
     "single": Contestant("one process, one thread", _single),
 }

@@ -1,11 +1,10 @@
 """Time expert parallelism beside transformers' on a Qwen3-MoE of 193M parameters, on 2 ranks of one thread."""
 
 import argparse
-import gc
+import functools
 import json
 import sys
 import tempfile
-import time
 from contextlib import redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
@@ -15,20 +14,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 from transformers.distributed.configuration_utils import DistributedConfig
 from transformers.utils.logging import disable_progress_bar
 
 import codegen
-from benchmarks.llama import token_ids
+from benchmarks import rounds
+from benchmarks.llama import RANKS
 from benchmarks.reporting import positive, print_table, verdict
 from benchmarks.workloads import WORKLOADS
-from codegen.runtime.launch import LocalRanks
 
-Samples = dict[str, dict[str, list[float]]]  # workload -> contestant -> milliseconds of each round
-
-RANKS = 2
 TITLES = {
     "ep": "codegen, ep=2",
     "tp": "codegen, tp=2 and ep=2 folded over it",
@@ -38,8 +33,6 @@ TITLES = {
 LAYOUTS = {"ep": {"ep": RANKS}, "tp": {"tp": RANKS, "ep": RANKS}}  # by the name of the mesh's one axis
 TARGETS = {"decode": 2.0, "train": 1.2}
 _TOLERANCE = 1e-3  # of the largest value
-
-_models: dict[str, Any] = {}  # filled on the ranks
 
 
 def build(tiny: bool) -> Any:
@@ -59,65 +52,26 @@ def build(tiny: bool) -> Any:
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 
 
-def enter(name: str, folder: Path) -> None:
-    torch.set_num_threads(1)
-    disable_progress_bar()
+def load(name: str, folder: Path) -> Any:
     if name in LAYOUTS:
-        mesh = init_device_mesh("cpu", (RANKS,), mesh_dim_names=(name,))
-        _models[name] = codegen.from_pretrained(folder, folder / name, mesh)
-    elif name == "transformers":
+        return codegen.from_pretrained(folder, folder / name, init_device_mesh("cpu", (RANKS,), mesh_dim_names=(name,)))
+    if name == "transformers":
         sizes = DistributedConfig(tp_size=RANKS, ep_size=RANKS)
-        _models[name] = AutoModelForCausalLM.from_pretrained(folder, distributed_config=sizes)
-    else:
-        _models[name] = AutoModelForCausalLM.from_pretrained(folder) if dist.get_rank() == 0 else None
+        return AutoModelForCausalLM.from_pretrained(folder, distributed_config=sizes)
+    return AutoModelForCausalLM.from_pretrained(folder) if dist.get_rank() == 0 else None
 
 
-def run_once(name: str, workload: str, expected: dict[str, torch.Tensor] | None = None) -> float:
-    """This rank's milliseconds."""
-    model, work = _models[name], WORKLOADS[workload]
-    gc.collect()
-    dist.barrier()
-    if model is None:
-        return 0.0
-    ids = token_ids(model.train(work.trains), work.length)
-    start = time.perf_counter()
-    outputs = work.run(model, ids)
-    elapsed = time.perf_counter() - start
-    model.zero_grad()
-    for key, want in (expected or {}).items():
-        got = outputs[key].full_tensor() if isinstance(outputs[key], DTensor) else outputs[key]
-        slack = _TOLERANCE * want.abs().max().item() if want.is_floating_point() else 0
-        torch.testing.assert_close(got, want, rtol=0, atol=slack, msg=f"{name} disagrees with one process on {key}")
-    return 1000 * elapsed
-
-
-def write_inputs(folder: Path, workloads: list[str], tiny: bool) -> dict[str, dict[str, torch.Tensor]]:
-    """Fill the folder, and return what one process computes."""
+def measure(names: list[str], workloads: list[str], count: int, tiny: bool) -> rounds.Samples:
     disable_progress_bar()
     model = build(tiny)
-    with redirect_stdout(sys.stderr):
-        model.save_pretrained(folder)
-    for name, layout in LAYOUTS.items():
-        codegen.emit(codegen.freeze(model, **layout), folder / name)
-    return {key: WORKLOADS[key].run(model, token_ids(model, WORKLOADS[key].length)) for key in workloads}
-
-
-def measure(names: list[str], workloads: list[str], rounds: int, tiny: bool) -> Samples:
-    samples: Samples = {key: {name: [] for name in names} for key in workloads}
-    with tempfile.TemporaryDirectory() as folder, LocalRanks(RANKS, timeout=900) as ranks:
-        expected = write_inputs(Path(folder), workloads, tiny)
-        for name in names:
-            print(f"building and checking {name}", file=sys.stderr)
-            ranks.run(enter, name, Path(folder))
-            for key in workloads:
-                ranks.run(run_once, name, key, expected[key])
-        for turn in range(rounds):
-            print(f"round {turn + 1} of {rounds}", file=sys.stderr)
-            first = turn % len(names)
-            for key, times in samples.items():
-                for name in names[first:] + names[:first]:
-                    times[name].append(max(ranks.run(run_once, name, key)))
-    return samples
+    contestants = {name: rounds.Contestant(TITLES[name], functools.partial(load, name)) for name in names}
+    with tempfile.TemporaryDirectory() as folder:
+        with redirect_stdout(sys.stderr):
+            model.save_pretrained(folder)
+        for name, layout in LAYOUTS.items():
+            codegen.emit(codegen.freeze(model, **layout), Path(folder) / name)
+        expected = rounds.expected_of(model, workloads)
+        return rounds.measure(contestants, Path(folder), expected, _TOLERANCE, count).samples
 
 
 def main() -> None:

@@ -1,119 +1,60 @@
 """Time codegen beside its peers and the no-communication limit, on 2 ranks of one thread."""
 
 import argparse
-import gc
 import json
 import os
 import platform
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 from transformers.utils.logging import disable_progress_bar
 
 import codegen
-from benchmarks import llama
+from benchmarks import llama, rounds
 from benchmarks.contestants import CONTESTANTS, Inputs
 from benchmarks.reporting import positive, print_table, verdict
 from benchmarks.workloads import WORKLOADS
-from codegen.runtime.launch import LocalRanks
-
-Samples = dict[str, dict[str, list[float]]]  # workload -> contestant -> milliseconds of each round
 
 # The workload, whose time is divided by whose, the bound, and whether it is a lower bound.
 TARGETS = (
     ("decode", "transformers", "codegen", 2.5, True),
     ("decode", "codegen", "deepspeed", 1.0, False),
+    ("decode", "deepspeed", "codegen-compiled", 1.5, True),
+    ("decode", "deepspeed-compiled", "codegen-compiled", 1.5, True),
+    ("decode", "transformers", "codegen-gloo", 1.4, True),
     ("prefill", "codegen", "limit", 1.15, False),
+    ("prefill", "codegen", "deepspeed", 1.0, False),
     ("train", "codegen", "limit", 1.10, False),
+    ("train", "transformers", "codegen", 1.5, True),
 )
-_TOLERANCE = 1e-4  # of the largest value
-
-_models: dict[str, Any] = {}  # filled on the ranks
+_TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}  # of the largest value
 
 
-def enter(name: str, inputs: Inputs) -> None:
-    torch.set_num_threads(1)
-    disable_progress_bar()
-    _models[name] = CONTESTANTS[name].build(inputs)
-
-
-def run_once(name: str, workload: str, expected: dict[str, torch.Tensor] | None = None) -> float:
-    """This rank's milliseconds."""
-    model, work = _models[name], WORKLOADS[workload]
-    if model is None:
-        dist.barrier()
-        return 0.0
-    ids = llama.token_ids(model.train(work.trains), work.length)
-    gc.collect()
-    dist.barrier()
-    start = time.perf_counter()
-    outputs = work.run(model, ids)
-    elapsed = time.perf_counter() - start
-    model.zero_grad()
-    for key, want in (expected or {}).items():
-        got = outputs[key]
-        got = got.full_tensor() if isinstance(got, DTensor) else got
-        slack = _TOLERANCE * want.abs().max().item() if want.is_floating_point() else 0
-        torch.testing.assert_close(got, want, rtol=0, atol=slack, msg=f"{name} disagrees with one process on {key}")
-    return 1000 * elapsed
-
-
-def write_inputs(inputs: Inputs, workloads: list[str]) -> dict[str, dict[str, torch.Tensor]]:
+def write_inputs(inputs: Inputs, workloads: list[str]) -> rounds.Expected:
     """Fill the folder, and return what one process computes."""
     disable_progress_bar()
-    model = llama.build(inputs.tiny)
+    model = inputs.build()
     with redirect_stdout(sys.stderr):  # keep other libraries' logs out of the table
         model.save_pretrained(inputs.folder)
     codegen.emit(codegen.freeze(model, tp=llama.RANKS), inputs.folder / "generated")
-    return {key: WORKLOADS[key].run(model, llama.token_ids(model, WORKLOADS[key].length)) for key in workloads}
-
-
-def measure(names: list[str], workloads: list[str], rounds: int, tiny: bool) -> Samples:
-    samples: Samples = {
-        key: {name: [] for name in names if CONTESTANTS[name].trains or not WORKLOADS[key].trains} for key in workloads
-    }
-    with ExitStack() as stack:
-        inputs = Inputs(Path(stack.enter_context(tempfile.TemporaryDirectory())), tiny)
-        expected = write_inputs(inputs, workloads)
-        # An idle pool sleeps on a pipe, and takes no time from the other.
-        pools = {own: stack.enter_context(LocalRanks(llama.RANKS, timeout=900)) for own in (False, True)}
-        ranks = {name: pools[CONTESTANTS[name].own_processes] for name in names}
-        for name in names:
-            print(f"building and checking {name}", file=sys.stderr)
-            ranks[name].run(enter, name, inputs)
-            for key in workloads:
-                if name in samples[key]:
-                    ranks[name].run(run_once, name, key, expected[key] if CONTESTANTS[name].same_model else None)
-        for turn in range(rounds + 1):
-            print(f"round {turn} of {rounds}" if turn else "warming up", file=sys.stderr)
-            for key, times in samples.items():
-                order, first = list(times), turn % len(times)
-                for name in order[first:] + order[:first]:
-                    slowest = max(ranks[name].run(run_once, name, key))
-                    if turn:
-                        times[name].append(slowest)
-    return samples
+    return rounds.expected_of(model, workloads)
 
 
 def cell(times: dict[str, list[float]], name: str) -> str:
     if name not in times:
-        return "not run"
+        return "-"
     middle, own = median(times[name]), times[name]
     return f"{middle / median(times['limit']):.2f} ({middle:.0f} ms; {min(own):.0f} to {max(own):.0f})"
 
 
-def verdicts(samples: Samples) -> Iterator[str]:
+def verdicts(samples: rounds.Samples) -> Iterator[str]:
     for workload, above, below, bound, at_least in TARGETS:
         times, what = samples.get(workload, {}), f"{workload} time, {above} / {below}"
         if above in times and below in times:
@@ -127,20 +68,32 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS, help="the limit always runs")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--tiny", action="store_true", help="a smoke test, whose figures mean nothing")
+    parser.add_argument("--model", choices=("llama", "smollm2", "tiny"), default="llama", help="tiny is a smoke test")
+    parser.add_argument("--dtype", choices=_TOLERANCES, default="float32")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample")
     args = parser.parse_args()
-    names = [name for name in CONTESTANTS if name == "limit" or name in args.only]
-    if "deepspeed" in names and not find_spec("deepspeed"):
+    contestants = {name: entry for name, entry in CONTESTANTS.items() if name == "limit" or name in args.only}
+    deepspeed = any(name.startswith("deepspeed") for name in contestants)
+    if deepspeed and not find_spec("deepspeed"):
         parser.error("DeepSpeed is missing: run `make bench`, or leave it out with --only")
 
-    samples = measure(names, [key for key in WORKLOADS if key in args.workloads], args.rounds, args.tiny)
-    versions = [f"{name} {version(name)}" for name in ("torch", "transformers", *{"deepspeed"} & set(names))]
-    setting = f"{'tiny model, ' * args.tiny}{os.cpu_count()} {platform.machine()} cores, {', '.join(versions)}"
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = Inputs(Path(folder), args.model, getattr(torch, args.dtype))
+        expected = write_inputs(inputs, [key for key in WORKLOADS if key in args.workloads])
+        results = rounds.measure(contestants, inputs, expected, _TOLERANCES[args.dtype], args.rounds)
+    samples = results.samples
+    versions = [f"{name} {version(name)}" for name in ["torch", "transformers"] + ["deepspeed"] * deepspeed]
+    setting = f"{args.model}, {args.dtype}, {os.cpu_count()} {platform.machine()} cores, {', '.join(versions)}"
     print(f"Multiples of the limit (median; range) over {args.rounds} interleaved rounds; {setting}.\n")
-    rows = [[CONTESTANTS[name].title, *(cell(times, name) for times in samples.values())] for name in names]
+    rows = [[entry.title, *(cell(times, name) for times in samples.values())] for name, entry in contestants.items()]
     print_table(["", *(WORKLOADS[key].title for key in samples)], rows)
-    print(*verdicts(samples), sep="\n")
+    for name, seconds in results.first_calls.items():
+        if name.endswith("compiled"):
+            print(f"- {name}: the first calls took {seconds:.0f} s")
+    for name, cause in results.failures.items():
+        print(f"- {name} fails: {cause}")
+    if (args.model, args.dtype) == ("llama", "float32"):
+        print(*verdicts(samples), sep="\n")
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
         args.json.write_text(json.dumps({"setting": setting, "milliseconds": samples}, indent=2) + "\n")

@@ -12,16 +12,37 @@ NEW_TOKENS = 16
 
 @attrs.frozen
 class Workload:
+    """`passes` has the tokens of each forward pass. `inspect` replaces `run` when outputs are compared."""
+
     title: str
-    length: int
+    passes: tuple[int, ...]
     run: Callable[[Any, Tensor], dict[str, Tensor]]
     trains: bool = False
+    inspect: Callable[[Any, Tensor], dict[str, Tensor]] | None = None
+
+    @property
+    def length(self) -> int:
+        return self.passes[0]
+
+    def outputs(self, model: Any, ids: Tensor) -> dict[str, Tensor]:
+        return (self.inspect or self.run)(model, ids)
 
 
 @torch.no_grad()
-def _decode(model: Any, ids: Tensor) -> dict[str, Tensor]:
+def _generate(model: Any, ids: Tensor, **options: Any) -> Any:
     mask = torch.ones_like(ids)
-    return {"tokens": model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False)}
+    return model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
+
+
+def _decode(model: Any, ids: Tensor) -> dict[str, Tensor]:
+    return {"tokens": _generate(model, ids)}
+
+
+def _forced_decode(model: Any, ids: Tensor) -> dict[str, Tensor]:
+    """In half precision a near tie may fall either way, so all are made to write one text."""
+    options = {"prefix_allowed_tokens_fn": lambda _, text: [len(text)], "return_dict_in_generate": True}
+    logits = {"logits": torch.stack(_generate(model, ids, output_logits=True, **options).logits)}
+    return logits | _decode(model, ids) if model.dtype == torch.float32 else logits
 
 
 @torch.no_grad()
@@ -37,7 +58,9 @@ def _train(model: Any, ids: Tensor) -> dict[str, Tensor]:
 
 
 WORKLOADS = {
-    "decode": Workload(f"{NEW_TOKENS} tokens of `generate`", 8, _decode),
-    "prefill": Workload("prefill, 256", 256, _prefill),
-    "train": Workload("training step, 256", 256, _train, trains=True),
+    "decode": Workload(
+        f"{NEW_TOKENS} tokens of `generate`", (8, *[1] * (NEW_TOKENS - 1)), _decode, inspect=_forced_decode
+    ),
+    "prefill": Workload("prefill, 256", (256,), _prefill),
+    "train": Workload("training step, 256", (256,), _train, trains=True),
 }

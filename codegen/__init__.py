@@ -3,6 +3,7 @@
 from codegen import plan
 from codegen.api import (
     clip_grad_norm_,
+    compile_decode,
     emit,
     freeze,
     from_pretrained,
@@ -23,6 +24,7 @@ __all__ = [
     "PlanError",
     "UnsoundPlanError",
     "clip_grad_norm_",
+    "compile_decode",
     "emit",
     "freeze",
     "from_pretrained",

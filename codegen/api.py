@@ -115,6 +115,16 @@ def from_pretrained(
     return from_pretrained(os.fspath(name), Path(folder), mesh, install_on, options)
 
 
+def compile_decode(model: nn.Module) -> list[Any]:
+    """Make an installed model's `generate()` run each new token as one compiled call, over a static cache.
+
+    Every rank must call this. The first token compiles; the list then gains a record of the time that it took.
+    """
+    from codegen.runtime.decoding.step import compile_decode
+
+    return compile_decode(model)
+
+
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], **options: Any) -> None:
     """Write a folder that plain transformers loads. Every rank must call this."""
     from codegen.runtime.checkpoint.save import save_pretrained

@@ -32,6 +32,7 @@ from codegen.runtime.rehearsal import rehearse
 from codegen.runtime.shards import named_tensors
 from codegen.runtime.training import binding as training
 from codegen.runtime.transport.base import dtype_name
+from codegen.runtime.widened import widen_products
 
 # Checks from the layers above, which yield what is wrong.
 Vet = Callable[[nn.Module, Generated, Inventory], Iterable[str]]
@@ -102,6 +103,8 @@ def install(
     with torch.inference_mode(False):
         bind(model, prepared.sites, prepared.classes, axes)
         _release_memory(model)
+    if mesh.device_type == "cpu":
+        widen_products(model)
     manage_randomness(model, list(axes.values()))
     generate_together(model, [axis for axis in axes.values() if not axis.folded])
     checkpoint.attach(model, mesh)

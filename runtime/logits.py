@@ -114,7 +114,8 @@ class ShardedLogits(Tensor):
             raise IndexError(f"a label lies outside the vocabulary of {self.shape[1]}")
         losses = _CrossEntropy.apply(self.local, target, counted, label_smoothing, self.head)
         losses = losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)
-        result: Tensor = losses if torch.is_autocast_enabled(losses.device.type) else losses.to(self.dtype)
+        cast = not losses.is_meta and torch.is_autocast_enabled(losses.device.type)
+        result: Tensor = losses if cast else losses.to(self.dtype)
         return result
 
 

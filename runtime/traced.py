@@ -1,7 +1,7 @@
 """The collectives as operators for torch.compile. They have an ordered effect, so none is dropped or reordered."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,6 +14,7 @@ from codegen.runtime.transport.tensors import resized
 # An operator takes numbers, and no objects.
 _wires: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _keys = itertools.count()
+_library = torch.library.Library("codegen", "FRAGMENT")
 
 
 class Traced:
@@ -40,29 +41,34 @@ class Traced:
         return self._issue("all_to_all", tensor, 0, [count for row in counts for count in row], shape)
 
     def expect_equal(self, tensor: Tensor, complaint: str) -> None:
-        _expect_equal(tensor, self._key, complaint)
+        _EXPECT_EQUAL(tensor.detach(), self._key, complaint)
 
     def _issue(self, name: str, tensor: Tensor, dim: int, sizes: Sequence[int], shape: Sequence[int]) -> Tensor:
-        result: Tensor = _collective(tensor.detach(), self._key, name, dim, list(sizes), list(shape))
+        result: Tensor = _COLLECTIVE(tensor.detach(), self._key, name, dim, list(sizes), list(shape))
         return result
 
 
-@torch.library.custom_op("codegen::collective", mutates_args=())
+def _operator(function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """`torch.library.custom_op` would add layers of Python that cost as much as a small sum does."""
+    name = function.__name__.lstrip("_")
+    _library.define(name + torch.library.infer_schema(function, mutates_args=()))
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"codegen::{name}", fake, lib=_library)
+    _library._register_effectful_op(f"codegen::{name}", EffectType.ORDERED)
+    return getattr(torch.ops.codegen, name).default
+
+
 def _collective(tensor: Tensor, key: int, name: str, dim: int, sizes: list[int], shape: list[int]) -> Tensor:
-    wire = _wires[key]
-    ranks, run = wire.axis.size, wire.eager
+    run = _wires[key].eager[name]
     if name == "all_to_all":
-        return run[name](tensor, [sizes[at : at + ranks] for at in range(0, len(sizes), ranks)])
-    result: Tensor = run[name](tensor) if name == "all_reduce" else run[name](tensor, dim, sizes)
-    return result
+        ranks = _wires[key].axis.size
+        return run(tensor, [sizes[at : at + ranks] for at in range(0, len(sizes), ranks)])
+    return run(tensor) if name == "all_reduce" else run(tensor, dim, sizes)
 
 
-@torch.library.custom_op("codegen::expect_equal", mutates_args=())
 def _expect_equal(tensor: Tensor, key: int, complaint: str) -> None:
     _wires[key].expect_equal(tensor, complaint)
 
 
-_expect_equal.register_fake(lambda tensor, key, complaint: None)
-_expect_equal.register_effect(EffectType.ORDERED)
-_collective.register_fake(lambda tensor, key, name, dim, sizes, shape: tensor.new_empty(shape))
-_collective.register_effect(EffectType.ORDERED)
+_COLLECTIVE = _operator(_collective, lambda tensor, key, name, dim, sizes, shape: tensor.new_empty(shape))
+_EXPECT_EQUAL = _operator(_expect_equal, lambda tensor, key, complaint: None)

@@ -1,0 +1,1 @@
+"""The opt-in compiled decode step. See docs/serving.md."""
