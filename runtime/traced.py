@@ -28,7 +28,8 @@ class Traced:
         return getattr(self, name)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        return self._issue("all_reduce", tensor, 0, [], tensor.shape)
+        result: Tensor = _ALL_REDUCE(tensor.detach(), self._key)
+        return result
 
     def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         return self._issue("all_gather", tensor, dim, sizes, resized(tensor.shape, dim, sum(sizes)))
@@ -58,17 +59,23 @@ def _operator(function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     return getattr(torch.ops.codegen, name).default
 
 
+def _all_reduce(tensor: Tensor, key: int) -> Tensor:
+    """On its own, as it is by far the most frequent, and each argument takes time to convert."""
+    return _wires[key].eager["all_reduce"](tensor)
+
+
 def _collective(tensor: Tensor, key: int, name: str, dim: int, sizes: list[int], shape: list[int]) -> Tensor:
     run = _wires[key].eager[name]
     if name == "all_to_all":
         ranks = _wires[key].axis.size
         return run(tensor, [sizes[at : at + ranks] for at in range(0, len(sizes), ranks)])
-    return run(tensor) if name == "all_reduce" else run(tensor, dim, sizes)
+    return run(tensor, dim, sizes)
 
 
 def _expect_equal(tensor: Tensor, key: int, complaint: str) -> None:
     _wires[key].expect_equal(tensor, complaint)
 
 
+_ALL_REDUCE = _operator(_all_reduce, lambda tensor, key: tensor.new_empty(tensor.shape))
 _COLLECTIVE = _operator(_collective, lambda tensor, key, name, dim, sizes, shape: tensor.new_empty(shape))
 _EXPECT_EQUAL = _operator(_expect_equal, lambda tensor, key, complaint: None)

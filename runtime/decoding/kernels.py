@@ -2,11 +2,10 @@
 
 A token's products wait for memory, and BLAS reads a matrix at about half the speed that memory allows. Written as
 multiplications and sums they become inductor's own loops, which do reach it, and which fuse with their neighbours:
-all that lies between two collectives is then one call.
+all that lies between two collectives is then one function, and C++ calls them in turn.
 """
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,9 +17,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 _MOST_ROWS = 8  # above this, a product is worth BLAS's blocking
-_STREAMS = int(
-    os.environ.get("STREAMS", 4)
-)  # a core needs several runs of addresses in flight to fill its share of the bandwidth
+_STREAMS = 4  # a core needs several runs of addresses in flight to get its share of the bandwidth
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 OPTIONS: dict[str, Any] = {
     "size_asserts": False,  # the guards have just checked them
@@ -31,7 +28,7 @@ OPTIONS: dict[str, Any] = {
 
 
 def compile_for_cpu(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    compiled: Any = compile_fx(spell_out(module), inputs, config_patches=OPTIONS)
+    compiled: Any = compile_fx(spell_out(module), inputs, config_patches={**OPTIONS, "cpp_wrapper": True})
     return compiled
 
 
@@ -42,8 +39,6 @@ def spell_out(module: fx.GraphModule) -> fx.GraphModule:
         functional.linear: _linear,
         functional.scaled_dot_product_attention: _attention,
     }
-    if os.environ.get("NOATT"):
-        del rules[functional.scaled_dot_product_attention]
     for node in list(graph.nodes):
         if node.op != "call_function" or node.target not in rules:
             continue
