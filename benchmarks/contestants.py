@@ -125,9 +125,10 @@ CONTESTANTS = {
     "memory": Contestant("reading its weights", _limit, _DECODE, same_model=False, instead=bounds.memory),
     "codegen": Contestant("codegen", functools.partial(_codegen, shared_memory=True)),
     "codegen-compiled": Contestant("codegen, compiled", _codegen_compiled, _DECODE),
-    "codegen-gloo": Contestant("codegen, gloo", functools.partial(_codegen, shared_memory=False)),
+    # It changes how gloo's threads are scheduled, which must not reach the peers.
+    "codegen-gloo": Contestant("codegen, gloo", functools.partial(_codegen, shared_memory=False), processes="gloo"),
     "codegen-gloo-compiled": Contestant(
-        "codegen, gloo, compiled", functools.partial(_codegen_compiled, shared_memory=False), _DECODE
+        "codegen, gloo, compiled", functools.partial(_codegen_compiled, shared_memory=False), _DECODE, processes="gloo"
     ),
     # Its inference engine has no backward pass, and it patches torch.distributed for the whole process.
     "deepspeed": _peer("DeepSpeed AutoTP", _deepspeed, workloads=("decode", "prefill"), processes="deepspeed"),

@@ -14,6 +14,7 @@ from codegen.runtime.profile.agreement import agree
 from codegen.runtime.profile.decisions import Decisions
 from codegen.runtime.transport.base import Route, Transport
 from codegen.runtime.transport.channel import Channel, TransportError
+from codegen.runtime.transport.gloo_latency import stop_preemption
 from codegen.runtime.transport.process_group import process_group_transport
 from codegen.runtime.transport.rendezvous import Unavailable, connect
 from codegen.runtime.transport.shared_memory import shared_memory_transport
@@ -58,5 +59,6 @@ def connect_transport(
         with torch.inference_mode(False), torch.device("cpu"):
             channel = _channels[group] = connect(group, _channels.get(group), refusal)
     except Unavailable as reason:
+        stop_preemption()
         return through_group, f"no shared memory: {reason}"
     return partial(shared_memory_transport, channel), ""

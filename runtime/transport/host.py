@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import torch.distributed as dist
+
 
 def identity() -> tuple[str, str, int]:
     """Equal for two processes when they run as one user, and share their process ids and their network."""
@@ -38,6 +40,10 @@ def cpu_quota(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/
                 if allowed > 0:
                     quota = min(quota, allowed / period)
     return quota
+
+
+def ranks_on_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or dist.get_world_size())
 
 
 def every_rank_has_a_core(affinities: Sequence[set[int]], quota: float, ranks_on_host: int) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codegen.runtime.profile.decisions import BySize, Decisions, Offer
+from codegen.runtime.transport import gloo_latency
 from codegen.runtime.transport.base import Choice, Route, Transport, fixed_route
 from codegen.runtime.transport.tensors import (
     accumulator,
@@ -155,7 +156,7 @@ def _exchange(group: ProcessGroup, tensor: Tensor, counts: Sequence[Sequence[int
     arriving, row_bytes = [row[rank] for row in counts], prod(tensor.shape[1:]) * tensor.itemsize
     result = large_empty(tensor, resized(tensor.shape, 0, sum(arriving)))
     incoming, outgoing = ([rows * row_bytes for rows in side] for side in (arriving, counts[rank]))
-    dist.all_to_all_single(_bytes(result), _bytes(tensor), incoming, outgoing, group=group)
+    _all_to_all(group, _bytes(result), _bytes(tensor), incoming, outgoing)
     return result
 
 
@@ -206,10 +207,10 @@ def _swap(group: ProcessGroup, tensor: Tensor, shapes: Sequence[Sequence[int]]) 
     incoming[rank] = outgoing[rank] = 0
     if size == 2:
         theirs = large_empty(tensor, shapes[1 - rank])
-        dist.all_to_all_single(_bytes(theirs), _bytes(tensor), incoming, outgoing, group=group)
+        _all_to_all(group, _bytes(theirs), _bytes(tensor), incoming, outgoing)
         return [theirs, tensor] if rank else [tensor, theirs]
     received = large_empty(tensor, (sum(incoming) // tensor.itemsize,))
-    dist.all_to_all_single(_bytes(received), _bytes(tensor).repeat(size - 1), incoming, outgoing, group=group)
+    _all_to_all(group, _bytes(received), _bytes(tensor).repeat(size - 1), incoming, outgoing)
     parts = received.split([nbytes // tensor.itemsize for nbytes in incoming])
     return [tensor if peer == rank else part.view(shapes[peer]) for peer, part in enumerate(parts)]
 
@@ -221,10 +222,15 @@ def _deal_and_sum(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence
     sent, received = tensor.new_empty(tensor.numel()), tensor.new_empty(len(pieces), *own.shape)
     for part, piece in zip(sent.split([piece.numel() for piece in pieces]), pieces, strict=True):
         part.view(piece.shape).copy_(piece)
-    dist.all_to_all_single(
-        _bytes(received), _bytes(sent), [own.nbytes] * len(pieces), [piece.nbytes for piece in pieces], group=group
-    )
+    _all_to_all(group, _bytes(received), _bytes(sent), [own.nbytes] * len(pieces), [piece.nbytes for piece in pieces])
     return ordered_sum(received.unbind())
+
+
+def _all_to_all(group: ProcessGroup, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]) -> None:
+    if sent.is_cpu and max(len(sent), len(received)) <= gloo_latency.POLLED_BYTES and gloo_latency.may_poll():
+        gloo_latency.poll(dist.all_to_all_single(received, sent, incoming, outgoing, group=group, async_op=True))
+    else:
+        dist.all_to_all_single(received, sent, incoming, outgoing, group=group)
 
 
 def _scatter_and_gather(scatter: Callable[..., Tensor], group: ProcessGroup, tensor: Tensor) -> Tensor:

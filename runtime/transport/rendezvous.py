@@ -57,7 +57,7 @@ def _introduce(previous: Channel | None, refusal: str) -> _Member:
         (os.getpid(), host.start_time(os.getpid())),
         os.sched_getaffinity(0),
         host.cpu_quota(),
-        int(os.environ.get("LOCAL_WORLD_SIZE") or dist.get_world_size()),
+        host.ranks_on_host(),
         previous.token if previous is not None and not previous.busy else None,
     )
 
