@@ -1,7 +1,9 @@
 """The collectives as operators for torch.compile. They have an ordered effect, so none is dropped or reordered."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,6 +17,7 @@ from codegen.runtime.transport.tensors import resized
 _wires: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _keys = itertools.count()
 _library = torch.library.Library("codegen", "FRAGMENT")
+_thread = threading.local()
 
 
 class Traced:
@@ -49,11 +52,36 @@ class Traced:
         return result
 
 
+@contextmanager
+def original_errors() -> Iterator[None]:
+    """Inductor's C++ wrapper turns whatever an operator raises into "API call failed"."""
+    errors: list[BaseException] = []
+    _thread.errors = errors
+    try:
+        yield
+    except RuntimeError as error:
+        if errors:
+            raise errors[0] from None
+        if 'call_dispatcher("codegen::' in str(error):  # it failed on entry, where Python handles a waiting signal
+            raise KeyboardInterrupt from error
+        raise
+    finally:
+        del _thread.errors
+
+
 def _operator(function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """`torch.library.custom_op` would add layers of Python that cost as much as a small sum does."""
+
+    def run(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except BaseException as error:
+            getattr(_thread, "errors", []).append(error)
+            raise
+
     name = function.__name__.lstrip("_")
     _library.define(name + torch.library.infer_schema(function, mutates_args=()))
-    _library.impl(name, function, "CompositeExplicitAutograd")
+    _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"codegen::{name}", fake, lib=_library)
     _library._register_effectful_op(f"codegen::{name}", EffectType.ORDERED)
     return getattr(torch.ops.codegen, name).default

@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 import codegen
+from codegen.runtime.bind import wires_of
 from codegen.runtime.decoding import kernels
+from codegen.runtime.transport import TransportError
 
 
 def spelled_out(function):
@@ -137,6 +139,22 @@ def builds_once(name, folder):
     again = codegen.compile_decode(parallel)
     assert_same_text(parallel, model)
     assert again[0].cached
+    keeps_errors(parallel)
+
+
+def keeps_errors(parallel):
+    for error in (TransportError("rank 1 died"), KeyboardInterrupt()):
+        with contextlib.ExitStack() as patches, pytest.raises(type(error)) as raised:
+            for wire in wires_of(parallel):
+
+                def fail_on_a_token(tensor, real=wire.eager["all_reduce"], error=error):
+                    if tensor.shape[1] == 1:
+                        raise error
+                    return real(tensor)
+
+                patches.enter_context(mock.patch.dict(wire.eager, all_reduce=fail_on_a_token))
+            parallel.generate(tokens(2, 5), max_new_tokens=3, min_new_tokens=3)
+        assert raised.value is error
 
 
 @pytest.mark.slow

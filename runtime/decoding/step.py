@@ -16,6 +16,7 @@ from codegen.runtime.axis import Wire
 from codegen.runtime.bind import wires_of
 from codegen.runtime.decoding.kernels import OPTIONS, compile_for_cpu
 from codegen.runtime.fit import INSTALLED
+from codegen.runtime.traced import original_errors
 
 logger = logging.getLogger("codegen")
 
@@ -87,7 +88,7 @@ class _Decoder:
     def _step(self, compiled: Callable[..., Any], **inputs: Any) -> Any:
         _free_length(inputs)
         (graphs, built), start = _counts(), time.perf_counter()
-        with torch.compiler.config.patch(dynamic_sources=_COUNTERS):  # type: ignore[attr-defined]
+        with torch.compiler.config.patch(dynamic_sources=_COUNTERS), original_errors():  # type: ignore[attr-defined]
             result = compiled(self._model, inputs)
         if (now := _counts())[0] > graphs:
             self._compilations.append(Compilation(time.perf_counter() - start, now[0] - graphs, now[1] == built))
