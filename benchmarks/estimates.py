@@ -16,7 +16,7 @@ import attrs
 
 import codegen
 from benchmarks import scale
-from benchmarks.reporting import positive, print_table
+from benchmarks.reporting import positive, print_table, save_json
 from codegen.check.estimate import closest_run, read_runs
 from codegen.check.trace import trace
 from codegen.plan import Plan
@@ -87,8 +87,7 @@ def main() -> None:
     names = [[str(row["ranks"]), f"{row['tp']} x {row['cp']}"] for row in rows]
     print_table(header, [[*name, *figures] for name, figures in zip(names, cells, strict=True)])
     if args.json:
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-        args.json.write_text(json.dumps({"setting": setting, "estimated_seconds": rows}, indent=2) + "\n")
+        save_json({"setting": setting, "estimated_seconds": rows}, args.json)
 
 
 if __name__ == "__main__":

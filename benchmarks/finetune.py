@@ -14,7 +14,7 @@ import torch
 from matplotlib import pyplot
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.reporting import positive, verdict
+from benchmarks.reporting import positive, save_svg, verdict
 
 SCRIPT = Path(__file__).parents[1] / "examples/smollm2/finetune.py"
 TORCHRUN = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0".split()
@@ -43,7 +43,6 @@ def logits(folder: Path) -> torch.Tensor:
 
 
 def plot(single: Curve, others: dict[str, Curve], file: Path) -> None:
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed"})
     figure, (above, below) = pyplot.subplots(2, sharex=True, figsize=(7, 5), height_ratios=(2, 1), layout="tight")
     above.plot(single.keys(), single.values(), color="grey", label="one process")
     for (title, curve), marker in zip(others.items(), "ox", strict=True):
@@ -53,7 +52,7 @@ def plot(single: Curve, others: dict[str, Curve], file: Path) -> None:
     above.set(ylabel="loss")
     above.legend()
     below.set(xlabel="step", ylabel="distance from\none process")
-    figure.savefig(file, metadata={"Date": None, "Creator": None})
+    save_svg(figure, file)
 
 
 def main() -> None:

@@ -5,7 +5,6 @@ It moves into a network namespace of its own, which has only a loopback device, 
 
 import argparse
 import gc
-import json
 import os
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from statistics import median
 from typing import Any
 from unittest import mock
 
-from benchmarks.reporting import positive, print_table
+from benchmarks.reporting import positive, print_table, save_json
 
 TOKENS = 256
 # The limit is set by the same command that makes the namespace, so it can reach no other device.
@@ -124,10 +123,7 @@ def measure(args: argparse.Namespace, folder: Path) -> None:
     ratios = [median(samples["serial"][part]) / median(times) for part, times in samples["overlapped"].items()]
     print_table(["", "training step", "its backward"], [*rows, ["times as fast", *(f"{r:.2f}" for r in ratios)]])
     if args.json:
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-        args.json.write_text(
-            json.dumps({"setting": setting, "chosen": chosen, "milliseconds": samples}, indent=2) + "\n"
-        )
+        save_json({"setting": setting, "chosen": chosen, "milliseconds": samples}, args.json)
 
 
 def main() -> None:

@@ -1,9 +1,6 @@
 """Time codegen beside its peers and the no-communication limit, on 2 ranks of one thread."""
 
 import argparse
-import json
-import os
-import platform
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -19,8 +16,9 @@ from transformers.utils.logging import disable_progress_bar
 import codegen
 from benchmarks import llama, rounds
 from benchmarks.contestants import CONTESTANTS, Inputs
-from benchmarks.reporting import positive, print_table, verdict
+from benchmarks.reporting import positive, print_table, save_json, verdict
 from benchmarks.workloads import WORKLOADS
+from codegen.runtime.profile.hardware import processor
 
 # The workload, whose time is divided by whose, the bound, and whether it is a lower bound.
 TARGETS = (
@@ -83,7 +81,7 @@ def main() -> None:
         results = rounds.measure(contestants, inputs, expected, _TOLERANCES[args.dtype], args.rounds)
     samples = results.samples
     versions = [f"{name} {version(name)}" for name in ["torch", "transformers"] + ["deepspeed"] * deepspeed]
-    setting = f"{args.model}, {args.dtype}, {os.cpu_count()} {platform.machine()} cores, {', '.join(versions)}"
+    setting = f"{args.model}, {args.dtype}, {processor()}, {', '.join(versions)}"
     print(f"Multiples of the limit (median; range) over {args.rounds} interleaved rounds; {setting}.\n")
     rows = [[entry.title, *(cell(times, name) for times in samples.values())] for name, entry in contestants.items()]
     print_table(["", *(WORKLOADS[key].title for key in samples)], rows)
@@ -95,8 +93,8 @@ def main() -> None:
     if (args.model, args.dtype) == ("llama", "float32"):
         print(*verdicts(samples), sep="\n")
     if args.json:
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-        args.json.write_text(json.dumps({"setting": setting, "milliseconds": samples}, indent=2) + "\n")
+        about = {"model": args.model, "dtype": args.dtype, "setting": setting, "failures": results.failures}
+        save_json({**about, "first_calls_seconds": results.first_calls, "milliseconds": samples}, args.json)
 
 
 if __name__ == "__main__":

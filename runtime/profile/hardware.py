@@ -19,7 +19,7 @@ class Place(NamedTuple):
 
 
 def place(device_type: str) -> Place:
-    hardware = _processor()
+    hardware = processor()
     if device_type == "cuda":
         import torch
 
@@ -50,7 +50,7 @@ def last_level_cache_bytes(cpus: Path = _CPUS) -> int | None:
 
 
 @functools.cache
-def _processor() -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
     fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
