@@ -9,7 +9,7 @@ import attrs
 
 from codegen.check.workload import Call, Workload
 from codegen.plan.errors import PlanError
-from codegen.runtime.profile import files
+from codegen.runtime.profile import files, hardware
 from codegen.runtime.profile.decisions import predict_seconds
 from codegen.runtime.profile.records import Run
 
@@ -55,16 +55,17 @@ def read_runs(path: Path, transport: str | None = None) -> list[Run]:
 
 
 def closest_run(runs: Sequence[Run], dtype: str, ranks: int) -> Run:
-    """A device before the CPU, then the nearest group size, then shared memory, as install prefers it."""
+    """A device before the CPU, then the nearest group size, then shared memory, this machine, and the last added."""
     if dtype not in (known := sorted({run.dtype for run in runs})):
         advice = f"measure it with `bench-bw --dtype {dtype}`"
         raise PlanError(f"the model is in {dtype}, and the profile has only {', '.join(known)}; {advice}")
 
-    def distance(run: Run) -> tuple[bool, bool, float, bool]:
+    def distance(run: Run) -> tuple[bool, bool, float, bool, bool]:
         size, on_cpu = run.setup.group_size, run.setup.device_type == "cpu"
-        return size == 1 < ranks, on_cpu, abs(math.log(size / ranks)), run.transport != "shared_memory"
+        foreign = not any(kind.startswith(hardware.processor()) for kind in run.setup.hardware)
+        return size == 1 < ranks, on_cpu, abs(math.log(size / ranks)), run.transport != "shared_memory", foreign
 
-    return min((run for run in runs if run.dtype == dtype), key=distance)
+    return min((run for run in reversed(runs) if run.dtype == dtype), key=distance)
 
 
 def estimate(workload: Workload, run: Run) -> Estimate:
@@ -94,7 +95,7 @@ def call_seconds(run: Run, call: Call) -> float:
         """The measured call that moves as many bytes, with the latency of the rounds that it lacks."""
         latency = predict_seconds(run, collective, 0)
         moving = predict_seconds(run, collective, round(travelling * measured / (measured - 1))) - latency
-        return moving + latency * rounds(max(peers, 1)) / rounds(measured - 1)
+        return max(0.0, moving) + latency * rounds(max(peers, 1)) / rounds(measured - 1)
 
     if collective == "send_receive":
         return predict_seconds(run, collective, call.bytes) + predict_seconds(run, collective, 0) * (call.peers - 1)

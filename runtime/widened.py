@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import functional
 
@@ -56,7 +57,12 @@ def _pays(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     operands = [input, weight] if bias is None else [input, weight, bias]
     plain = all(type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == weight.dtype for x in operands)
     dense = plain and input.layout == torch.strided and not input.is_nested and input.shape[-1] == weight.shape[1]
-    return dense and not torch.is_autocast_enabled("cpu") and not torch._C._are_functorch_transforms_active()
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return dense and not transformed and not torch.is_autocast_enabled("cpu")
+
+
+def _is_batched(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
 
 
 def _tiles(weight: Tensor) -> list[slice]:
@@ -82,6 +88,12 @@ class _Product(torch.autograd.Function):
         input, weight = ctx.saved_tensors
         wants_input, wants_weight, wants_bias = ctx.needs_input_grad
         slopes, rows = gradient.reshape(-1, len(weight)), input.reshape(-1, weight.shape[1]).float()
+        if _is_batched(gradient):  # which cannot be written into the tiles
+            return (
+                gradient @ weight,
+                (slopes.t().float() @ rows).to(weight.dtype),
+                slopes.sum(0) if wants_bias else None,
+            )
         for_input = torch.zeros_like(rows) if wants_input else None
         for_weight = torch.empty_like(weight) if wants_weight else None
         with torch.autocast("cpu", enabled=False):

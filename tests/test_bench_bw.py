@@ -50,12 +50,15 @@ def canned():
         (["--ranks", -2], "at least 1"),
         (["--threshold", "nan"], "above 0"),
         (["--dtype", "int8"], "invalid choice"),
-        (["--out", "."], "is not a file"),
+        (["--out", "."], "is a folder"),
+        (["--out", "loop"], "cannot write"),
         (["--out", __file__], "left as it is"),
         (["--out", f"{__file__}/profile.json"], "cannot write"),
     ],
 )
-def test_bad_flags_are_refused_before_any_rank_starts(canned, capsys, arguments, message):
+def test_bad_flags_are_refused_before_any_rank_starts(canned, capsys, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
     assert status_of(*arguments, "--allow-debug-build") == 2
     assert message in capsys.readouterr().err and not canned.called
 
@@ -113,7 +116,8 @@ def test_the_offload_row(capsys):
 
 def test_sizes_end_at_the_largest():
     assert links.message_sizes(1 << 20) == [1 << power for power in (10, 12, 14, 16, 18, 20)]
-    assert links.message_sizes(3 << 19)[-2:] == [1 << 20, 3 << 19]
+    assert links.message_sizes((1 << 20) + 2)[-2:] == [1 << 18, (1 << 20) + 2]
+    assert links.message_sizes(2 << 20)[-2:] == [1 << 20, 2 << 20]
 
 
 def test_the_product_streams_more_than_all_last_level_caches(tmp_path):
@@ -217,7 +221,7 @@ def refusals(folder):
 
 def test_one_ranks_refusal_stops_all(ranks, tmp_path):
     for debug, device, out in ranks(2).run(refusals, tmp_path):
-        assert "DETAIL" in debug and "rank 1 sees none" in device and "is not a file" in out
+        assert "DETAIL" in debug and "rank 1 sees none" in device and "is a folder" in out
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from codegen.check.workload import Call, Workload
 from codegen.cli import main
 from codegen.plan import save
 from codegen.plan.errors import PlanError
-from codegen.runtime.profile import files
+from codegen.runtime.profile import files, hardware
 from codegen.runtime.profile.records import FORMAT_VERSION, Compute, Profile, Run, Sample, Setup
 
 CONFIGS = Path(__file__).parent / "data" / "configs"
@@ -62,6 +62,20 @@ def test_the_closest_run_is_used():
         closest_run(runs, "float16", 2)
     with pytest.raises(PlanError, match="one rank"):
         call_seconds(made_up(1), Call("all_reduce", 2, 8, 1))
+
+
+def test_among_equal_runs_this_machines_comes_first_and_then_the_last():
+    old, own, new = (
+        attrs.evolve(made_up(), setup=attrs.evolve(made_up().setup, hardware=(kind,)))
+        for kind in ("old", hardware.processor(), "new")
+    )
+    assert (closest_run([old, own, new], "float32", 2), closest_run([old, new], "float32", 2)) == (own, new)
+
+
+def test_a_larger_message_that_measured_faster_still_costs_its_latency():
+    samples = tuple(Sample("all_gather", "one", n, n / seconds) for n, seconds in ((1024, 7e-3), (4096, 1e-3)))
+    run = attrs.evolve(made_up(8), samples=samples)
+    assert call_seconds(run, Call("all_gather", 2, 7168, 1)) == pytest.approx(1e-3)
 
 
 def test_the_products_of_a_llama_are_counted():

@@ -143,6 +143,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade parallel-codegen"),
         (lambda text: text.replace('"compute": 1000000000.0, ', "", 1), r"contended.compute: this key is required"),
         (lambda text: text.replace('"link": 8000000.0', '"link": 0', 1), "link must be above 0"),
+        (lambda text: text.replace('"group_size": 2', '"group_size": 0', 1), "group_size must be above 0"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_never_overwritten(tmp_path, change, message):
@@ -178,6 +179,8 @@ def opened_with(paths):
         (("tuned", "damaged"), True, "not JSON"),
         (("foreign", "foreign"), False, "it is of another machine (a toaster)"),
         (("larger", "larger"), False, "nothing on shared_memory for 2 cpu ranks over gloo"),
+        (("absurd", "plain"), False, "too large"),
+        (("threaded", "threaded"), True, "taken with 99 thread(s) a rank, not"),
         (("damaged", "."), False, "is not a file (rank 1)"),
     ],
 )
@@ -187,6 +190,8 @@ def test_ranks_agree_whatever_their_files_hold(ranks, tmp_path, names, tuned, no
     saved(tmp_path / "plain", run_of())
     saved(tmp_path / "foreign", attrs.evolve(fast, setup=attrs.evolve(HERE, hardware=("a toaster",))))
     saved(tmp_path / "larger", attrs.evolve(fast, setup=attrs.evolve(HERE, group_size=4)))
+    saved(tmp_path / "threaded", attrs.evolve(fast, compute=attrs.evolve(fast.compute, threads=99)))
+    (tmp_path / "absurd").write_text((tmp_path / "tuned").read_text().replace(": 65536", f": {10**400}"))
     (tmp_path / "damaged").write_text("{")
     first, second = ranks(2).run(opened_with, [tmp_path / name for name in names])
     assert first == second

@@ -5,6 +5,7 @@ import pytest
 import torch
 from equality import installed, tiny, tokens
 from torch import nn
+from torch.autograd import forward_ad
 
 from codegen.runtime import widened
 from codegen.runtime.comparison import relative_error
@@ -42,6 +43,12 @@ def test_second_derivatives_and_transforms_still_work():
         sum(slope.square().sum() for slope in slopes).backward()
     assert relative_error(layer.weight.grad, plain.weight.grad) < 0.02
     assert torch.equal(torch.vmap(layer)(x), torch.vmap(plain)(x))
+    with forward_ad.dual_level():
+        tangents = [forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))).tangent for module in (layer, plain)]
+    assert torch.equal(*tangents)
+    slopes = torch.randn(3, 2, 11, 7, dtype=torch.bfloat16)
+    batched = [torch.autograd.grad(m(x), [x, *m.parameters()], slopes, is_grads_batched=True) for m in (layer, plain)]
+    torch.testing.assert_close(*batched)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         layer(torch.ones(20, 8, dtype=torch.bfloat16))
 

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if args.ranks not in (None, size):
         raise PlanError(f"--ranks is {args.ranks}, but torchrun started {size}")
     _check_memory(args.bytes, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else size, size)
-    out = files.default_path() if args.out is None else Path(args.out).expanduser()
+    out = files.default_path() if args.out is None else Path(os.path.expanduser(args.out))
     if not launched:  # under torchrun the ranks check together, so that none is left waiting
         if not args.allow_debug_build:
             skew.refuse(skew.skews())

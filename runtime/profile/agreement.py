@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from os import environ
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
@@ -46,7 +47,10 @@ def agree(group: ProcessGroup, device_type: str, backend: str, transport: str, o
         return Agreed({}, ())
 
     setup = hardware.setup_of([place for place, _ in members], device_type, backend)
-    own = _decided(runs, path, setup, transport, offers) if runs else Agreed({}, (problem,) * bool(problem))
+    try:
+        own = _decided(runs, path, setup, transport, offers) if runs else Agreed({}, (problem,) * bool(problem))
+    except Exception as error:  # the peers are waiting here too
+        own = Agreed({}, (f"{IGNORED}: {path}: {first_line(error)}",))
     proposals = from_each(group, own)
     leader = next((rank for rank, proposal in enumerate(proposals) if proposal.decisions), 0)
     chosen = proposals[leader]
@@ -64,6 +68,8 @@ def _decided(runs: Sequence[Run], path: str, setup: Setup, transport: str, offer
     fitting = [run for run in runs if (run.setup, run.transport) == (setup, transport)]
     if fitting:
         skews = sorted({skew for run in fitting for skew in run.skewed_by})
+        other_threads = sorted({run.compute.threads for run in fitting} - {torch.get_num_threads()})
+        skews += [f"{threads} thread(s) a rank, not {torch.get_num_threads()}" for threads in other_threads]
         note = f"profile {path} holds {', '.join(sorted(run.dtype for run in fitting))}"
         note += f", taken with {', '.join(skews)}" if skews else ""
         return Agreed({run.dtype: decide(run, offers) for run in fitting}, (note,))

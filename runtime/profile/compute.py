@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from codegen.runtime.profile import hardware
@@ -14,6 +14,7 @@ from codegen.runtime.profile.agreement import from_each
 from codegen.runtime.profile.passes import Passes
 from codegen.runtime.profile.records import Compute
 from codegen.runtime.profile.timing import HostClock, Side, clock_for
+from codegen.runtime.widened import widen_products
 
 _WIDTH = 1024
 _SLICE_BYTES = 2 << 20  # for each thread: short enough to stop soon after the link does
@@ -41,7 +42,11 @@ def streaming(device: torch.device, dtype: torch.dtype, start: Callable[[], obje
 def measure_compute(passes: Passes, stream: Side, device: torch.device, dtype: torch.dtype) -> Compute:
     rows, width = (4096, 4096) if device.type == "cuda" else (256, _WIDTH)
     tokens, weight = filled((rows, width), dtype, device), filled((width, width), dtype, device)
-    product = attrs.evolve(stream, step=lambda: functional.linear(tokens, weight), bytes=2 * rows * width * width)
+    layer = nn.Linear(width, width, bias=False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if device.type == "cpu":
+        widen_products(layer)  # as install does
+    product = attrs.evolve(stream, step=lambda: layer(tokens), bytes=2 * rows * width * width)
     streams, flops = passes.alone([stream, product], _PASS_SECONDS)
 
     def after_a_product() -> float:

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -21,7 +21,9 @@ VARIABLE = "CODEGEN_PROFILE"
 def default_path() -> Path:
     """The file that install reads."""
     named = os.environ.get(VARIABLE)
-    return Path(named).expanduser() if named else platformdirs.user_cache_path("parallel-codegen") / "profile.json"
+    return (
+        Path(os.path.expanduser(named)) if named else platformdirs.user_cache_path("parallel-codegen") / "profile.json"
+    )
 
 
 def read(path: Path) -> Profile:
@@ -42,15 +44,17 @@ def read(path: Path) -> Profile:
 
 def check_updatable(path: Path) -> None:
     """Fails as `update` would, but before the time for measuring is spent."""
+    if path.is_dir():
+        raise PlanError(f"{path} is a folder; name a file, such as {path / 'profile.json'}")
     try:
         read(path)
     except PlanError as error:
         raise PlanError(f"{error}; it was left as it is: remove it, or name another file with --out") from None
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
     try:
         tempfile.TemporaryFile(dir=folder).close()
-        if path.exists():
-            path.open("ab").close()
+        with suppress(FileNotFoundError):
+            path.open("r+b").close()
     except OSError as error:
         raise PlanError(f"cannot write {path}: {error.strerror}") from None
 

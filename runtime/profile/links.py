@@ -18,8 +18,8 @@ Build = Callable[[Mapping[str, Decisions]], Transport]
 
 
 def message_sizes(largest: int) -> list[int]:
-    """1 KiB, 4 KiB, 16 KiB and so on."""
-    return [*(1 << power for power in range(10, (largest - 1).bit_length(), 2)), largest]
+    """1 KiB, 4 KiB, 16 KiB and so on. Neighbours confirm each other, so they lie at least twofold apart."""
+    return [*(1 << power for power in range(10, largest.bit_length() - 1, 2)), largest]
 
 
 def forced(build: Build, dtype: torch.dtype, collective: str, algorithm: str) -> Transport:

@@ -26,10 +26,10 @@ class Setup:
     """What a measurement holds for. `hardware` describes each kind of rank in the group."""
 
     hardware: tuple[str, ...]
-    hosts: int
+    hosts: int = attrs.field(validator=_positive)
     device_type: str
     backend: str
-    group_size: int
+    group_size: int = attrs.field(validator=_positive)
 
     def __str__(self) -> str:
         ranks = f"{self.group_size} {self.device_type} rank{'s' * (self.group_size != 1)} over {self.backend}"
