@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from codegen.runtime.collectives import each_tensor
-from codegen.runtime.transport.tensors import large_empty
+from codegen.runtime.transport.buffers import Recycler
 
 _TILE = 1 << 18  # elements, which stay in a core's cache
+_slopes = Recycler()
 
 
 def take_lean_loss(model: nn.Module, head: nn.Module) -> None:
@@ -101,7 +102,7 @@ class _CrossEntropy(torch.autograd.Function):
         if torch.is_grad_enabled():
             slopes = logits.softmax(1) * weights
         else:
-            slopes, rows = large_empty(logits, logits.shape), _tile_rows(logits)
+            slopes, rows = _slopes.empty(logits, logits.shape), _tile_rows(logits)
             for tile, weight, out in zip(logits.split(rows), weights.split(rows), slopes.split(rows), strict=True):
                 torch.mul(tile.softmax(1), weight, out=out)
         return slopes.scatter_add_(1, column, -weights), None, None

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from codegen.runtime.profile.decisions import BySize, Decisions, Offer
 from codegen.runtime.transport import gloo_latency
 from codegen.runtime.transport.base import Choice, Route, Transport, fixed_route
+from codegen.runtime.transport.buffers import gathered_empty, large_empty
 from codegen.runtime.transport.tensors import (
     accumulator,
     check_counts,
@@ -21,7 +22,6 @@ from codegen.runtime.transport.tensors import (
     check_root,
     dense,
     even_sizes,
-    large_empty,
     ordered_sum,
     require_cpu,
     resized,
@@ -248,7 +248,7 @@ def _pad_into(flat: Tensor, piece: Tensor) -> Tensor:
 
 def _join(pieces: list[Tensor], dim: int) -> Tensor:
     whole = resized(pieces[0].shape, dim, sum(piece.shape[dim] for piece in pieces))
-    return torch.cat(pieces, dim, out=large_empty(pieces[0], whole))  # with `out`, autocast keeps away
+    return torch.cat(pieces, dim, out=gathered_empty(pieces[0], whole, dim))  # with `out`, autocast keeps away
 
 
 def _bytes(tensor: Tensor) -> Tensor:

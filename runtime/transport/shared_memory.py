@@ -14,6 +14,7 @@ from torch import Tensor
 
 from codegen.runtime.profile.decisions import BySize, Decisions, Offer
 from codegen.runtime.transport.base import Choice, Route, Transport, fixed_route
+from codegen.runtime.transport.buffers import gathered_empty, large_empty
 from codegen.runtime.transport.channel import Channel, TransportError, label
 from codegen.runtime.transport.mailboxes import Mailboxes
 from codegen.runtime.transport.tensors import (
@@ -24,7 +25,6 @@ from codegen.runtime.transport.tensors import (
     dense,
     even_sizes,
     is_one_add,
-    large_empty,
     ordered_sum,
     require_cpu,
     resized,
@@ -210,7 +210,7 @@ def _prepare_all_gather(
         return torch.cat(parts, dim, out=tensor.new_empty(whole))  # with `out`, autocast keeps away
 
     def in_chunks(tensor: Tensor) -> Tensor:
-        result = large_empty(tensor, whole)
+        result = gathered_empty(tensor, whole, dim)
         source, pieces = tensor.reshape(rows, widths[rank]), result.view(rows, sum(widths)).split(widths, 1)
         for tile in _tiles(rows, max(widths), capacity):
             targets = [piece[tile] for piece in pieces]

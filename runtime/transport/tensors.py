@@ -1,7 +1,5 @@
 """The local half of a collective, which all transports share: argument checks, shapes and sums."""
 
-import ctypes
-import mmap
 from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
@@ -11,18 +9,6 @@ from torch import Tensor
 
 # torch cannot add these, but two's complement addition gives the same bits.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_HUGE_PAGE = 2 << 20
-_libc = ctypes.CDLL(None)
-
-
-def large_empty(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Asks for huge pages: a large result is often fresh memory, and faulting that in costs more than filling it."""
-    result = like.new_empty(shape)
-    if result.nbytes >= 2 * _HUGE_PAGE and result.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -result.data_ptr() % _HUGE_PAGE
-        length = (result.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        _libc.madvise(ctypes.c_void_p(result.data_ptr() + skipped), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return result
 
 
 def require_cpu(tensor: Tensor) -> None:
