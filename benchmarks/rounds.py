@@ -85,7 +85,7 @@ def measure(
                 for name in order[first:] + order[:first]:
                     slowest = max(ranks[name].run(_milliseconds, name, key))
                     if turn:
-                        times.setdefault(name, []).append(slowest)
+                        times.setdefault(name, []).append(round(slowest, 2))
     return results
 
 
