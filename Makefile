@@ -8,6 +8,8 @@ BIN := .venv/bin
 CODEGEN := $(BIN)/python -m codegen
 READY := .venv/.ready
 DEMO := build/demo
+RESULTS := benchmarks/results
+MAIN_CONTESTANTS := products memory codegen codegen-compiled codegen-gloo deepspeed transformers
 LOOPBACK := $(if $(filter Linux,$(shell uname)),lo,lo0)
 
 # Users' text reaches recipes through the environment, so that neither make nor the shell expands it.
@@ -16,7 +18,7 @@ override TP := $(value TP)
 override PROMPT := $(value PROMPT)
 export MODEL TP PROMPT
 
-.PHONY: demo setup test test-slow lint bench example models
+.PHONY: demo setup test test-slow lint bench bench-speed example models
 .NOTPARALLEL:
 
 demo: $(READY)
@@ -44,8 +46,17 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(READY)-bench
-	$(BIN)/python -m benchmarks.peers
+bench-speed: $(READY)-bench
+	$(BIN)/python -m benchmarks.peers --rounds 41 --json $(RESULTS)/llama.json
+	$(BIN)/python -m benchmarks.peers --rounds 15 --model smollm2 --only $(MAIN_CONTESTANTS) --json $(RESULTS)/smollm2.json
+	$(BIN)/python -m benchmarks.peers --rounds 15 --dtype bfloat16 --only $(MAIN_CONTESTANTS) --json $(RESULTS)/bfloat16.json
+	$(CODEGEN) bench-bw --out $(RESULTS)/profile.json
+	$(BIN)/python -m benchmarks.estimates $(RESULTS)/profile.json --json $(RESULTS)/estimates.json
+	$(BIN)/python -m benchmarks.charts $(addprefix $(RESULTS)/,llama.json smollm2.json bfloat16.json) -o docs/speed.svg
+	$(BIN)/python -m benchmarks.charts $(RESULTS)/estimates.json -o docs/estimates.svg
+
+bench: bench-speed
+	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.load

@@ -60,6 +60,13 @@ def test_the_contended_link_chooses_the_algorithm(two_steps, expected):
     assert str(decide(run_of(two_steps), OFFERS).algorithms["all_reduce"]) == expected
 
 
+def test_an_algorithm_that_is_clearly_slower_alone_is_not_chosen():
+    run = run_of((6, 6, 6, 6))
+    samples = tuple(attrs.evolve(s, link=6e6) if s.algorithm == TWO_STEPS else s for s in run.samples)
+    assert str(decide(run, OFFERS).algorithms["all_reduce"]) == TWO_STEPS
+    assert str(decide(attrs.evolve(run, samples=samples), OFFERS).algorithms["all_reduce"]) == DIRECT
+
+
 def test_an_algorithm_that_this_release_lacks_is_passed_over():
     offers = {"all_reduce": Offer((DIRECT,), BySize((DIRECT,))), "broadcast": Offer(("copy",), BySize(("copy",)))}
     assert decide(run_of((6, 6, 6, 6)), offers).algorithms == {"all_reduce": BySize((DIRECT,))}

@@ -122,6 +122,10 @@ def _winners(run: Run, collective: str, offer: Offer) -> dict[int, Sample]:
             bonus = MARGIN if sample.algorithm == offer.default.at(sample.bytes) else 1
             samples.setdefault(sample.bytes, {})[sample.algorithm] = sample
             scores.setdefault(sample.bytes, {})[sample.algorithm] = sample.contended.link * bonus
+    for size, rivals in scores.items():
+        # Contended rates scatter widely, and most calls of a step have nothing beside them.
+        if default := samples[size].get(offer.default.at(size)):
+            scores[size] = {name: rivals[name] for name in rivals if samples[size][name].link * MARGIN >= default.link}
     best = {
         size: max(rivals, key=rivals.__getitem__) for size, rivals in scores.items() if offer.default.at(size) in rivals
     }
