@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -21,7 +20,7 @@ from transformers.utils.logging import disable_progress_bar
 import codegen
 from benchmarks import rounds
 from benchmarks.llama import RANKS
-from benchmarks.reporting import positive, print_table, verdict
+from benchmarks.reporting import positive, print_table, save_json, verdict
 from benchmarks.workloads import WORKLOADS
 
 TITLES = {
@@ -97,8 +96,7 @@ def main() -> None:
             ratio = median(samples[key]["transformers"]) / median(samples[key][name])
             print(verdict(f"{key} time, transformers / {TITLES[name]}", ratio, TARGETS[key], at_least=True))
     if args.json:
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-        args.json.write_text(json.dumps({"setting": setting, "milliseconds": samples}, indent=2) + "\n")
+        save_json({"setting": setting, "milliseconds": samples}, args.json)
 
 
 if __name__ == "__main__":

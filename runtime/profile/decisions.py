@@ -116,20 +116,25 @@ def size_text(nbytes: int) -> str:
 def _winners(run: Run, collective: str, offer: Offer) -> dict[int, Sample]:
     """By size, the fastest while contended. A size at which the default has no contended pair decides nothing."""
     samples: dict[int, dict[str, Sample]] = {}
-    scores: dict[int, dict[str, float]] = {}
     for sample in run.samples:
         if sample.collective == collective and sample.algorithm in offer.algorithms and sample.contended:
-            bonus = MARGIN if sample.algorithm == offer.default.at(sample.bytes) else 1
             samples.setdefault(sample.bytes, {})[sample.algorithm] = sample
-            scores.setdefault(sample.bytes, {})[sample.algorithm] = sample.contended.link * bonus
-    for size, rivals in scores.items():
-        # Contended rates scatter widely, and most calls of a step have nothing beside them.
-        if default := samples[size].get(offer.default.at(size)):
-            scores[size] = {name: rivals[name] for name in rivals if samples[size][name].link * MARGIN >= default.link}
     best = {
-        size: max(rivals, key=rivals.__getitem__) for size, rivals in scores.items() if offer.default.at(size) in rivals
+        size: _fastest(rivals.values(), default)
+        for size, rivals in samples.items()
+        if (default := rivals.get(offer.default.at(size)))
     }
     return {size: samples[size][algorithm] for size, algorithm in _confirmed(best, offer.default).items()}
+
+
+def _fastest(rivals: Collection[Sample], default: Sample) -> str:
+    """None that is clearly slower alone: contended rates scatter widely, and most calls have nothing beside them."""
+    scores = {
+        rival.algorithm: rival.contended.link * (MARGIN if rival is default else 1)
+        for rival in rivals
+        if rival.contended and rival.link * MARGIN >= default.link
+    }
+    return max(scores, key=scores.__getitem__)
 
 
 def _confirmed(measured: Mapping[int, T], default: BySize[T]) -> dict[int, T]:
