@@ -66,7 +66,7 @@ bench: bench-speed
 	$(BIN)/python -m benchmarks.decode_attention
 
 models: $(READY)
-	$(BIN)/python tests/sweep.py --write docs/models.md
+	PYTHONPATH=tests/helpers $(BIN)/python tests/sweep.py --write docs/models.md
 
 example: $(READY)
 	$(CODEGEN) freeze $(EXAMPLE_MODEL) --tp 2 -o examples/smollm2/plan.json

@@ -16,8 +16,8 @@ from torch.profiler import ProfilerActivity, profile
 import codegen
 from benchmarks import llama
 from benchmarks.reporting import positive, print_table, verdict
+from codegen.harness.ranks import LocalRanks
 from codegen.plan.context import KINDS
-from codegen.runtime.launch import LocalRanks
 
 BOUNDS = {"peak activations": 0.6, "cache": 0.55}
 

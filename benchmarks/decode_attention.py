@@ -18,11 +18,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import codegen
 from benchmarks.reporting import positive, print_table, verdict
+from codegen.harness.ranks import LocalRanks
 from codegen.plan.schedules import KINDS, default_kind
-from codegen.runtime.collectives import Collectives
-from codegen.runtime.context.decode import CacheView
-from codegen.runtime.launch import LocalRanks
-from codegen.runtime.mesh import open_axis
+from codegen.runtime.collectives.differentiable import Collectives
+from codegen.runtime.install.mesh import open_axis
+from codegen.runtime.parallel.context.decode import CacheView
 
 RANKS = 2
 LAYERS = 4  # taken in turn, as a model does, so that no layer's keys stay in the processor's cache

@@ -21,8 +21,8 @@ from codegen.check.estimate import closest_run, read_runs
 from codegen.check.trace import trace
 from codegen.plan import Plan
 from codegen.plan.errors import CodegenError
-from codegen.runtime.profile import files
-from codegen.runtime.profile.records import Run
+from codegen.runtime.transport.profile import files
+from codegen.runtime.transport.profile.records import Run
 
 RANKS = (8, 16, 32, 64, 128, 256, 512)
 STEPS = {"train": "training step", "decode": "cached token"}

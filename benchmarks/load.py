@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import codegen
 from benchmarks import llama
 from benchmarks.reporting import print_table, verdict
-from codegen.runtime.launch import LocalRanks
+from codegen.harness.ranks import LocalRanks
 
 BOUND = 1.25
 SHARDED, WHOLE = "codegen.from_pretrained", "transformers, then install"

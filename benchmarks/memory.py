@@ -17,7 +17,7 @@ from benchmarks import llama
 from benchmarks.contestants import tp_mesh
 from benchmarks.reporting import positive, print_table
 from benchmarks.workloads import WORKLOADS
-from codegen.runtime.launch import LocalRanks
+from codegen.harness.ranks import LocalRanks
 
 LAYOUTS = {
     "tp": (False, False),

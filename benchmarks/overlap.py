@@ -33,10 +33,10 @@ def enter(tiny: bool, folder: Path) -> bool:
 
     import codegen
     from benchmarks import contestants, llama
-    from codegen.runtime import mesh
-    from codegen.runtime.comparison import relative_error
-    from codegen.runtime.profile.decisions import BySize, Overlap
-    from codegen.runtime.shards import full_gradients
+    from codegen.harness.comparison import relative_error
+    from codegen.runtime.install import mesh
+    from codegen.runtime.sharding.parameters import full_gradients
+    from codegen.runtime.transport.profile.decisions import BySize, Overlap
 
     def installed(overlaps: Any = None) -> Any:
         def opened(*args: Any, real: Any = mesh.open_transport, **kwargs: Any) -> Any:
@@ -89,7 +89,7 @@ def step(name: str) -> tuple[float, float]:
 
 
 def measure(args: argparse.Namespace, folder: Path) -> None:
-    from codegen.runtime.launch import LocalRanks
+    from codegen.harness.ranks import LocalRanks
 
     os.environ.update(CODEGEN_PROFILE=str(folder / "profile.json"), CODEGEN_SHARED_MEMORY="0")
     bench = [

@@ -18,7 +18,7 @@ from benchmarks import llama, rounds
 from benchmarks.contestants import CONTESTANTS, Inputs
 from benchmarks.reporting import positive, print_table, save_json, verdict
 from benchmarks.workloads import WORKLOADS
-from codegen.runtime.profile.hardware import processor
+from codegen.runtime.transport.profile.hardware import processor
 
 # The workload, whose time is divided by whose, the bound, and whether it is a lower bound.
 TARGETS = (

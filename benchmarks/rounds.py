@@ -16,7 +16,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.llama import RANKS, token_ids
 from benchmarks.workloads import WORKLOADS, Workload
-from codegen.runtime.launch import LocalRanks, RankFailure
+from codegen.harness.ranks import LocalRanks, RankFailure
 
 Samples = dict[str, dict[str, list[float]]]  # workload -> contestant -> milliseconds of each round
 Expected = Mapping[str, Mapping[str, Tensor]]  # by workload

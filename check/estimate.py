@@ -9,9 +9,9 @@ import attrs
 
 from codegen.check.workload import Call, Workload
 from codegen.plan.errors import PlanError
-from codegen.runtime.profile import files, hardware
-from codegen.runtime.profile.decisions import predict_seconds
-from codegen.runtime.profile.records import Run
+from codegen.runtime.transport.profile import files, hardware
+from codegen.runtime.transport.profile.decisions import predict_seconds
+from codegen.runtime.transport.profile.records import Run
 
 
 @attrs.frozen

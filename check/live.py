@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from torch import nn
 
 from codegen.check.soundness import find_unsound
-from codegen.emitter.source import describe, signature_of
+from codegen.emitter.signatures import signature_of
+from codegen.emitter.source import describe
 from codegen.plan.contracts import Inventory
-from codegen.runtime.generated import Generated
+from codegen.runtime.install.generated import Generated
 
 
 def vet(model: nn.Module, generated: Generated, live: Inventory) -> Iterator[str]:

@@ -10,7 +10,8 @@ import attrs
 from codegen.check.drift import find_drift, stored_manifest
 from codegen.check.soundness import find_unsound
 from codegen.emitter import render, resolve_classes, write
-from codegen.emitter.source import is_gone, parse_signature
+from codegen.emitter.signatures import parse_signature
+from codegen.emitter.source import is_gone
 from codegen.plan import files
 from codegen.plan.errors import PlanError, UnsoundPlanError
 from codegen.plan.findings import Finding

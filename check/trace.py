@@ -19,16 +19,16 @@ from codegen.check.verify.meta import MetaRun
 from codegen.check.verify.steps import example_inputs, prefill, training_inputs
 from codegen.check.verify.subject import emit_unchecked, weightless
 from codegen.check.workload import Workload
+from codegen.harness import examples
+from codegen.harness.simulation import simulate, twin
 from codegen.plan import files, paths
 from codegen.plan.errors import CodegenError, PlanError, UnsoundPlanError, first_line
-from codegen.runtime import examples
-from codegen.runtime.bind import bind
-from codegen.runtime.comparison import tensors_in
-from codegen.runtime.fit import live_inventory
-from codegen.runtime.install import prepare
-from codegen.runtime.oplog import Op, record
-from codegen.runtime.profile.records import Run
-from codegen.runtime.simulation import simulate, twin
+from codegen.runtime.collectives.containers import tensors_in
+from codegen.runtime.collectives.oplog import Op, record
+from codegen.runtime.install.bind import bind
+from codegen.runtime.install.model_checks import live_inventory
+from codegen.runtime.install.validation import prepare
+from codegen.runtime.transport.profile.records import Run
 
 _LISTED_RANKS = 8  # with a profile, a larger plan's first rank is traced alone
 

@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from codegen.plan.placement import P, Placement, Shard
-from codegen.runtime.axis import Axis
-from codegen.runtime.collectives import ModelInput, chunk_sizes
+from codegen.plan.placement import P, Placement, Shard, chunk_sizes
+from codegen.runtime.collectives.differentiable import ModelInput
+from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.transport import Route, Transport
 from codegen.runtime.transport.tensors import resized
 

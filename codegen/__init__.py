@@ -15,13 +15,28 @@ from codegen.api import (
     save_state,
 )
 from codegen.plan import Plan
-from codegen.plan.errors import CodegenError, InstallError, PlanError, UnsoundPlanError
+from codegen.plan.errors import (
+    CheckpointError,
+    CodegenError,
+    InstallError,
+    PlanError,
+    RanksDiffer,
+    ReplayError,
+    ShardedCacheError,
+    TransportError,
+    UnsoundPlanError,
+)
 
 __all__ = [
+    "CheckpointError",
     "CodegenError",
     "InstallError",
     "Plan",
     "PlanError",
+    "RanksDiffer",
+    "ReplayError",
+    "ShardedCacheError",
+    "TransportError",
     "UnsoundPlanError",
     "clip_grad_norm_",
     "compile_decode",

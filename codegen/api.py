@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.distributed.device_mesh import DeviceMesh
 
-    from codegen.runtime.routes import Report
+    from codegen.runtime.install.routes import Report
 
 
 def freeze(
@@ -47,8 +47,8 @@ def freeze(
 
     from codegen.check.soundness import find_unsound
     from codegen.frontend.freeze import freeze
-    from codegen.runtime.adapters import without_adapters
-    from codegen.runtime.models import Built, build_named
+    from codegen.harness.models import Built, build_named
+    from codegen.runtime.integrations.peft import without_adapters
 
     with torch.device("meta"):
         built = Built(model) if isinstance(model, torch.nn.Module) else build_named(os.fspath(model))
@@ -85,8 +85,8 @@ def install(
     The two switches default to the environment's CODEGEN_SHARED_MEMORY (on) and CODEGEN_DEBUG (off).
     """
     from codegen.check.live import vet
-    from codegen.runtime import adapters
-    from codegen.runtime.install import install
+    from codegen.runtime.install.validation import install
+    from codegen.runtime.integrations import peft as adapters
 
     adapters.watch_for_adapters()
     with adapters.set_aside(model) as base:
@@ -107,7 +107,7 @@ def from_pretrained(
 
     `options` are those of transformers' `from_pretrained`, such as `dtype`.
     """
-    from codegen.runtime.checkpoint.load import from_pretrained
+    from codegen.runtime.loading.pretrained import from_pretrained
 
     def install_on(model: nn.Module) -> Report:
         return install(model, folder, mesh, expert_mesh=expert_mesh, shared_memory=shared_memory, debug=debug)
@@ -120,7 +120,7 @@ def compile_decode(model: nn.Module) -> list[Any]:
 
     Every rank must call this. The first token compiles; the list then gains a record of the time that it took.
     """
-    from codegen.runtime.decoding.step import compile_decode
+    from codegen.runtime.serving.compiled_step import compile_decode
 
     return compile_decode(model)
 
@@ -150,20 +150,20 @@ def clip_grad_norm_(
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Whole tensors under their original names, on every rank. Every rank must call this."""
-    from codegen.runtime.shards import full_state_dict
+    from codegen.runtime.sharding.parameters import full_state_dict
 
     return full_state_dict(model)
 
 
 def record(model: nn.Module) -> Any:
     """`with codegen.record(model) as log:` fills a list with this rank's operations."""
-    from codegen.runtime.oplog import record
+    from codegen.runtime.collectives.oplog import record
 
     return record(model)
 
 
 def replay(log: Iterable[Any]) -> list[Any]:
     """Run the decode schedules in all ranks' records again, in one process. Returns (write record, output) pairs."""
-    from codegen.runtime.context.decode.replay import replay
+    from codegen.runtime.parallel.context.decode.replay import replay
 
     return replay(log)

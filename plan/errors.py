@@ -20,6 +20,26 @@ class InstallError(CodegenError, RuntimeError):
     """The model, the mesh or the generated folder does not fit. The model is unchanged."""
 
 
+class CheckpointError(CodegenError, RuntimeError):
+    """Weights cannot be read or written. What was on the disk is unchanged."""
+
+
+class RanksDiffer(CodegenError, RuntimeError):
+    """The ranks were given different inputs, or issue different collectives."""
+
+
+class TransportError(CodegenError, RuntimeError):
+    """A peer died, stalled or made a different call. The transport stays failed."""
+
+
+class ShardedCacheError(CodegenError, RuntimeError):
+    """A sharded cache is used in a way that would see only one rank's tokens."""
+
+
+class ReplayError(CodegenError, ValueError):
+    """The log is not that of all ranks of a real run."""
+
+
 def suggestion(word: str, valid: Iterable[str]) -> str:
     """The end of a message about a misspelt `word`."""
     nearest = difflib.get_close_matches(word[:200], list(valid), n=1, cutoff=0.4)

@@ -8,7 +8,7 @@ import attrs
 
 from codegen.plan.convert import structure
 from codegen.plan.errors import PlanError, suggestion
-from codegen.plan.placement import Cut, Sharded, simplest_placement
+from codegen.plan.placement import RangeShard, Sharded, simplest_placement
 from codegen.plan.records import Axis, Injection, Target
 
 EP = Axis("ep")
@@ -80,6 +80,6 @@ def stacked_placement(experts: int, ranks: int, extent: int) -> Sharded:
     return simplest_placement(0, [((own.start * unit, own.stop * unit),) for own in shares(experts, ranks)])
 
 
-def held_by(owner: int, ranks: int) -> Cut:
+def held_by(owner: int, ranks: int) -> RangeShard:
     """All of a tensor on one rank, and none of it on the others."""
-    return Cut(0, tuple(((0, 1),) if rank == owner else () for rank in range(ranks)))
+    return RangeShard(0, tuple(((0, 1),) if rank == owner else () for rank in range(ranks)))

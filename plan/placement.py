@@ -58,7 +58,7 @@ class StridedShard:
 
 
 @attrs.frozen
-class Cut:
+class RangeShard:
     """Each rank's index ranges, written out. Ranks that list the same range hold copies of it, and a
     rank may list none.
 
@@ -66,22 +66,22 @@ class Cut:
     """
 
     dim: int
-    pieces: tuple[Spans, ...]
+    ranges: tuple[Spans, ...]
 
     def __str__(self) -> str:
-        ranks = ("+".join(f"{start}:{stop}" for start, stop in piece) for piece in self.pieces)
+        ranks = ("+".join(f"{start}:{stop}" for start, stop in piece) for piece in self.ranges)
         return f"C({self.dim},{'|'.join(ranks)})"
 
     @property
     def period(self) -> int:
-        return max(stop for piece in self.pieces for _, stop in piece)
+        return max(stop for piece in self.ranges for _, stop in piece)
 
     def spans(self, extent: int, ranks: int) -> tuple[Spans, ...]:
-        if ranks != len(self.pieces):
-            raise PlanError(f"{self} lists {len(self.pieces)} ranks, but its axis has {ranks}")
+        if ranks != len(self.ranges):
+            raise PlanError(f"{self} lists {len(self.ranges)} ranks, but its axis has {ranks}")
         if extent % self.period:
             raise PlanError(f"{self} covers {self.period} indices, which does not fit {extent}")
-        return _repeated(self.pieces, self.period, extent // self.period)
+        return _repeated(self.ranges, self.period, extent // self.period)
 
 
 @attrs.frozen
@@ -109,7 +109,7 @@ class Zigzag:
         return tuple(pieces)
 
 
-Sharded = Shard | StridedShard | Cut | Zigzag
+Sharded = Shard | StridedShard | RangeShard | Zigzag
 Placement = Replicate | Partial | Sharded
 R = Replicate()
 P = Partial()
@@ -145,15 +145,15 @@ def parse_placement(text: str) -> Placement:
     covered = merged(span for piece in pieces for span in piece)
     if len(covered) != 1 or covered[0][0]:
         raise PlanError(f"{text[:80]!r} leaves indices that no rank holds")
-    return Cut(int(cut_dim), pieces)
+    return RangeShard(int(cut_dim), pieces)
 
 
 def simplest_placement(dim: int, pieces: Sequence[Spans]) -> Sharded:
     """The shortest spelling of these ranges."""
-    cut = Cut(dim, tuple(map(merged, pieces)))
-    factor = len(cut.pieces[0])
+    cut = RangeShard(dim, tuple(map(merged, pieces)))
+    factor = len(cut.ranges[0])
     for short in (Shard(dim), StridedShard(dim, factor)):
-        if cut.period % factor == 0 and short.spans(cut.period, len(pieces)) == cut.pieces:
+        if cut.period % factor == 0 and short.spans(cut.period, len(pieces)) == cut.ranges:
             return short
     return cut
 
@@ -174,9 +174,15 @@ def length(spans: Iterable[Span]) -> int:
 
 
 def has_copies(placement: Placement) -> bool:
-    return isinstance(placement, Cut) and sum(map(length, placement.pieces)) > placement.period
+    return isinstance(placement, RangeShard) and sum(map(length, placement.ranges)) > placement.period
 
 
 def _repeated(pieces: Sequence[Spans], period: int, times: int) -> tuple[Spans, ...]:
     offsets = [period * turn for turn in range(times)]
     return tuple(tuple((at + start, at + stop) for at in offsets for start, stop in piece) for piece in pieces)
+
+
+def chunk_sizes(extent: int, ranks: int) -> list[int]:
+    """As `Shard.spans`, in arithmetic that a symbolic extent can take."""
+    step = (extent + ranks - 1) // ranks
+    return [max(0, min(step, extent - rank * step)) for rank in range(ranks)]

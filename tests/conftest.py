@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from codegen.runtime.launch import LocalRanks
+from codegen.harness.ranks import LocalRanks
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,10 +5,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from equality import CONFIGS, check_architecture
+from equality import check_architecture
+from folders import CONFIGS
 
-from codegen.frontend.blocks import GATHERED
-from codegen.runtime.launch import LocalRanks, RankFailure
+from codegen.frontend.tensor.blocks import GATHERED
+from codegen.harness.ranks import LocalRanks, RankFailure
 
 _HEADER = """\
 # Supported models

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from folders import ROOT
 
-ROOT = Path(__file__).parent.parent
 LAYERS = "Each layer imports only those below it"
 LIGHT = "Plans, the emitter and the preflight need no torch"
 FRONT_END = "The front end uses the emitter only to read source"

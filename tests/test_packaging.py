@@ -12,8 +12,8 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from folders import ROOT
 
-ROOT = Path(__file__).parent.parent
 CONFIG = ROOT / "tests/data/configs/llama"
 EXAMPLE = ROOT / "examples/smollm2"
 DEPENDENCIES = Path(sysconfig.get_path("purelib"))

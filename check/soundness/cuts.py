@@ -11,7 +11,7 @@ from codegen.plan.contracts import Site
 from codegen.plan.errors import PlanError
 from codegen.plan.findings import Finding
 from codegen.plan.paths import PathTable
-from codegen.plan.placement import Cut, Placement, Shard, Sharded, Spans, StridedShard, length, merged
+from codegen.plan.placement import Placement, RangeShard, Shard, Sharded, Spans, StridedShard, length, merged
 
 _MOST_TRANSFORMER_DIMS = 5
 _MOST_REPEATS = 10_000
@@ -31,7 +31,7 @@ def one_period(placement: Sharded, extent: int, ranks: int) -> tuple[tuple[Spans
     """Each rank's ranges in the shortest stretch that repeats, and how often it does. Cheap for any extent."""
     if isinstance(placement, StridedShard) and extent % placement.factor == 0:
         return Shard(0).spans(extent // placement.factor, ranks), placement.factor
-    if isinstance(placement, Cut) and extent % placement.period == 0:
+    if isinstance(placement, RangeShard) and extent % placement.period == 0:
         return placement.spans(placement.period, ranks), extent // placement.period
     # Where the extent does not fit, `spans` raises and says why.
     return placement.spans(extent, ranks), 1
@@ -44,7 +44,7 @@ def alike(first: Placement, second: Placement, extent: int | None, ranks: int) -
         return first == second
     if attrs.evolve(first, dim=second.dim) == second or ranks == 1:
         return True
-    extent = extent or max((cut.period for cut in (first, second) if isinstance(cut, Cut)), default=0)
+    extent = extent or max((cut.period for cut in (first, second) if isinstance(cut, RangeShard)), default=0)
     try:
         if not extent or max(one_period(cut, extent, ranks)[1] for cut in (first, second)) > _MOST_REPEATS:
             return False
@@ -96,8 +96,8 @@ def _misfit(placement: Sharded, axis: str, ranks: int, dims: int | None) -> tupl
     if dims is not None and not -dims <= placement.dim < dims:
         cause = f"{placement} on {axis}, but has no more than {dims} dimensions"
         return "dim-out-of-range", cause, "shard a dimension that exists"
-    if isinstance(placement, Cut) and len(placement.pieces) != ranks:
-        cause = f"{placement}, which lists {len(placement.pieces)} ranks, but {axis} has {ranks}"
+    if isinstance(placement, RangeShard) and len(placement.ranges) != ranks:
+        cause = f"{placement}, which lists {len(placement.ranges)} ranks, but {axis} has {ranks}"
         return "bad-cut", cause, "list one piece for each rank, or freeze again for this size"
     return None
 

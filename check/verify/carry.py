@@ -10,11 +10,10 @@ from torch import nn
 
 from codegen.plan import Plan, paths
 from codegen.plan.contracts import Inventory, resolve
-from codegen.plan.placement import Cut, Sharded
+from codegen.plan.placement import RangeShard, Sharded
 from codegen.plan.records import Entry, Layout, Pattern
-from codegen.runtime.fit import live_inventory
-from codegen.runtime.models import config_settings
-from codegen.runtime.support import owner_of
+from codegen.runtime.install.model_checks import config_settings, live_inventory
+from codegen.runtime.sharding.modules import owner_of
 
 # A fused matrix of three parts, each split as evenly as can be, leaves ranks this many units apart.
 _NEARLY_EVEN = 3
@@ -73,7 +72,7 @@ def with_widths(plan: Plan, big: nn.Module, small: nn.Module) -> Plan:
     before, after = config_settings(big), config_settings(small)
     counts = {value for key, value in before.items() if type(value) is int and after.get(key) == value}
 
-    def activation_extents(path: str, cut: Cut) -> tuple[int, int]:
+    def activation_extents(path: str, cut: RangeShard) -> tuple[int, int]:
         """An activation is as wide as the nearest cut weights of its width, unless it is a count, as of heads."""
         for scope in (path, *filter(None, paths.ancestors(path))):
             found = {(a, b) for name, a, b in cut_dims if a == cut.period and name.startswith(f"{scope}.")}
@@ -88,10 +87,12 @@ def with_widths(plan: Plan, big: nn.Module, small: nn.Module) -> Plan:
 
     def carried(path: str, entry: Entry) -> Entry:
         def layout(name: str | None, given: Layout) -> Layout:
-            def extents(cut: Cut) -> tuple[int, int] | None:
+            def extents(cut: RangeShard) -> tuple[int, int] | None:
                 return _extents(old, new, paths.join(path, name), cut.dim) if name else activation_extents(path, cut)
 
-            return {a: _recut(p, *e) if isinstance(p, Cut) and (e := extents(p)) else p for a, p in given.items()}
+            return {
+                a: _recut(p, *e) if isinstance(p, RangeShard) and (e := extents(p)) else p for a, p in given.items()
+            }
 
         def local(name: str, by_rank: Sequence[Any]) -> tuple[Any, ...]:
             return _local_values(by_rank, *(getattr(*owner_of(m, paths.join(path, name))) for m in (big, small)))
@@ -115,15 +116,17 @@ def _extents(old: Inventory, new: Inventory, name: str, dim: int) -> tuple[int, 
     return (shape[dim], new.shapes[name][dim]) if -len(shape) <= dim < len(shape) else None
 
 
-def _recut(cut: Cut, old: int, new: int) -> Cut:
+def _recut(cut: RangeShard, old: int, new: int) -> RangeShard:
     if old == new:
         return cut
     if old % cut.period or new * cut.period % old:
         raise Unfaithful(f"{cut} does not fit a width of {new}")
-    edges = sorted({edge for piece in cut.pieces for span in piece for edge in span})
+    edges = sorted({edge for piece in cut.ranges for span in piece for edge in span})
     lengths = _rescaled([stop - start for start, stop in pairwise(edges)], cut.period, new * cut.period // old)
     place = dict(zip(edges, accumulate(lengths, initial=0), strict=True))
-    return Cut(cut.dim, tuple(tuple((place[start], place[stop]) for start, stop in piece) for piece in cut.pieces))
+    return RangeShard(
+        cut.dim, tuple(tuple((place[start], place[stop]) for start, stop in piece) for piece in cut.ranges)
+    )
 
 
 def _local_values(by_rank: Sequence[Any], old: Any, new: Any) -> tuple[Any, ...]:

@@ -7,11 +7,11 @@ from codegen.check.verify.placed import placed_error
 from codegen.check.verify.probes import Sample
 from codegen.check.verify.rank import GRADIENT_FLOOR, Outcome
 from codegen.check.verify.report import Agreement, Mismatch
+from codegen.harness.comparison import magnitude
 from codegen.plan import Plan, paths
 from codegen.plan.context import CP
 from codegen.plan.contracts import Placements, Site
 from codegen.plan.placement import P, Placement, R, Shard, has_copies
-from codegen.runtime.comparison import magnitude
 
 TOLERANCE = 2e-3
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from codegen.harness.comparison import magnitude, relative_error
 from codegen.plan.errors import PlanError
 from codegen.plan.placement import Partial, Placement, Shard, Sharded
-from codegen.runtime.comparison import magnitude, relative_error
-from codegen.runtime.pieces import Pieces
+from codegen.runtime.sharding.split import Pieces
 
 
 def placed_error(

@@ -9,7 +9,7 @@ import attrs
 from torch import Tensor, nn
 
 from codegen.plan.contracts import Port, Site
-from codegen.runtime.support import Outputs
+from codegen.runtime.collectives.ports import Outputs
 
 
 @attrs.define

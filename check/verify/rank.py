@@ -14,19 +14,21 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from codegen.check.verify.probes import Probes, Sample
 from codegen.check.verify.steps import example_inputs, prefill, training_inputs
+from codegen.harness import examples
+from codegen.harness.comparison import magnitude, probe_loss, relative_error
+from codegen.harness.models import build_recorded, perturb
+from codegen.harness.ranks import tell
+from codegen.harness.simulation import twin
 from codegen.plan import Plan
 from codegen.plan.contracts import Site
 from codegen.plan.errors import first_line
-from codegen.runtime import examples, shards
-from codegen.runtime.bind import bind
-from codegen.runtime.comparison import magnitude, probe_loss, relative_error, tensors_in
-from codegen.runtime.generated import Generated
-from codegen.runtime.install import prepare
-from codegen.runtime.launch import tell
-from codegen.runtime.mesh import open_axis
-from codegen.runtime.models import build_recorded, perturb
-from codegen.runtime.simulation import twin
-from codegen.runtime.support import owner_of
+from codegen.runtime.collectives.containers import tensors_in
+from codegen.runtime.install.bind import bind
+from codegen.runtime.install.generated import Generated
+from codegen.runtime.install.mesh import open_axis
+from codegen.runtime.install.validation import prepare
+from codegen.runtime.sharding import parameters as shards
+from codegen.runtime.sharding.modules import owner_of
 
 # Rounding is all there is to a gradient that is zero in theory, so each counts as at least this much of the largest.
 GRADIENT_FLOOR = 1e-3

@@ -16,11 +16,11 @@ from codegen.check.verify.report import Mismatch, Report
 from codegen.check.verify.shrink import Scaled, shrink
 from codegen.check.verify.steps import example_inputs
 from codegen.check.verify.subject import emit_unchecked, parameter_count, weightless
+from codegen.harness.ranks import LocalRanks, RankFailure
 from codegen.plan import files
 from codegen.plan.errors import CodegenError, InstallError, PlanError
-from codegen.runtime.fit import live_inventory
-from codegen.runtime.install import prepare
-from codegen.runtime.launch import LocalRanks, RankFailure
+from codegen.runtime.install.model_checks import live_inventory
+from codegen.runtime.install.validation import prepare
 
 _GIB = 2**30
 _TIMEOUT_SECONDS = 900.0

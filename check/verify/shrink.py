@@ -13,12 +13,12 @@ from torch import nn
 from codegen.check.verify.carry import Unfaithful, with_layers, with_widths
 from codegen.check.verify.meta import MetaRun
 from codegen.check.verify.steps import example_inputs
+from codegen.harness import examples
+from codegen.harness.models import Built, build_recorded
 from codegen.plan import Plan, paths
 from codegen.plan.contracts import resolve
 from codegen.plan.errors import first_line
-from codegen.runtime import examples
-from codegen.runtime.fit import live_inventory
-from codegen.runtime.models import Built, build_recorded
+from codegen.runtime.install.model_checks import live_inventory
 
 # Configs say what a number is only by its name. Every guess is checked on the model that it builds.
 _LAYERS = re.compile(r"(^|_)(layers?|blocks)$")

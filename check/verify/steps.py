@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from codegen.harness import examples
+from codegen.harness.examples import Inputs
+from codegen.harness.lengths import lengthened
+from codegen.harness.models import Built
 from codegen.plan import Plan
 from codegen.plan.errors import PlanError
-from codegen.runtime import examples
-from codegen.runtime.context.lengths import lengthened
-from codegen.runtime.examples import Inputs
-from codegen.runtime.models import Built
-from codegen.runtime.support import named_values
+from codegen.runtime.collectives.containers import items_of
 
 
 def example_inputs(built: Built, plan: Plan) -> Inputs:
@@ -38,7 +38,7 @@ def prefill(model: nn.Module, inputs: Inputs) -> Inputs | None:
         result = examples.call(model, inputs | {"use_cache": True})
     # Whatever its name, a cache is a result that the forward takes back.
     arguments = inspect.signature(model.forward).parameters
-    cache: dict[str, Any] = {k: v for k, v in named_values(result).items() if k in arguments and v is not None}
+    cache: dict[str, Any] = {k: v for k, v in (items_of(result) or {}).items() if k in arguments and v is not None}
     if not cache:
         return None
     stale = {"labels", "position_ids", "token_type_ids", tokens.replace("input_ids", "attention_mask")}

@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from codegen.emitter import render, resolve_classes, write
+from codegen.harness.models import Built, build_named, build_recorded
 from codegen.plan import Plan
 from codegen.plan.errors import PlanError
-from codegen.runtime import fit
-from codegen.runtime.generated import Generated
-from codegen.runtime.models import Built, build_named, build_recorded, config_settings
+from codegen.runtime.install import model_checks as fit
+from codegen.runtime.install.generated import Generated
+from codegen.runtime.install.model_checks import config_settings
 
 
 def weightless(plan: Plan, name: str | None) -> tuple[Plan, Built]:

@@ -13,12 +13,13 @@ from typing import get_args
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from codegen.bench import skew
 from codegen.cli import bench_bw_report as report
 from codegen.cli.check import printable
 from codegen.plan.errors import PlanError
-from codegen.runtime.profile import files, hardware, skew
-from codegen.runtime.profile.decisions import size_text
-from codegen.runtime.profile.records import DType
+from codegen.runtime.transport.profile import files, hardware
+from codegen.runtime.transport.profile.decisions import size_text
+from codegen.runtime.transport.profile.records import DType
 
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 _RANK_BYTES = 200 << 20  # a process that has imported torch
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     # It is drawn between measurements only, or it would compete with them.
     with Progress(*columns, console=console, transient=True, auto_refresh=False, disable=silent) as display:
         task = display.add_task("starting the ranks", total=None)
-        from codegen.runtime.profile import bench
+        from codegen.bench import job as bench
 
         def progress(doing: str) -> None:
             display.update(task, description=doing, refresh=True)

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from codegen.cli.check import printable
-from codegen.runtime.profile.decisions import Decisions, overlap_gain, size_text
-from codegen.runtime.profile.records import Offload, Pair, Profile, Run, Sample
+from codegen.runtime.transport.profile.decisions import Decisions, overlap_gain, size_text
+from codegen.runtime.transport.profile.records import Offload, Pair, Profile, Run, Sample
 
 _PIPED_WIDTH = 160
 _DASH = "-"

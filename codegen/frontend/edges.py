@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import attrs
 
-from codegen.frontend.graph import Call, Graph, Value
+from codegen.frontend.tracing.graph import Call, Graph, Value
 from codegen.plan import paths
 from codegen.plan.files import dumps
 from codegen.plan.records import Edge, Entry, Pattern

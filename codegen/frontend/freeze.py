@@ -10,16 +10,18 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from codegen.emitter.source import describe, signature_of
-from codegen.frontend.blocks import GATHERED, Outcome, find_blocks, split_leftovers
-from codegen.frontend.context import shard_context
+from codegen.emitter.signatures import signature_of
+from codegen.emitter.source import describe
+from codegen.frontend.context.derive import shard_context
 from codegen.frontend.edges import find_edges
-from codegen.frontend.experts import Experts, find_experts
+from codegen.frontend.experts.derive import Experts, find_experts
 from codegen.frontend.overrides import Overrides
-from codegen.frontend.recording import Recording
-from codegen.frontend.sequence import shard_sequence
-from codegen.frontend.skeleton import copy_with, real
-from codegen.frontend.vocabulary import keep_logits_sharded, shard_vocabularies
+from codegen.frontend.sequence.derive import shard_sequence
+from codegen.frontend.tensor.blocks import GATHERED, Outcome, find_blocks, split_leftovers
+from codegen.frontend.tensor.vocabulary import keep_logits_sharded, shard_vocabularies
+from codegen.frontend.tracing.recording import Recording
+from codegen.frontend.tracing.skeleton import copy_with, real
+from codegen.harness import examples
 from codegen.plan import paths
 from codegen.plan.errors import PlanError
 from codegen.plan.files import decisions_digest, dumps
@@ -38,9 +40,8 @@ from codegen.plan.records import (
     Source,
     placement_on,
 )
-from codegen.runtime import examples
-from codegen.runtime.fit import INSTALLED, live_inventory
-from codegen.runtime.models import config_settings
+from codegen.runtime.install.model_checks import config_settings, live_inventory
+from codegen.runtime.sharding.installation import installation_of
 
 T = TypeVar("T")
 
@@ -58,7 +59,7 @@ def freeze(
 ) -> Plan:
     if dims.cp_size == 1 and cp_attention:
         raise PlanError("cp_attention needs cp above 1")
-    if any(INSTALLED in vars(module) for module in model.modules()):
+    if installation_of(model):
         raise PlanError("a plan is installed on this model; freeze a whole one")
     overrides = Overrides.read(wishes, model)
 

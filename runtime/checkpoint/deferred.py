@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from codegen.runtime.checkpoint import boxes
-from codegen.runtime.checkpoint.boxes import Box
-from codegen.runtime.checkpoint.errors import CheckpointError
+from codegen.plan.errors import CheckpointError
+from codegen.runtime.sharding import boxes
+from codegen.runtime.sharding.boxes import Box
 
 # Puts a part of the tensor into a tensor of that part's shape.
 Source = Callable[[Box, Tensor], object]

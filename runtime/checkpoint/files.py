@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from codegen.runtime.checkpoint import boxes
-from codegen.runtime.checkpoint.boxes import Box
+from codegen.plan.errors import CheckpointError
 from codegen.runtime.checkpoint.deferred import Deferred, fetched
-from codegen.runtime.checkpoint.errors import CheckpointError
+from codegen.runtime.sharding import boxes
+from codegen.runtime.sharding.boxes import Box
 
 _LENGTH = struct.Struct("<Q")
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from codegen.runtime.checkpoint import boxes
-from codegen.runtime.checkpoint.errors import CheckpointError
-from codegen.runtime.checkpoint.layout import Layout, is_distributed, local_part
+from codegen.plan.errors import CheckpointError
+from codegen.runtime.sharding import boxes
+from codegen.runtime.sharding.spec import Layout, is_distributed, local_part
 
 _PICKLE_VERSION = 1
 _ADVICE = (

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from codegen.runtime.checkpoint.layout import Layout, local_part
 from codegen.runtime.checkpoint.local_shard import LocalShard, to_held
-from codegen.runtime.pieces import Cuts
+from codegen.runtime.sharding.spec import Layout, local_part
+from codegen.runtime.sharding.split import Cuts
 
 
 class ModuleState:

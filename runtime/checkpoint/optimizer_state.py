@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from codegen.runtime.checkpoint.errors import CheckpointError
-from codegen.runtime.checkpoint.layout import Layout, local_part
+from codegen.plan.errors import CheckpointError
 from codegen.runtime.checkpoint.local_shard import LocalShard, to_held
 from codegen.runtime.checkpoint.module_state import ModuleState
-from codegen.runtime.pieces import Cuts
+from codegen.runtime.sharding.spec import Layout, local_part
+from codegen.runtime.sharding.split import Cuts
 
 _OF_ONE_RANK = "@"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from codegen.runtime import shards
-from codegen.runtime.attributes import LocalView
+from codegen.runtime.sharding.attributes import LocalView
+from codegen.runtime.sharding.modules import unwrapped
 
 
 def original_class(module: nn.Module) -> Any:
@@ -26,7 +26,7 @@ def whole_config(module: nn.Module) -> Any:
 
 def outline(module: nn.Module, wholes: Mapping[int, Tensor]) -> Any:
     """A shallow copy, in which `wholes` replace the tensors by their ids. Conversions look up classes and shapes."""
-    module = shards.unwrapped(module)
+    module = unwrapped(module)
     twin = object.__new__(original_class(module))
     vars(twin).update(vars(module))
     for kind in ("_parameters", "_buffers"):

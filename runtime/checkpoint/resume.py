@@ -9,9 +9,8 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 
-from codegen.plan.errors import first_line
+from codegen.plan.errors import CheckpointError, first_line
 from codegen.runtime.checkpoint.draft import sync
-from codegen.runtime.checkpoint.errors import CheckpointError
 
 
 def save_state(state: dict[str, Any], folder: Path) -> None:

@@ -15,16 +15,18 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from codegen.runtime import shards
-from codegen.runtime.checkpoint import boxes, deferred, draft, files
-from codegen.runtime.checkpoint.binding import is_peft_model, team_of
-from codegen.runtime.checkpoint.errors import CheckpointError
-from codegen.runtime.checkpoint.layout import Layout
+from codegen.plan.errors import CheckpointError
+from codegen.runtime.checkpoint import deferred, draft, files
 from codegen.runtime.checkpoint.local_shard import LocalShard, to_held
 from codegen.runtime.checkpoint.outline import outline
 from codegen.runtime.checkpoint.spread import spread
-from codegen.runtime.checkpoint.team import Team, alone_at
-from codegen.runtime.pieces import Cuts
+from codegen.runtime.integrations.saving import is_peft_model, team_of
+from codegen.runtime.sharding import boxes
+from codegen.runtime.sharding import parameters as shards
+from codegen.runtime.sharding.mesh_group import Team, alone_at
+from codegen.runtime.sharding.modules import original_name, unwrapped
+from codegen.runtime.sharding.spec import Layout
+from codegen.runtime.sharding.split import Cuts
 
 # Scripts still pass these, and transformers ignores them.
 _OBSOLETE = ("safe_serialization", "save_function")
@@ -37,7 +39,7 @@ def save_pretrained(
     model: nn.Module, folder: Path, state_dict: Mapping[str, Any] | None = None, **options: Any
 ) -> None:
     """All ranks must call this. The first one writes."""
-    model = shards.unwrapped(model)
+    model = unwrapped(model)
     _save(
         model,
         folder,
@@ -56,7 +58,7 @@ def _given(model: nn.Module, state_dict: Mapping[str, Any]) -> Held:
     own = shards.held_state(model)
     held: dict[str, tuple[Any, Cuts]] = {}
     for key, value in state_dict.items():
-        name = shards.original_name(key)
+        name = original_name(key)
         name = name if name in own else name.removeprefix("module.")  # DDP's
         if name in own and isinstance(value, Tensor):
             layout = Layout.of(*own[name])

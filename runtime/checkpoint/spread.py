@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from codegen.runtime.checkpoint import boxes
-from codegen.runtime.checkpoint.boxes import Box
+from codegen.plan.errors import CheckpointError
 from codegen.runtime.checkpoint.deferred import Deferred
-from codegen.runtime.checkpoint.errors import CheckpointError
-from codegen.runtime.checkpoint.layout import Layout, local_part
-from codegen.runtime.checkpoint.team import Team
-from codegen.runtime.pieces import Cuts
+from codegen.runtime.sharding import boxes
+from codegen.runtime.sharding.boxes import Box
+from codegen.runtime.sharding.mesh_group import Team
+from codegen.runtime.sharding.spec import Layout, local_part
+from codegen.runtime.sharding.split import Cuts
 
 
 def spread(held: Mapping[str, tuple[Tensor, Cuts]], team: Team) -> tuple[int, dict[str, Tensor]]:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from codegen.runtime.debug import content_digest
+from codegen.runtime.collectives.debug import content_digest
 from codegen.runtime.training.parameters import Installation, from_each_rank
 
 

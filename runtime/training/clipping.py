@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from codegen.runtime.axis import Axis
-from codegen.runtime.checkpoint.layout import is_distributed
-from codegen.runtime.pieces import Pieces
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.spec import is_distributed
+from codegen.runtime.sharding.split import Pieces
 from codegen.runtime.training.parameters import (
     Chunk,
     Held,

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from codegen.plan import paths
-from codegen.runtime.axis import Axis
-from codegen.runtime.checkpoint.layout import is_distributed
-from codegen.runtime.shards import Cuts, cuts_of
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.parameters import cuts_of
+from codegen.runtime.sharding.spec import is_distributed
+from codegen.runtime.sharding.split import Cuts
 
 _MEMBER = "_parallel_member"
 _FSDP = "_parallel_fsdp_parameters"

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from codegen.runtime.axis import Axis
+from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.training.parameters import Held, axes_of, from_each_rank, local_part, norms_of
 
 _GRADIENT = (

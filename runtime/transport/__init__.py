@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from codegen.runtime.profile.agreement import agree
-from codegen.runtime.profile.decisions import Decisions
+from codegen.plan.errors import TransportError
 from codegen.runtime.transport.base import Route, Transport
-from codegen.runtime.transport.channel import Channel, TransportError
+from codegen.runtime.transport.channel import Channel
 from codegen.runtime.transport.gloo_latency import stop_preemption
 from codegen.runtime.transport.process_group import process_group_transport
+from codegen.runtime.transport.profile.agreement import agree
+from codegen.runtime.transport.profile.decisions import Decisions
 from codegen.runtime.transport.rendezvous import Unavailable, connect
 from codegen.runtime.transport.shared_memory import shared_memory_transport
 

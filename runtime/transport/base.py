@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import torch
 
-from codegen.runtime.profile.decisions import BySize, Decisions, Offer, Overlap
+from codegen.runtime.transport.profile.decisions import BySize, Decisions, Offer, Overlap
 
 
 def dtype_name(dtype: torch.dtype) -> str:

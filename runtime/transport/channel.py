@@ -15,6 +15,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from codegen.plan.errors import TransportError
 from codegen.runtime.transport import host
 
 _SEMAPHORE_BYTES = 128  # room for two of any sem_t, and a cache line of its own
@@ -26,10 +27,6 @@ _ALL_MAILBOXES_BYTES = 4 << 20
 MESSAGE_LABEL_BYTES = 128
 _SPINS = 5000  # about a millisecond
 _POLL_NANOSECONDS = 100_000_000
-
-
-class TransportError(RuntimeError):
-    """A peer died, stalled or made a different call. The transport stays failed."""
 
 
 def label(call: str, width: int = _TEXT_BYTES) -> bytes:

@@ -12,7 +12,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from codegen.runtime.transport.channel import MESSAGE_LABEL_BYTES, Channel, TransportError, label, text_of
+from codegen.plan.errors import TransportError
+from codegen.runtime.transport.channel import MESSAGE_LABEL_BYTES, Channel, label, text_of
 
 
 class _End:

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from codegen.runtime.profile.decisions import BySize, Decisions, Offer
 from codegen.runtime.transport import gloo_latency
 from codegen.runtime.transport.base import Choice, Route, Transport, fixed_route
 from codegen.runtime.transport.buffers import gathered_empty, large_empty
+from codegen.runtime.transport.profile.decisions import BySize, Decisions, Offer
 from codegen.runtime.transport.tensors import (
     accumulator,
     check_counts,

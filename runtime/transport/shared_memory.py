@@ -12,11 +12,12 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from codegen.runtime.profile.decisions import BySize, Decisions, Offer
+from codegen.plan.errors import TransportError
 from codegen.runtime.transport.base import Choice, Route, Transport, fixed_route
 from codegen.runtime.transport.buffers import gathered_empty, large_empty
-from codegen.runtime.transport.channel import Channel, TransportError, label
+from codegen.runtime.transport.channel import Channel, label
 from codegen.runtime.transport.mailboxes import Mailboxes
+from codegen.runtime.transport.profile.decisions import BySize, Decisions, Offer
 from codegen.runtime.transport.tensors import (
     check_counts,
     check_messages,

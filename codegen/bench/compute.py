@@ -1,0 +1,70 @@
+"""The compute side: a streaming product, a matrix product and small operators."""
+
+import itertools
+import statistics
+from collections.abc import Callable
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from codegen.bench.passes import Passes
+from codegen.bench.timing import HostClock, Side, clock_for
+from codegen.runtime.kernels.upcast import widen_products
+from codegen.runtime.transport.profile import hardware
+from codegen.runtime.transport.profile.agreement import from_each
+from codegen.runtime.transport.profile.records import Compute
+
+_WIDTH = 1024
+_SLICE_BYTES = 2 << 20  # for each thread: short enough to stop soon after the link does
+_PASS_SECONDS = 0.1
+_OPERATORS = 12  # in `_small_operators`
+
+
+def streamed_bytes(device: torch.device) -> int:
+    """Twice the last-level cache, so that the weights come from memory."""
+    if device.type == "cuda":
+        return max(512 << 20, 2 * int(torch.cuda.get_device_properties(device).L2_cache_size))
+    return max(64 << 20, 2 * (hardware.last_level_cache_bytes() or 128 << 20))
+
+
+def streaming(device: torch.device, dtype: torch.dtype, start: Callable[[], object]) -> Side:
+    """One token through weights, slice after slice."""
+    total, row_bytes = streamed_bytes(device), _WIDTH * dtype.itemsize
+    rows = (total if device.type == "cuda" else min(total, _SLICE_BYTES * torch.get_num_threads())) // row_bytes
+    count = -(-total // (rows * row_bytes))
+    slices = itertools.cycle(filled((count, rows, _WIDTH), dtype, device).unbind())
+    token = filled((1, _WIDTH), dtype, device)
+    return Side(lambda: functional.linear(token, next(slices)), rows * row_bytes, clock_for(device), start)
+
+
+def measure_compute(passes: Passes, stream: Side, device: torch.device, dtype: torch.dtype) -> Compute:
+    rows, width = (4096, 4096) if device.type == "cuda" else (256, _WIDTH)
+    tokens, weight = filled((rows, width), dtype, device), filled((width, width), dtype, device)
+    layer = nn.Linear(width, width, bias=False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if device.type == "cpu":
+        widen_products(layer)  # as install does
+    product = attrs.evolve(stream, step=lambda: layer(tokens), bytes=2 * rows * width * width)
+    streams, flops = passes.alone([stream, product], _PASS_SECONDS)
+
+    def after_a_product() -> float:
+        stream.clock.seconds(stream.step)
+        return HostClock().seconds(lambda: _small_operators(token)) / _OPERATORS
+
+    token = filled((1, 512), dtype, device)
+    operator = max(from_each(passes.group, statistics.median(after_a_product() for _ in range(51))))
+    return Compute(streams, flops, streamed_bytes(device), torch.get_num_threads(), operator)
+
+
+def filled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Written once, since untouched memory is one page of zeros that never leaves the cache."""
+    return torch.full(shape, 0.01, dtype=dtype, device=device)
+
+
+def _small_operators(token: Tensor) -> Tensor:
+    """A norm and a rotation, as between the products of a decoder layer."""
+    normed = token * torch.rsqrt(token.pow(2).mean(-1, keepdim=True) + 1e-6)
+    heads = normed.view(1, 8, 64).transpose(0, 1)
+    return heads + torch.cat((-heads[..., 32:], heads[..., :32]), -1)

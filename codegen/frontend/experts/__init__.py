@@ -1,0 +1,1 @@
+"""Derives expert parallelism."""

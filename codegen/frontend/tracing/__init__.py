@@ -1,0 +1,1 @@
+"""Runs a model without its weights, and records every operator."""

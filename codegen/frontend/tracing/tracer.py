@@ -1,0 +1,306 @@
+"""Runs a skeleton and writes down every operator. Products with weights are not computed, but made up."""
+
+import contextlib
+import functools
+import inspect
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from codegen.frontend.tensor import rules
+from codegen.frontend.tracing.graph import CUSTOM, Call, Graph, Op, Value
+from codegen.frontend.tracing.skeleton import borrowed, hollow, is_borrowed, is_hollow, noise
+from codegen.harness.examples import Inputs
+from codegen.runtime.collectives.containers import has_fields, items_of
+from codegen.runtime.sharding.modules import named_tensors
+
+_VALUE = "_traced_as"
+_KEEPS_TOKENS = ("clone", "_to_copy", "clamp", "clamp_min", "clamp_max", "masked_fill")
+_HEAVY = 2**15
+
+
+class Tracer(TorchDispatchMode):
+    """Use it in inference mode, where operators such as `linear` arrive whole."""
+
+    def __init__(self, root: nn.Module, path: str = "") -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.scenario = 0
+        self.paused = False
+        self._root, self._path = root, path
+        self._values = self._calls = 0
+        self._shapes: dict[object, Any] = {}
+        self._current = Call(-1, "<outside>", None, -1, 0)
+        for name, _, _, tensor in named_tensors(root):
+            if self.known(tensor) is None:
+                value = self.graph.tensors[name] = self._new(tensor)
+                value.name = name
+                if isinstance(tensor, nn.Parameter) and value.floating:
+                    value.weight, value.hollow, value.differentiable = name, is_hollow(tensor), True
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for path, module in self._root.named_modules(prefix=self._path):
+                enter = functools.partial(self._enter, path)
+                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(self._leave, with_kwargs=True, prepend=True))
+            stack.enter_context(self._seeing_functions())
+            stack.enter_context(self)
+            yield
+
+    @contextlib.contextmanager
+    def _seeing_functions(self) -> Iterator[None]:
+        """A custom backward is code that no trace sees, so it counts as one unknown operator."""
+        original, thread = vars(torch.autograd.Function)["apply"], threading.get_ident()
+
+        def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+            result = original.__func__(cls, *args, **kwargs)
+            if threading.get_ident() == thread and not cls.__module__.startswith("torch."):
+                inputs, outputs = (list(map(self.value, leaves(side))) for side in ((args, kwargs), result))
+                op = Op(len(self.graph.ops), CUSTOM, None, {}, inputs, outputs, self._current, False)
+                self.graph.ops.append(op)
+                for value in inputs:
+                    value.consumers.append(op)
+                for value in outputs:
+                    value.root.differentiable |= value.floating and any(v.root.differentiable for v in inputs)
+                self.ran(op, result)
+            return result
+
+        with mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)):
+            yield
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        earlier, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = earlier
+
+    @property
+    def place(self) -> str | None:
+        """The module whose own code is running."""
+        return None if self.paused or self._current.parent is None else self._current.path
+
+    def give(self, inputs: Inputs) -> Inputs:
+        for tensor in leaves(inputs):
+            value = self.value(tensor)
+            value.given, value.differentiable = True, value.floating
+        return inputs
+
+    def known(self, tensor: Tensor) -> Value | None:
+        graph, value = vars(tensor).get(_VALUE, (None, None))
+        return value if graph is self.graph else None
+
+    def value(self, tensor: Tensor) -> Value:
+        return self.known(tensor) or self._new(tensor)
+
+    @property
+    def needs_numbers(self) -> bool:
+        """Where only the structure is wanted, heavy operators are skipped."""
+        return False
+
+    def make_up(self, op: Op, args: Any, kwargs: Any) -> Any:
+        """The result of an operator that is not computed."""
+
+        def make(like: Tensor) -> Tensor:
+            cheap = like.numel() > _HEAVY and not self.needs_numbers
+            return borrowed(like) if cheap else noise(tuple(like.shape), op.index, like.dtype)
+
+        return self._like(op, args, kwargs, make)
+
+    def ran(self, op: Op, result: Any) -> None:
+        """For subclasses."""
+
+    def entered(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """For subclasses."""
+
+    def left(self, call: Call, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        """For subclasses."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused:
+            return func(*args, **kwargs)
+        name, names, defaults, mutates, is_view, composite, random = _schema(func)
+        if name == "contiguous":  # the same value, so that the trace does not depend on strides
+            result = func(*args, **kwargs)
+            vars(result)[_VALUE] = self.graph, self.value(args[0])
+            return result
+        if composite and name not in rules.RULES:
+            with self:
+                return func.decompose(*args, **kwargs)
+
+        given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+        inputs = [self.value(tensor) for tensor in leaves(given)]
+        if mutates and name in ("mul", "div") and len(inputs) == 1 and inputs[0].weight and inputs[0].name:
+            return args[0]  # rescaling a weight does the same to each of its shards
+        arguments = {key: self._as_values(item) for key, item in given.items()}
+        op = Op(len(self.graph.ops), name, func, arguments, inputs, [], self._current, mutates)
+        read = [] if name in rules.SHAPE_ONLY else [value for value in inputs if value.floating]
+        op.weight = rules.weight_of(op)
+        from_weight = read[0].weight if read and all(value.weight for value in read) and not op.weight else None
+        unreal = any(value.hollow for value in inputs) and not is_view
+
+        if op.weight or (unreal and not from_weight):
+            op.faked = True
+            result = self.make_up(op, args, kwargs)
+        elif unreal:
+            result = self._like(op, args, kwargs, lambda like: hollow(tuple(like.shape), like.dtype))
+        elif mutates and not self.needs_numbers and isinstance(args[0], Tensor) and is_borrowed(args[0]):
+            result = args[0]
+        elif not (is_view or mutates) and read and not self.needs_numbers and _is_heavy(inputs):
+            result = self._like(op, args, kwargs, borrowed)
+        elif "dropout" in name and name in rules.RULES:
+            result = args[0] if mutates else args[0].clone()
+        elif name == "scaled_dot_product_attention":
+            result = func(**{**given, "dropout_p": 0.0})
+        else:
+            result = func(*args, **kwargs)
+            if (random or "empty" in name) and isinstance(result, Tensor):
+                result.fill_(0.5 if random and result.is_floating_point() else 0)
+        if op.faked and mutates:
+            result = args[0].copy_(result)
+
+        self.graph.ops.append(op)
+        for value in inputs:
+            value.consumers.append(op)
+        differentiable = name != "detach" and any(value.root.differentiable for value in read)
+        for tensor in leaves(result):
+            value = self.known(tensor)  # type: ignore[assignment]
+            if value is None or value.shape != tuple(tensor.shape):
+                value = self._new(tensor)
+                value.producer, value.weight = op, from_weight if value.floating else None
+                value.hollow = bool(from_weight) and any(source.hollow for source in read)
+                value.base = inputs[0].root if is_view and name != "lift_fresh" else None
+                value.given = bool(inputs) and inputs[0].given and (is_view or name in _KEEPS_TOKENS)
+            if differentiable and value.floating:
+                value.root.differentiable = True
+            op.outputs.append(value)
+        self.ran(op, result)
+        return result
+
+    def _like(self, op: Op, args: Any, kwargs: Any, make: Callable[[Tensor], Tensor]) -> Any:
+        """Tensors in the shapes that the operator would return."""
+        key = op.func, _described(args), _described(tuple(kwargs.items()))
+        if key not in self._shapes:
+            self._shapes[key] = _run_on_meta(op, args, kwargs)
+        result = self._shapes[key]
+        return make(result) if isinstance(result, Tensor) else type(result)(map(make, result))
+
+    def _new(self, tensor: Tensor) -> Value:
+        value = Value(self._values, tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex())
+        self._values += 1
+        vars(tensor)[_VALUE] = self.graph, value
+        return value
+
+    def _as_values(self, item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return tuple(map(self._as_values, item)) if isinstance(item, tuple | list) else item
+        value = self.value(item)
+        literal = not value.given and (value.producer is None or value.producer.name == "lift_fresh")
+        if literal and value.name is None and item.dtype == torch.long and item.dim() == 1 and len(item) <= 4:
+            value.constant = tuple(item.tolist())
+        return value
+
+    def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        call = Call(self._calls, path, self._current, self.scenario, len(self.graph.ops))
+        self._calls += 1
+        self._current.children.append(call)
+        self.graph.calls[path].append(call)
+        self._current = call
+        arguments = by_name(module, args, kwargs)
+        call.inputs = {
+            name: found for name, item in arguments.items() if (found := list(map(self.value, leaves(item))))
+        }
+        call.flags = tuple(name for name, item in arguments.items() if item is True)
+        with self.pause():
+            self.entered(call, module, args, kwargs)
+
+    def _leave(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        call = self._current
+        call.stop, call.returns_tensor = len(self.graph.ops), isinstance(result, Tensor)
+        call.outputs = {key: list(map(self.value, leaves(item))) for key, item in by_position(result).items()}
+        call.hooked = len(module._forward_hooks) > 1
+        assert call.parent is not None
+        self._current = call.parent
+        with self.pause():
+            self.left(call, module, args, kwargs, result)
+
+
+def leaves(item: Any) -> list[Tensor]:
+    if isinstance(item, Tensor):
+        return [item]
+    if isinstance(item, tuple | list | dict):
+        return [leaf for part in (item.values() if isinstance(item, dict) else item) for leaf in leaves(part)]
+    return []
+
+
+def by_name(module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments in the order of the signature. Those of a `*args` are numbered."""
+    names = _positional_names(type(module).forward)
+    found = {names[at] if at < len(names) else str(at - len(names)): item for at, item in enumerate(args)} | kwargs
+    return {name: found[name] for name in names if name in found} | found
+
+
+def by_position(result: Any) -> dict[int | str, Any]:
+    if isinstance(result, tuple | list):
+        return dict(enumerate(result))
+    return {
+        key: item
+        for key, item in ((items_of(result) or {}) if has_fields(result) else {0: result}).items()
+        if item is not None
+    }
+
+
+@functools.cache
+def _positional_names(forward: Any) -> list[str]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+@functools.cache
+def _schema(func: Any) -> tuple[str, list[str], dict[str, Any], bool, bool, bool, bool]:
+    schema = func._schema
+    name = schema.name.rpartition(":")[2]
+    mutates = any(argument.alias_info and argument.alias_info.is_write for argument in schema.arguments)
+    composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
+    return (
+        name if name.endswith("__") else name.removesuffix("_"),
+        [argument.name for argument in schema.arguments],
+        {argument.name: argument.default_value for argument in schema.arguments},
+        mutates,
+        func.is_view,
+        composite,
+        torch.Tag.nondeterministic_seeded in func.tags,
+    )
+
+
+def _is_heavy(inputs: list[Value]) -> bool:
+    return any(math.prod(value.shape) > _HEAVY for value in inputs) and all(value.floating for value in inputs)
+
+
+def _described(item: Any) -> object:
+    if isinstance(item, Tensor):
+        return item.shape, item.stride(), item.dtype
+    return tuple(map(_described, item)) if isinstance(item, tuple | list) else (type(item), item)
+
+
+def _run_on_meta(op: Op, args: Any, kwargs: Any) -> Any:
+    def on_meta(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")
+        return [on_meta(part) for part in item] if isinstance(item, tuple | list) else item
+
+    if op.name in rules.GROUPED_PRODUCTS:  # their shape functions insist on one dtype and layout
+        return args[0].new_empty((*args[0].shape[:-1], args[1].shape[-1]), device="meta")
+    return op.func(
+        *on_meta(args), **{key: "meta" if key == "device" else on_meta(item) for key, item in kwargs.items()}
+    )

@@ -1,0 +1,175 @@
+"""All ranks of a plan in one process: a thread and a weightless copy of the model for each."""
+
+import copy
+import functools
+import itertools
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from codegen.plan import Plan
+from codegen.plan.contracts import Site
+from codegen.plan.paths import PathTable
+from codegen.plan.placement import P, Placement, Shard, chunk_sizes
+from codegen.runtime.install.bind import bind
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.modules import named_tensors
+from codegen.runtime.transport import Route, Transport
+
+T = TypeVar("T")
+
+
+def twin(model: nn.Module) -> nn.Module:
+    """A copy that shares the parameters' memory."""
+    memo: dict[int, Any] = {}
+    for _, _, _, tensor in named_tensors(model):
+        if isinstance(tensor, nn.Parameter):
+            data = tensor.detach().clone() if tensor.is_inference() else tensor.detach()  # or it has no backward
+            memo[id(tensor)] = nn.Parameter(data, tensor.requires_grad)
+    return copy.deepcopy(model, memo)
+
+
+def simulate(
+    model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes: PathTable[type], step: Callable[[nn.Module], T]
+) -> list[T]:
+    """The result of `step` on each rank. The first exception stops all of them, and is raised."""
+    sizes = plan.axis_sizes
+    places = list(itertools.product(*map(range, sizes.values())))
+    world = _World(len(places))
+    results: dict[int, T] = {}
+
+    def work(rank: int, local: nn.Module) -> None:
+        with world.turn:
+            try:
+                # Autograd would run every rank's backward for a device in one thread.
+                with torch.autograd.set_multithreading_enabled(False):
+                    results[rank] = step(local)
+            except BaseException as error:
+                world.errors.append(error)
+            world.leave()
+
+    threads = []
+    for rank, place in enumerate(places):
+        axes = {
+            name: world.axis(name, (name, place[:at], place[at + 1 :]), place[at], size)
+            for at, (name, size) in enumerate(sizes.items())
+        }
+        local = twin(model)
+        bind(local, sites, classes, axes, release=False)
+        threads.append(threading.Thread(target=work, args=(rank, local), daemon=True))
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if world.errors:
+        raise world.errors[0]
+    return [results[rank] for rank in range(len(places))]
+
+
+class _World:
+    """One rank runs at a time, so a wait that can never end is seen at once."""
+
+    def __init__(self, ranks: int) -> None:
+        self.turn = threading.Condition()
+        self.errors: list[BaseException] = []
+        self._runnable = ranks
+        self._meetings: dict[object, dict[int, tuple[str, Tensor]]] = {}
+        self._messages: dict[object, deque[Tensor]] = defaultdict(deque)
+        self._awaited: set[object] = set()
+
+    def axis(self, name: str, group: object, rank: int, size: int) -> Axis:
+        def meet(collective: str, tensor: Tensor) -> list[Tensor]:
+            return self._meet(group, rank, size, collective, tensor.detach())
+
+        def total(collective: str, tensor: Tensor) -> Tensor:
+            parts = meet(f"{collective} of {list(tensor.shape)}", tensor)
+            return parts[0].clone() if tensor.is_meta else torch.stack(parts).sum(0, dtype=tensor.dtype)
+
+        def all_gather(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+            return torch.cat(meet("all_gather", tensor), dim)
+
+        def reduce_scatter(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+            return total("reduce_scatter", tensor).split(list(sizes), dim)[rank].contiguous()
+
+        def all_to_all(tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+            sent = zip(meet("all_to_all", tensor), counts, strict=True)
+            return torch.cat([rows.split(list(row))[rank] for rows, row in sent])
+
+        def broadcast(tensor: Tensor, root: int) -> Tensor:
+            sent = meet(f"broadcast of {list(tensor.shape)} from {root}", tensor)[root]
+            return sent.clone(memory_format=torch.contiguous_format)
+
+        def send_receive(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
+            for peer, tensor in sends.items():
+                self._send((group, rank, peer), tensor.detach().clone())
+            for peer, tensor in receives.items():
+                sent = self._receive((group, peer, rank))
+                if (sent.shape, sent.dtype) != (tensor.shape, tensor.dtype):
+                    raise RuntimeError(f"rank {rank} expects another message than rank {peer} sends")
+                tensor.copy_(sent)
+
+        def redistribute(tensor: Tensor, src: Placement, dst: Placement, shape: torch.Size) -> Tensor:
+            if isinstance(src, Shard):
+                tensor = all_gather(tensor, src.dim, ())
+            elif src == P:
+                tensor = total("redistribute", tensor)
+            if isinstance(dst, Shard):
+                tensor = tensor.split(chunk_sizes(shape[dst.dim], size), dst.dim)[rank]
+            return (tensor / size if dst == P else tensor).clone(memory_format=torch.contiguous_format)
+
+        def route(collective: str, run: Callable[..., Any]) -> Route:
+            return Route(collective, "simulated", "threads", size, run)
+
+        transport = Transport(
+            rank,
+            route("all_reduce", functools.partial(total, "all_reduce")),
+            route("all_gather", all_gather),
+            route("reduce_scatter", reduce_scatter),
+            route("all_to_all", all_to_all),
+            route("broadcast", broadcast),
+            route("send_receive", send_receive),
+        )
+        return Axis(name, rank, transport, redistribute=route("redistribute", redistribute))
+
+    def leave(self) -> None:
+        self._runnable -= 1
+        if not self._runnable and (self._meetings or self._awaited or any(self._messages.values())):
+            self.errors.append(RuntimeError("the ranks do not issue the same collectives"))
+        self.turn.notify_all()
+
+    def _send(self, pair: object, tensor: Tensor) -> None:
+        self._messages[pair].append(tensor)
+        if pair in self._awaited:
+            self._awaited.remove(pair)
+            self._runnable += 1
+            self.turn.notify_all()
+
+    def _receive(self, pair: object) -> Tensor:
+        queue = self._messages[pair]
+        if not queue:
+            self._awaited.add(pair)
+            self.leave()
+            self.turn.wait_for(lambda: queue or self.errors)
+        if not queue:
+            raise RuntimeError("another rank failed")
+        return queue.popleft()
+
+    def _meet(self, group: object, rank: int, size: int, collective: str, tensor: Tensor) -> list[Tensor]:
+        arrived = self._meetings.setdefault(group, {})
+        arrived[rank] = collective, tensor.clone()
+        if len(arrived) == size:
+            del self._meetings[group]
+            self._runnable += size - 1
+            self.turn.notify_all()
+        else:
+            self.leave()
+            self.turn.wait_for(lambda: len(arrived) == size or self.errors)
+        if len(arrived) < size:
+            raise RuntimeError("another rank failed")
+        if len(names := {name for name, _ in arrived.values()}) > 1:
+            raise RuntimeError(f"the ranks issue different collectives: {', '.join(sorted(names))}")
+        return [arrived[peer][1] for peer in range(size)]

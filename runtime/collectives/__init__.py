@@ -1,0 +1,1 @@
+"""Differentiable collectives, the generic engine, overlap and the op log."""

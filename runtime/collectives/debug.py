@@ -1,0 +1,82 @@
+"""Debug mode: before each step, the ranks compare what they are about to do."""
+
+import hashlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from codegen.plan.errors import RanksDiffer
+from codegen.plan.placement import Shard
+from codegen.runtime.collectives.containers import named_leaves
+from codegen.runtime.sharding.axis import Axis, Wire
+from codegen.runtime.transport import Route
+
+_MESSAGE_BYTES = 512
+_DIFFERENCE = "on axis "
+
+
+class Lockstep:
+    def __init__(self, axes: Iterable[Axis], device_type: str, given_shards: Collection[str] = ()) -> None:
+        """`given_shards` names the axes on which the plan has the caller pass each rank its own input."""
+        self._axes, self._device_type = list(axes), device_type
+        self._same_inputs = [axis for axis in self._axes if axis.name not in given_shards]
+
+    def attach(self, model: nn.Module) -> None:
+        model.register_forward_pre_hook(self._inputs, with_kwargs=True, prepend=True)
+        model.register_forward_hook(lambda *_: self._agree("ends the forward", self._axes))
+
+    def communicates(self, wire: Wire, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
+        shape: list[object] = list(tensor.shape)
+        if route.collective == "all_gather":
+            shape[arguments[0]] = sum(arguments[1])
+        elif route.collective == "all_to_all":
+            shape[0] = arguments[0]
+        elif arguments and isinstance(arguments[0], Shard):
+            shape = list(arguments[-1])
+        self._agree(f"issues {route.collective} of {tensor.dtype}{shape} at {wire.boundary}", [wire.axis])
+
+    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
+        """Local work may differ."""
+
+    def _inputs(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        mode = f"training={model.training} and gradients {'on' if torch.is_grad_enabled() else 'off'}"
+        self._agree(f"starts a forward with {mode}", self._axes)
+        for key, value in (*enumerate(args), *sorted(kwargs.items())):
+            for name, leaf in named_leaves(value, f"input {key}"):
+                self._agree(f"has {name} = {_described(leaf)}", self._same_inputs)
+        self._agree("has no further input", self._same_inputs)
+
+    def _agree(self, message: str, axes: Iterable[Axis]) -> None:
+        # A difference travels on along the later axes, or the ranks that did not see it would wait for ever.
+        for axis in axes:
+            texts = self._from_each_rank(message, axis)
+            found = [text for text in texts if text.startswith(_DIFFERENCE)] + [
+                f"{_DIFFERENCE}{axis.name}, rank 0 {texts[0]}, but rank {rank} {text}"
+                for rank, text in enumerate(texts)
+                if text != texts[0]
+            ]
+            message = found[0] if found else message
+        if message.startswith(_DIFFERENCE):
+            raise RanksDiffer(message)
+
+    def _from_each_rank(self, message: str, axis: Axis) -> list[str]:
+        data = message.encode()
+        if len(data) > _MESSAGE_BYTES:
+            data = data[: _MESSAGE_BYTES - 16] + b"... " + hashlib.sha256(data).hexdigest()[:12].encode()
+        mine = torch.frombuffer(bytearray(data.ljust(_MESSAGE_BYTES)), dtype=torch.uint8).to(self._device_type)
+        rows = axis.transport.all_gather.run(mine[None], 0, [1] * axis.size).tolist()
+        return [bytes(row).decode(errors="replace").rstrip() for row in rows]
+
+
+def content_digest(tensor: Tensor) -> str:
+    dense = tensor.detach().cpu().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+    return hashlib.sha256(dense.view(torch.uint8).numpy().data).hexdigest()[:12]
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype}{list(value.shape)} with content {content_digest(value)}"
+    # A cache holds each rank's own heads, so objects are compared by type only.
+    return repr(value) if isinstance(value, int | float | str | None) else type(value).__name__

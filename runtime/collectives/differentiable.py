@@ -1,0 +1,174 @@
+"""`self.tp` in generated code: collectives on plain tensors, each with the right backward."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from codegen.plan.placement import chunk_sizes
+from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.sharding.axis import Axis, Wire
+from codegen.runtime.sharding.modules import shadowed
+
+
+class _Paired(torch.autograd.Function):
+    """One function forward and another backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, ahead: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.back = back
+        return ahead(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(gradient), None, None
+
+
+def paired(tensor: Tensor, ahead: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _Paired.apply(tensor, ahead, back)
+    return ahead(tensor)
+
+
+class ModelInput:
+    """A forward pre-hook that keeps the shape of the model's first tensor."""
+
+    shape: Sequence[int] = ()
+
+    def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        shapes = [value.shape for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        self.shape = shapes[0] if shapes else ()
+
+
+class Collectives:
+    """One boundary's operations on one axis. Each takes a tensor, None, or containers of these."""
+
+    def __init__(self, axis: Axis, boundary: str, module: nn.Module) -> None:
+        self.rank, self.size = axis.rank, axis.size
+        self.wire = Wire(axis, boundary)
+        self._module = module
+        # Set by install where they apply.
+        self.output_widths: Sequence[int] | None = None
+        self.row_of_token: Tensor | None = None
+        self.model_input = ModelInput()
+
+    @property
+    def group(self) -> Any:
+        """Not stored, since a process group cannot be copied with the model."""
+        return self.wire.axis.group
+
+    def sum_grad(self, value: Any) -> Any:
+        """R stays R; backward: all_reduce."""
+        return map_tensors(self._sum_grad, value) if torch.is_grad_enabled() else value
+
+    def share_grad(self, value: Any) -> Any:
+        """R stays R; backward: each rank keeps its share, so that a later sum restores the gradient."""
+        return map_tensors(self._share_grad, value) if torch.is_grad_enabled() else value
+
+    def all_reduce(self, value: Any) -> Any:
+        """P(sum) -> R."""
+        if not isinstance(value, Tensor):
+            return map_tensors(self.all_reduce, value)
+        return paired(value, self.wire.run["all_reduce"], self._sum_grad)
+
+    def all_gather(self, value: Any, dim: int, sum_grad: bool = False) -> Any:
+        """S(dim) -> R, from pieces of any sizes. Backward: this rank's piece, or with `sum_grad` reduce_scatter."""
+        if not isinstance(value, Tensor):
+            return map_tensors(lambda tensor: self.all_gather(tensor, dim, sum_grad), value)
+        dim = checked_dim(value, dim, self.wire.boundary)
+        known = self.output_widths if dim == value.dim() - 1 else None
+        return self.gather(value, dim, known or self.exchange_sizes(value, dim), sum_grad)
+
+    def reduce_scatter(self, value: Any, dim: int) -> Any:
+        """P(sum) -> S(dim). Backward: all_gather."""
+        if not isinstance(value, Tensor):
+            return map_tensors(lambda tensor: self.reduce_scatter(tensor, dim), value)
+        dim = checked_dim(value, dim, self.wire.boundary)
+        return self._scatter(value, dim, chunk_sizes(value.shape[dim], self.size))
+
+    def all_to_all(self, tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        """Rank s sends `counts[s][r]` rows to rank r, and rows lie in rank order. Backward: the way back."""
+        return paired(
+            tensor,
+            lambda rows: self._run_exchange(rows, counts),
+            lambda gradient: self.all_to_all(gradient, list(zip(*counts, strict=True))),
+        )
+
+    def local_rows(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Token ids as rows of this rank's table, and which of them other ranks hold.
+
+        An id outside the vocabulary fails here on every rank, as it does in one process.
+        """
+        assert self.row_of_token is not None
+        if self.row_of_token.device != tokens.device:
+            self.row_of_token = self.row_of_token.to(tokens.device)
+        rows = torch.embedding(self.row_of_token, tokens)
+        return rows.clamp(min=0).squeeze(-1), rows < 0
+
+    def zero_rows(self, output: Tensor, outside: Tensor) -> Tensor:
+        self.wire.note("math", "zero_rows", output)
+        return output.masked_fill(outside, 0)
+
+    def split_bias(self, *names: str) -> contextlib.AbstractContextManager[None]:
+        """Each rank adds its share of these biases, so that the reduction counts them once."""
+        return shadowed(self._module, names, lambda bias: bias / self.size)
+
+    def exchange_sizes(self, tensor: Tensor, dim: int) -> list[int]:
+        if torch.compiler.is_compiling():
+            return self._expected_sizes(tensor, dim)
+        mine = torch.tensor([tensor.shape[dim]], device="cpu" if tensor.is_meta else tensor.device)
+        return self._run_gather(mine, 0, [1] * self.size).tolist()
+
+    def gather(self, tensor: Tensor, dim: int, sizes: Sequence[int], sum_grad: bool = False) -> Tensor:
+        def back(gradient: Tensor) -> Tensor:
+            if sum_grad:
+                return self._scatter(gradient, dim, sizes)
+            return self._sum_grad(gradient).narrow(dim, sum(sizes[: self.rank]), sizes[self.rank])
+
+        return paired(tensor, lambda piece: self._run_gather(piece, dim, sizes), back)
+
+    def _expected_sizes(self, tensor: Tensor, dim: int) -> list[int]:
+        """A graph cannot wait for its shapes. Pieces are taken to be those of the model's input, or else equal."""
+        sizes = [tensor.shape[dim]] * self.size
+        if dim < len(shape := self.model_input.shape):
+            pieces = chunk_sizes(shape[dim], self.size)
+            sizes = pieces if pieces[self.rank] == tensor.shape[dim] else sizes
+        complaint = "torch.compile cannot foresee these uneven pieces; use a size that the ranks divide"
+        self.wire.expect_equal(torch.tensor(sizes, device=tensor.device), complaint)
+        return sizes
+
+    def _scatter(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        return paired(
+            tensor,
+            lambda whole: self._run_scatter(whole, dim, sizes),
+            lambda gradient: self.gather(gradient, dim, sizes, sum_grad=True),
+        )
+
+    def _run_gather(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        return self.wire.run["all_gather"](piece, dim, sizes)
+
+    def _run_scatter(self, whole: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        return self.wire.run["reduce_scatter"](whole, dim, sizes)
+
+    def _run_exchange(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        return self.wire.run["all_to_all"](rows, counts)
+
+    def _sum_grad(self, tensor: Tensor) -> Tensor:
+        return paired(tensor, _same, self.all_reduce)
+
+    def _share_grad(self, tensor: Tensor) -> Tensor:
+        return paired(tensor, _same, lambda gradient: gradient / self.size)
+
+
+def checked_dim(tensor: Tensor, dim: int, boundary: str) -> int:
+    if not -tensor.dim() <= dim < tensor.dim():
+        raise IndexError(f"{boundary}: the plan shards dimension {dim} of a tensor of shape {list(tensor.shape)}")
+    return dim % tensor.dim()
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor

@@ -1,0 +1,263 @@
+"""The generic engine: any transition on any axes, as steps on one axis each.
+
+A step goes through DTensor where DTensor can express it and the mesh's rank order is the group's.
+Otherwise it is composed of the bare collectives.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from codegen.plan.contracts import Port
+from codegen.plan.placement import (
+    P,
+    Placement,
+    R,
+    RangeShard,
+    Shard,
+    Sharded,
+    Spans,
+    StridedShard,
+    Zigzag,
+    chunk_sizes,
+    length,
+    parse_placement,
+)
+from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.collectives.differentiable import Collectives, checked_dim, paired
+from codegen.runtime.parallel.context.tokens import tokens_of
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.split import Pieces
+
+Step = tuple[str, Placement, Placement]
+
+
+class Engine:
+    def __init__(self, collectives: Mapping[str, Collectives], ports: Iterable[Port] = ()) -> None:
+        self._collectives = collectives
+        # Worked out in advance, as torch.compile cannot follow the parsing.
+        planned = (_moves(collectives, port) for port in ports if port.src != port.dst)
+        self._planned = {moves: _parsed_steps(moves) for moves in planned}
+
+    def redistribute(self, value: Any, **pairs: tuple[str, str]) -> Any:
+        """Move from the first placement to the second, on each named axis."""
+        moves = tuple((axis, *pairs[axis]) for axis in self._collectives if axis in pairs)
+
+        def move(tensor: Tensor) -> Tensor:
+            for axis, src, dst in self._planned.get(moves) or _parsed_steps(moves):
+                collectives = self._collectives[axis]
+                if dst == P:
+                    tensor = _to_partial(tensor, collectives)
+                elif isinstance(src, Zigzag):
+                    tensor = tokens_of(collectives).gather(tensor, src.dim)
+                elif isinstance(dst, Zigzag):
+                    tensor = tokens_of(collectives).shard(tensor, dst.dim)
+                elif not torch.compiler.is_compiling() and uses_dtensor(collectives.wire.axis, src, dst):
+                    tensor = _through_dtensor(tensor, src, dst, collectives)
+                else:
+                    tensor = _through_collectives(tensor, src, dst, collectives)
+            return tensor
+
+        return map_tensors(move, value)
+
+    def cross(self, value: Any, port: Port) -> Any:
+        """All that a generated forward does to a value at this port."""
+        for axis in port.shared:
+            value = self._collectives[axis].share_grad(value)
+        if port.op:
+            dims = [] if port.op.tensor_dim is None else [port.op.tensor_dim]
+            value = getattr(self._collectives["tp"], port.op.kind)(value, *dims)
+        elif port.src != port.dst:
+            value = self.redistribute(value, **{axis: (a, b) for axis, a, b in _moves(self._collectives, port)})
+        for axis in port.summed:
+            value = self._collectives[axis].sum_grad(value)
+        return value
+
+
+def _moves(axes: Iterable[str], port: Port) -> tuple[tuple[str, str, str], ...]:
+    pairs = zip(axes, port.src, port.dst, strict=True)
+    return tuple((axis, str(src), str(dst)) for axis, src, dst in pairs if (src, dst) != (R, R))
+
+
+def _parsed_steps(moves: tuple[tuple[str, str, str], ...]) -> tuple[Step, ...]:
+    return steps(tuple((axis, parse_placement(src), parse_placement(dst)) for axis, src, dst in moves))
+
+
+@functools.cache
+def steps(moves: tuple[Step, ...]) -> tuple[Step, ...]:
+    """Axes that may cut one dimension nest in the plan's order, so they are undone from the inside."""
+    # An axis that stays as it is has to be undone only if it cuts what a changing axis has cut.
+    inner = itertools.dropwhile(lambda move: move[1] == move[2], moves)
+    involved = [(axis, src, dst) for axis, src, dst in inner if src != dst or isinstance(src, Sharded)]
+    if any(may_share_dim(a, b) for x, y in itertools.combinations(involved, 2) for a in x[1:] for b in y[1:]):
+        undone = [(axis, src, R) for axis, src, _ in reversed(involved)]
+        involved = undone + [(axis, R, dst) for axis, _, dst in involved]
+    result: list[Step] = []
+    for axis, src, dst in involved:
+        by_way_of_whole = src != dst and (dst == P or may_share_dim(src, dst))
+        result += [(axis, src, R), (axis, R, dst)] if by_way_of_whole else [(axis, src, dst)]
+    return tuple(step for step in result if step[1] != step[2])
+
+
+def may_share_dim(first: Placement, second: Placement) -> bool:
+    """Without the tensor, a negative and a positive dimension may be the same one."""
+    if not isinstance(first, Sharded) or not isinstance(second, Sharded):
+        return False
+    return first.dim == second.dim or (first.dim < 0) != (second.dim < 0)
+
+
+def uses_dtensor(axis: Axis, src: Placement, dst: Placement) -> bool:
+    return axis.redistribute is not None and not any(isinstance(side, RangeShard | StridedShard) for side in (src, dst))
+
+
+def step_collectives(axis: Axis, src: Placement, dst: Placement) -> tuple[list[str], list[str]]:
+    """The routes that a step takes, forward and backward."""
+    if dst == P:
+        return [], []
+    if isinstance(src, Zigzag) or isinstance(dst, Zigzag):
+        return (["all_gather"], []) if isinstance(src, Zigzag) else ([], ["all_gather"])
+    gathers = ["all_gather"] if isinstance(src, Sharded) else []
+    if uses_dtensor(axis, src, dst):
+        ahead, back = _dtensor_route(src, dst), _dtensor_route(dst, _dual(src))
+        return gathers + [ahead] * bool(ahead), [back] * bool(back)
+    return gathers + ["all_reduce"] * (src == P), ["all_reduce"] * (dst != R)
+
+
+def _dtensor_route(src: Placement, dst: Placement) -> str:
+    """Empty where nothing travels."""
+    if src == R:
+        return ""
+    if src == P:
+        return "dtensor_all_reduce" if dst == R else "dtensor_reduce_scatter"
+    return "dtensor_all_gather" if dst == R else "dtensor_all_to_all"
+
+
+def dtensor_redistribute(mesh: DeviceMesh, local: Tensor, src: Placement, dst: Placement, shape: torch.Size) -> Tensor:
+    from torch.distributed import tensor as dtensor  # a slow import, which the bare form does without
+
+    def spelled(placement: Placement) -> list[Any]:
+        if isinstance(placement, Shard):
+            return [dtensor.Shard(placement.dim % len(shape))]
+        return [dtensor.Partial() if placement == P else dtensor.Replicate()]
+
+    stride = torch.empty(shape, device="meta").stride()
+    whole = dtensor.DTensor.from_local(local.detach().contiguous(), mesh, spelled(src), shape=shape, stride=stride)
+    result = whole.redistribute(mesh, spelled(dst)).to_local()
+    # A copy: the result may still be in flight, or be the caller's own memory.
+    return result.clone(memory_format=torch.contiguous_format)
+
+
+def _dual(placement: Placement) -> Placement:
+    """Where the gradient of a tensor with this placement lies."""
+    return R if placement == P else placement
+
+
+def _through_dtensor(tensor: Tensor, src: Placement, dst: Placement, collectives: Collectives) -> Tensor:
+    boundary, shape = collectives.wire.boundary, list(tensor.shape)
+    if isinstance(dst, Shard):
+        checked_dim(tensor, dst.dim, boundary)
+    if isinstance(src, Shard):
+        dim = checked_dim(tensor, src.dim, boundary)
+        sizes = collectives.exchange_sizes(tensor, dim)
+        shape[dim] = sum(sizes)
+        if sizes != chunk_sizes(shape[dim], collectives.size):
+            raise ValueError(f"{boundary}: pieces of {sizes} are not {src}; write their ranges as C({src.dim},...)")
+
+    def run(start: Placement, end: Placement, local: Tensor) -> Tensor:
+        if route := _dtensor_route(start, end):
+            return collectives.wire.run[route](local, start, end, torch.Size(shape))
+        return _own_piece(local, end, collectives) if isinstance(end, Sharded) else local
+
+    return _linear(tensor, functools.partial(run, src, dst), functools.partial(run, dst, _dual(src)))
+
+
+def _linear(tensor: Tensor, ahead: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
+    """A linear map and its transpose, each the other's backward, so that gradients of any order are right."""
+    return paired(tensor, ahead, lambda gradient: _linear(gradient, back, ahead))
+
+
+def _to_partial(tensor: Tensor, collectives: Collectives) -> Tensor:
+    """The first rank keeps all of it. Dividing would round, and would not do for integers."""
+    return _linear(tensor, torch.zeros_like if collectives.rank else torch.clone, lambda gradient: gradient)
+
+
+def _own_piece(whole: Tensor, placement: Sharded, collectives: Collectives) -> Tensor:
+    dim = checked_dim(whole, placement.dim, collectives.wire.boundary)
+    if isinstance(placement, Shard):
+        piece = whole.split(chunk_sizes(whole.shape[dim], collectives.size), dim)[collectives.rank]
+    elif torch.compiler.is_compiling():  # which cannot build Pieces
+        spans = placement.spans(whole.shape[dim], collectives.size)[collectives.rank]
+        piece = torch.cat([whole.narrow(dim, start, stop - start) for start, stop in spans], dim)
+    else:
+        piece = Pieces.of(placement, dim, whole.shape[dim], collectives.size).take(whole, collectives.rank)
+    collectives.wire.note("memory", "slice", piece)
+    return piece.clone(memory_format=torch.contiguous_format)
+
+
+def _through_collectives(tensor: Tensor, src: Placement, dst: Placement, collectives: Collectives) -> Tensor:
+    boundary, ranks = collectives.wire.boundary, collectives.size
+    if src == P:
+        tensor = collectives.all_reduce(tensor)
+    elif isinstance(src, Shard):
+        tensor = collectives.all_gather(tensor, src.dim)
+    elif isinstance(src, Sharded):
+        dim = checked_dim(tensor, src.dim, boundary)
+        if isinstance(src, RangeShard):
+            extent = tensor.shape[dim] // length(src.ranges[collectives.rank]) * src.period
+        else:
+            extent = sum(collectives.exchange_sizes(tensor, dim))
+        if torch.compiler.is_compiling():
+            tensor = _join_in_graph(tensor, dim, src.spans(extent, ranks), collectives)
+        else:
+            tensor = Pieces.of(src, dim, extent, ranks).join(tensor, collectives)
+    return _own_piece(collectives.sum_grad(tensor), dst, collectives) if isinstance(dst, Sharded) else tensor
+
+
+def _join_in_graph(piece: Tensor, dim: int, spans: Sequence[Spans], collectives: Collectives) -> Tensor:
+    """`Pieces.join`, in code that torch.compile can follow."""
+    gathered = collectives.gather(piece, dim, [length(own) for own in spans])
+    runs, at = [], 0
+    for start, stop in [span for own in spans for span in own]:
+        runs.append((start, at, stop))
+        at += stop - start
+    parts, reached = [], 0
+    for start, at, stop in sorted(runs):
+        if stop > reached:
+            parts.append(gathered.narrow(dim, at + reached - start, stop - reached))
+            reached = stop
+    return torch.cat(parts, dim)
+
+
+class Reordered(Collectives):
+    """The engine's collectives, for a mesh whose rank order is not its process group's."""
+
+    def _run_gather(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        group_sizes = self._in_group_order(sizes)
+        parts = super()._run_gather(piece, dim, group_sizes).split(group_sizes, dim)
+        return torch.cat([parts[rank] for rank in self._order], dim)
+
+    def _run_scatter(self, whole: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        parts = self._in_group_order(whole.split(list(sizes), dim))
+        return super()._run_scatter(torch.cat(parts, dim), dim, self._in_group_order(sizes))
+
+    def _run_exchange(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        sent = torch.cat(self._in_group_order(rows.split(list(counts[self.rank]))))
+        arrived = super()._run_exchange(sent, self._in_group_order([self._in_group_order(row) for row in counts]))
+        parts = arrived.split(self._in_group_order([row[self.rank] for row in counts]))
+        return torch.cat([parts[rank] for rank in self._order])
+
+    @property
+    def _order(self) -> Sequence[int]:
+        return self.wire.axis.order or range(self.size)
+
+    def _in_group_order(self, by_position: Sequence[Any]) -> list[Any]:
+        return [by_position[self._order.index(rank)] for rank in range(self.size)]
+
+
+def collectives_for(axis: Axis, boundary: str, module: torch.nn.Module) -> Collectives:
+    return (Collectives if axis.order is None else Reordered)(axis, boundary, module)

@@ -1,0 +1,148 @@
+"""The gradient sums that no generated forward holds: those of parameters, and of identity boundaries."""
+
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from codegen.plan.contracts import Contract, Port
+from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.collectives.differentiable import Collectives
+from codegen.runtime.collectives.ports import Outputs
+from codegen.runtime.sharding.parameters import cuts_of
+
+_HOOKED = "_parallel_gradient_is_summed"
+
+
+class ParameterSum:
+    """Sums one parameter's gradient before it is accumulated.
+
+    It is also a forward pre-hook that attaches itself again: a parameter that is replaced, as FSDP does, would
+    otherwise lose the sum without a word. Frozen and copied ones have it beforehand, because torch.compile allows
+    no such side effect inside activation checkpointing.
+    """
+
+    def __init__(self, owner: nn.Module, attribute: str, over: Sequence[Collectives]) -> None:
+        self._owner, self._attribute, self._over = owner, attribute, over
+        cuts = {collectives.wire.axis.name: pieces for pieces, collectives in cuts_of(owner, attribute)}
+        sharded = [(c, cuts[c.wire.axis.name]) for c in over if c.wire.axis.name in cuts]
+        self._copies = {c.wire.axis.name: (pieces.dim, *pieces.copies(c.rank)) for c, pieces in sharded}
+        self._attach_early(owner._parameters.get(attribute))
+
+    def __call__(self, *_: object) -> None:
+        if torch.is_grad_enabled():
+            parameter = self._owner._parameters.get(self._attribute)
+            if parameter is not None and parameter.requires_grad:
+                self._attach(parameter)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParameterSum":
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        # The owner's copy may be unfinished, but will get this same tensor.
+        twin._attach_early(copy.deepcopy(self._owner._parameters.get(self._attribute), memo))
+        return twin
+
+    def _attach(self, parameter: Tensor) -> None:
+        if not hasattr(parameter, _HOOKED):
+            setattr(parameter, _HOOKED, True)
+            parameter.register_hook(self._sum)
+
+    def _attach_early(self, parameter: Tensor | None) -> None:
+        if parameter is not None and parameter.is_floating_point() and not parameter.is_inference():
+            trained = parameter.requires_grad
+            self._attach(parameter.requires_grad_())
+            parameter.requires_grad_(trained)
+
+    def _sum(self, gradient: Tensor | None) -> Tensor | None:
+        for collectives in self._over if gradient is not None else ():
+            assert gradient is not None
+            if collectives.wire.axis.name not in self._copies:
+                gradient = collectives.all_reduce(gradient)
+                continue
+            # Only the copied indices travel.
+            dim, count, slots, local = self._copies[collectives.wire.axis.name]
+            slots, local = slots.to(gradient.device), local.to(gradient.device)
+            copied = gradient.new_zeros(*gradient.shape[:dim], count, *gradient.shape[dim + 1 :])
+            total = collectives.all_reduce(copied.index_copy(dim, slots, gradient.index_select(dim, local)))
+            gradient = gradient.index_copy(dim, local, total.index_select(dim, slots))
+        return gradient
+
+
+class _ArgumentHook:
+    """Finds the declared input, if any, that each argument of a call is."""
+
+    def __init__(self, module: nn.Module, contract: Contract) -> None:
+        parameters = inspect.signature(module.forward).parameters
+        by_position = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._ports: dict[str | int, Port] = {}
+        for port in contract.inputs:
+            name = port.name
+            if name.isdecimal():
+                variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters.values())
+                position = int(name) + len(by_position) * variadic
+                self._ports[position] = port
+                name = by_position[position] if position < len(by_position) else name
+            elif name not in parameters and len(contract.inputs) == 1:
+                self._ports[0] = port
+                first = next(iter(parameters.values()), None)
+                name = first.name if first and first.kind not in (first.VAR_POSITIONAL, first.VAR_KEYWORD) else name
+            self._ports[name] = port
+            if name in by_position:
+                self._ports[by_position.index(name)] = port
+
+
+class PortSums(_ArgumentHook):
+    def __init__(self, module: nn.Module, contract: Contract, collectives: Mapping[str, Collectives]) -> None:
+        super().__init__(module, contract)
+        self._contract, self._collectives = contract, collectives
+
+    def before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled():
+            return None
+        other = self._contract.other_inputs
+        return (
+            tuple(self._cross(self._ports.get(at, other), value) for at, value in enumerate(args)),
+            {name: self._cross(self._ports.get(name, other), value) for name, value in kwargs.items()},
+        )
+
+    def after(self, _: nn.Module, args: object, result: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return None
+        outputs = Outputs(result, *(port.name for port in self._contract.outputs))
+        for port in self._contract.outputs:
+            outputs[port.name] = self._cross(port, outputs[port.name])
+        outputs.rest = self._cross(self._contract.other_outputs, outputs.rest)
+        return outputs.pack()
+
+    def _cross(self, port: Port, value: Any) -> Any:
+        for axis in port.shared:
+            value = self._collectives[axis].share_grad(value)
+        for axis in port.summed:
+            value = self._collectives[axis].sum_grad(value)
+        return value
+
+
+class UnplannedGradientGuard(_ArgumentHook):
+    """For a module whose own code mixes replicated and sharded work: no sum covers an argument, such as a
+    mask, that needed no gradient when the plan was frozen."""
+
+    def __init__(self, module: nn.Module, contract: Contract, path: str) -> None:
+        super().__init__(module, contract)
+        self._path = path
+
+    def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for key, value in (*enumerate(args), *kwargs.items()) if torch.is_grad_enabled() else ():
+            # A mapping is a store that layers share, and freeze has followed what goes through it.
+            if key not in self._ports and not isinstance(value, Mapping):
+                map_tensors(lambda tensor, key=key: self._refuse(key, tensor), value)  # type: ignore[misc]
+
+    def _refuse(self, key: object, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            raise RuntimeError(
+                f"{self._path}: argument {key!r} requires a gradient, which the plan does not sum over ranks; "
+                "freeze again with example_inputs that include it"
+            )
+        return tensor

@@ -1,1 +1,0 @@
-"""The opt-in compiled decode step. See docs/serving.md."""

@@ -1,0 +1,180 @@
+"""What will really run at each boundary, read from the routes that dispatch calls."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+from codegen.plan import Plan, paths
+from codegen.plan.builtins import builtin_axis
+from codegen.plan.contracts import Port, Site, group_sites
+from codegen.plan.forms import Form, classify_boundary_form
+from codegen.plan.placement import RangeShard, Sharded, Zigzag
+from codegen.runtime.collectives import engine, overlap
+from codegen.runtime.install.bind import BINDINGS
+from codegen.runtime.parallel.sequence.layers import stream_dim
+from codegen.runtime.sharding.axis import Axis, Usage, Wire
+from codegen.runtime.transport import Route
+from codegen.runtime.transport.base import dtype_name
+from codegen.runtime.transport.tensors import whole_bytes
+
+logger = logging.getLogger("codegen")
+
+_BACKWARD = {"all_reduce": [], "all_gather": [], "reduce_scatter": ["all_gather"]}
+
+
+@attrs.frozen
+class BoundaryReport:
+    """Equal boundaries. `forward` and `backward` hold (axis, route) pairs; `fallback` is the reason for one.
+
+    `on_request` holds the pairs that only an optional output takes. With `asks_sizes`, a gather is preceded by an
+    all_gather of one integer, the size of each rank's piece. `dtypes` are the model's, whose choices the line shows.
+    """
+
+    patterns: tuple[str, ...]
+    paths: tuple[str, ...]
+    form: str
+    forward: tuple[tuple[str, Route], ...]
+    backward: tuple[tuple[str, Route], ...]
+    fallback: str | None = None
+    on_request: tuple[tuple[str, Route], ...] = ()
+    asks_sizes: bool = False
+    remarks: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        parts = [self.form + (f" (fallback: {self.fallback})" if self.fallback else "")]
+        listed = {"forward": self.forward, "backward": self.backward, "on request": self.on_request}
+        texts = {when: [route_text(*pair, self.dtypes) for pair in pairs] for when, pairs in listed.items()}
+        parts += [f"{when} {', '.join(routes)}" for when, routes in texts.items() if routes]
+        parts += ["sizes are gathered first"] * self.asks_sizes + list(self.remarks)
+        return f"{', '.join(map(paths.shown, self.patterns))}: {'; '.join(parts)}"
+
+
+@attrs.frozen
+class Report:
+    boundaries: tuple[BoundaryReport, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def lines(self) -> list[str]:
+        return [*map(str, self.boundaries), *self.notes]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+
+def route_text(axis: str, route: Route, dtypes: Sequence[str] = ()) -> str:
+    """The algorithms for tensors of these dtypes, and where each choice comes from."""
+    measured = route.choice.measured if route.choice else {}
+    choices = [(str(measured[dtype]), f"measured for {dtype}") for dtype in dtypes if dtype in measured]
+    if not choices or len(choices) < len(dtypes):
+        choices.append((route.algorithm, "default"))
+    return f"{route.collective} via {' or '.join(_choice_text(axis, route, *choice) for choice in choices)}"
+
+
+def _choice_text(axis: str, route: Route, algorithms: str, origin: str) -> str:
+    return f"{route.transport}/{algorithms} on {axis}={route.group_size} ({origin})"
+
+
+def report(
+    plan: Plan,
+    sites: Mapping[str, Site],
+    axes: Mapping[str, Axis],
+    notes: Sequence[str],
+    known_widths: Collection[str] = (),
+    dtypes: tuple[str, ...] = (),
+    overlapped: Collection[str] = (),
+) -> Report:
+    """`known_widths` names the boundaries that know the sizes of their output's pieces, and `overlapped` holds
+    the paths of those whose backward sum runs beside compute."""
+
+    def routes(names: Sequence[tuple[str, str]]) -> tuple[tuple[str, Route], ...]:
+        return tuple((axis, axes[axis].routes[name]) for axis, name in dict.fromkeys(names))
+
+    boundaries = []
+    for patterns, site in group_sites(plan, BINDINGS["ep"].without_sums(sites)):
+        forward: list[tuple[str, str]] = []
+        optional: list[tuple[str, str]] = []
+        backward = [(axis, "all_reduce") for parameter in site.parameters for axis in parameter.summed]
+        for port in site.contract.ports:
+            for axis, ahead, back in _collectives(port, site.contract.axes, axes):
+                (optional if port.on_request else forward).extend((axis, name) for name in ahead)
+                (optional if port.on_request else backward).extend((axis, name) for name in back)
+        builtin = builtin_axis(site.contract.injection)
+        usage = BINDINGS[builtin].usage(site, axes) if builtin else Usage()
+        forward += usage.forward
+        backward += usage.backward
+        forward += [("tp", "all_gather")] * site.entry.holds_logits
+        optional += [("tp", "all_gather")] * (stream_dim(site, sites) is not None)  # of hidden states
+        asks = paths.shown(site.path) not in known_widths and any(
+            _asks_sizes(port, site.contract.axes) for port in site.contract.ports if not port.on_request
+        )
+        fallback = _fallback(site, axes)
+        form = Form.GENERIC if fallback and site.contract.form != Form.REGION else site.contract.form
+        members = tuple(path for pattern in patterns for path in paths.select(pattern, sites))
+        used = routes(forward), routes(backward), fallback, routes(optional)
+        remarks = (*usage.remarks, overlap.remark(axes["tp"].transport)) if site.path in overlapped else usage.remarks
+        boundaries.append(BoundaryReport(tuple(patterns), members, str(form), *used, asks, remarks, dtypes))
+    said = {name: (axis.transport.note, *axis.transport.profile_notes) for name, axis in axes.items()}
+    transports = [f"{name}: {note}" for name, found in said.items() for note in found if note]
+    return Report(tuple(boundaries), (*transports, *notes))
+
+
+class FirstDispatch:
+    """Logs a boundary's first use of each algorithm, with the tensor that it moved."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[object, ...]] = set()
+
+    def communicates(self, wire: Wire, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
+        algorithm, dtype = route.algorithm, dtype_name(tensor.dtype)
+        if route.choice and len(route.choice.offer.algorithms) > 1:
+            algorithm = route.choice.at(tensor.dtype, whole_bytes(route.collective, tensor, *arguments))
+        # By dtype too, or the gather of the sizes would hide that of the tensor.
+        key = (paths.family(wire.boundary), wire.axis.name, route, algorithm, dtype)
+        if key not in self._seen:
+            self._seen.add(key)
+            origin = f"measured for {dtype}" if route.choice and dtype in route.choice.measured else "default"
+            text = f"{route.collective} via {_choice_text(wire.axis.name, route, algorithm, origin)}"
+            logger.debug("%s: first %s, %s%s", wire.boundary, text, tensor.dtype, list(tensor.shape))
+
+    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
+        """Only communication has a route."""
+
+
+def _collectives(
+    port: Port, names: Sequence[str], axes: Mapping[str, Axis]
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    summed = list(port.summed)
+    if port.op:
+        fused = port.op.kind == "all_gather" and "tp" in summed
+        yield "tp", [port.op.kind], ["reduce_scatter"] if fused else _BACKWARD[port.op.kind]
+        summed = [axis for axis in summed if not (fused and axis == "tp")]
+    elif port.src != port.dst:
+        for axis, src, dst in engine.steps(tuple(zip(names, port.src, port.dst, strict=True))):
+            yield axis, *engine.step_collectives(axes[axis], src, dst)
+    for axis in summed:
+        yield axis, [], ["all_reduce"]
+
+
+def _asks_sizes(port: Port, names: Sequence[str]) -> bool:
+    if port.op or port.src == port.dst:
+        return port.op is not None and port.op.kind == "all_gather"
+    steps = engine.steps(tuple(zip(names, port.src, port.dst, strict=True)))
+    return any(isinstance(src, Sharded) and not isinstance(src, RangeShard | Zigzag) for _, src, _ in steps)
+
+
+def _fallback(site: Site, axes: Mapping[str, Axis]) -> str | None:
+    contract = site.contract
+    if contract.form == Form.IDENTITY:
+        return None
+    for name, axis in axes.items():
+        if axis.order is not None:
+            return f"the mesh lists the ranks of {name} in the order {list(axis.order)} of its process group"
+    live = classify_boundary_form(
+        site.entry, [name for name, axis in axes.items() if axis.size > 1], contract.injection
+    )
+    return f"on this mesh the form is {live.form}" if contract.form == Form.TP_COLLECTIVE != live.form else None

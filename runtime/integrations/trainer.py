@@ -1,0 +1,197 @@
+"""What changes in a transformers Trainer that is given an installed model. See docs/trainer.md."""
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel, Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from codegen.runtime.checkpoint import optimizer_file
+from codegen.runtime.checkpoint.save import save_pretrained
+from codegen.runtime.integrations.accelerate import ReplicaAccelerator
+from codegen.runtime.loading.pretrained import load_weights
+from codegen.runtime.parallel.loss.sharded_logits import whole_logits
+from codegen.runtime.sharding.modules import shadowed, unwrapped
+from codegen.runtime.sharding.parameters import cuts_of, full_state_dict
+from codegen.runtime.sharding.spec import Layout
+from codegen.runtime.training import optimizers
+from codegen.runtime.training.batches import DataRanks
+from codegen.runtime.training.parameters import Installation
+
+
+def adapt(trainer: Any, installation: Installation) -> None:
+    """Called on every rank once Trainer's own constructor is done."""
+    _refuse_other_parallelism(trainer)
+    accelerator = trainer.accelerator
+    if trainer.args.world_size != dist.get_world_size():
+        # accelerate overlooks a job on CPUs unless `use_cpu` is set, and every rank would then write the files.
+        trainer.args = _seen_as(trainer.args, dist.get_rank(), dist.get_world_size())
+        trainer.state.is_world_process_zero = trainer.is_world_process_zero()
+        trainer.state.is_local_process_zero = trainer.is_local_process_zero()
+    trainer.__class__ = _beneath(trainer.__class__, ReplicaTrainer)
+    accelerator.__class__ = _beneath(accelerator.__class__, ReplicaAccelerator)
+    accelerator.data_ranks = DataRanks(installation)
+    accelerator.dataloader_config.dispatch_batches = False
+    trainer.gather_function = functools.partial(
+        accelerator.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
+    )
+
+
+class ReplicaTrainer(Trainer):
+    args: Any
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self._train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> float:
+        """Trainer adds up the ranks' figures."""
+        local = super().floating_point_ops(inputs)
+        return local and local * self._whole_to_local / self.accelerator.data_ranks.ranks_in_replica
+
+    @functools.cached_property
+    def _whole_to_local(self) -> float:
+        sizes = {
+            id(parameter): (torch.Size(Layout.of(parameter, cuts_of(owner, name)).shape).numel(), parameter.numel())
+            for owner in self.model.modules()
+            for name, parameter in owner.named_parameters(recurse=False)
+        }
+        for owner in self.model.modules():
+            if isinstance(owner, nn.Embedding):
+                sizes.pop(id(owner.weight), None)
+        return sum(whole for whole, _ in sizes.values()) / sum(local for _, local in sizes.values())
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        """Samplers and the workers' seeds go by the rank, which here must be the replica's number."""
+        real = self.args
+        self.args = _seen_as(real, self.accelerator.process_index, self.accelerator.num_processes)
+        try:
+            return super()._get_dataloader(*args, **kwargs)
+        finally:
+            self.args = real
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        self.accelerator.data_ranks.require_same_batch(inputs)
+        return super()._prepare_inputs(inputs)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # after an evaluation it shows gathered copies, which get no gradient
+        optimizer = super().create_optimizer(*args, **kwargs)
+        optimizers.vet(getattr(optimizer, "optimizer", optimizer))  # some update during backward, and never step
+        return optimizer
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._logits_for(reader=False):
+            return super().training_step(*args, **kwargs)
+
+    def prediction_step(self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kw: Any) -> Any:
+        with self._logits_for(reader=not prediction_loss_only):
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kw)
+
+    def _logits_for(self, reader: bool) -> contextlib.AbstractContextManager[None]:
+        """Under loss parallelism, only the model's own loss can work on sharded logits."""
+        own_loss = self.label_smoother or self.compute_loss_func or type(self).compute_loss is not Trainer.compute_loss
+        return whole_logits() if reader or own_loss else contextlib.nullcontext()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with self._weights_saved(Path(output_dir or self.args.output_dir)):
+            super().save_model(output_dir, _internal_call)
+        dist.barrier()
+
+    @contextlib.contextmanager
+    def _weights_saved(self, folder: Path) -> Iterator[None]:
+        """Trainer saves on one rank. All ranks do their part first, and leave it the rest."""
+        model = unwrapped(self.model)
+        if isinstance(model, PreTrainedModel) or hasattr(model, "peft_config"):
+            save_pretrained(model, folder)
+            with shadowed(model, ("save_pretrained",), lambda _: lambda *_, **__: None):
+                yield
+        else:
+            state = full_state_dict(model)
+            with shadowed(self.model, ("state_dict",), lambda _: lambda: state):
+                yield
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)
+        dist.barrier()  # any rank may read it next
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer_file.save(self.optimizer, Path(output_dir, OPTIMIZER_NAME), self.args.should_save)
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and Path(checkpoint, SCHEDULER_NAME).is_file():
+            optimizer_file.load(self.optimizer, Path(checkpoint, OPTIMIZER_NAME))
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if self._saves_whole_model:
+            load_weights(self.model, Path(resume_from_checkpoint))
+        else:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if self._saves_whole_model:
+            load_weights(self.model, Path(self.state.best_model_checkpoint))
+        else:
+            super()._load_best_model()
+
+    @property
+    def _saves_whole_model(self) -> bool:
+        model = unwrapped(self.model)
+        return isinstance(model, PreTrainedModel) and not getattr(model, "_hf_peft_config_loaded", False)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """After a job of another size, the ranks of a replica would not all find the same state."""
+        if checkpoint is not None and len(list(Path(checkpoint).glob("rng_state*.pth"))) == dist.get_world_size():
+            super()._load_rng_state(checkpoint)
+
+
+def _refuse_other_parallelism(trainer: Any) -> None:
+    args = trainer.args
+    refused = {
+        "fsdp": trainer.is_fsdp_enabled or args.fsdp,
+        "deepspeed": trainer.is_deepspeed_enabled,
+        "parallelism_config": getattr(trainer.accelerator, "parallelism_config", None),
+        "dispatch_batches": args.accelerator_config.dispatch_batches,
+        "auto_find_batch_size": args.auto_find_batch_size,
+        "use_liger_kernel": args.use_liger_kernel,
+        "save_on_each_node": args.save_on_each_node,
+        "several GPUs in one process": args.n_gpu > 1,
+    }
+    if names := [name for name, used in refused.items() if used]:
+        raise ValueError(
+            f"Trainer cannot use {', '.join(names)} with an installed model. Ranks beyond the plan's run DDP; "
+            'for FSDP, call fully_shard(model, mesh=mesh["dp"]) before you build the Trainer'
+        )
+
+
+@functools.cache
+def _beneath(theirs: type, ours: type) -> type:
+    """A user's subclass keeps its overrides, and reaches ours through `super()`."""
+    if issubclass(ours, theirs):
+        return ours
+    return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})
+
+
+def _seen_as(args: Any, rank: int, size: int) -> Any:
+    """A copy of the arguments. accelerate's state is shared by the whole process, and stays as it is."""
+    seen, state = copy.copy(args), object.__new__(type(args.distributed_state))
+    vars(state).update(vars(args.distributed_state), process_index=rank, num_processes=size)
+    if state.distributed_type == DistributedType.NO:
+        state.distributed_type = DistributedType.MULTI_CPU
+        state.local_process_index = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
+    seen.distributed_state = state
+    return seen

@@ -1,0 +1,1 @@
+"""Faster ways to compute a layer's matmul."""

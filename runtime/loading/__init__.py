@@ -1,0 +1,1 @@
+"""Loading a checkpoint, of which each rank reads only its own shards."""

@@ -1,0 +1,150 @@
+"""`self.cp_attention` in generated code: an attention module's own forward, on a shard of the tokens."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from codegen.plan.context import CALLS, CP, SDPA
+from codegen.plan.contracts import Port, Site
+from codegen.plan.placement import Zigzag
+from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.collectives.ports import Outputs
+from codegen.runtime.parallel.context import exchange
+from codegen.runtime.parallel.context.decode import CacheView
+from codegen.runtime.parallel.context.interception import IMPLEMENTATIONS, Attend, implementation_of, intercepted
+from codegen.runtime.parallel.context.tiles import Terms
+from codegen.runtime.parallel.context.tokens import Deal, Tokens, recomputing
+
+Forward = Callable[..., Any]
+Values = dict[Any, Any]  # a call's arguments, by position or keyword
+
+
+def is_cache(value: object) -> bool:
+    return hasattr(type(value), "get_seq_length")
+
+
+def _positional_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters
+    return [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+class ShardedAttention:
+    def __init__(self, module: nn.Module, site: Site, tokens: Tokens) -> None:
+        self._module, self._tokens, self._cp = module, tokens, tokens.collectives
+        contract, at = site.contract, site.contract.axes.index(CP)
+        assert contract.injection and contract.injection.inner_wrapper
+        self._calls = contract.injection.inner_wrapper.keywords.get(CALLS)
+        self._outputs = {port.name: _dim(port.src[at]) for port in contract.outputs}
+        self._dims = input_dims(module, contract.inputs, at)
+
+    def all_gather(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
+        return self._run(exchange.all_gather, decode_merge, forward, dict(enumerate(args)) | kwargs)
+
+    def ulysses(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
+        return self._run(exchange.ulysses, decode_merge, forward, dict(enumerate(args)) | kwargs)
+
+    def ring(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
+        return self._run(exchange.ring, decode_merge, forward, dict(enumerate(args)) | kwargs)
+
+    def _run(self, route: exchange.Exchange, merge: Any, forward: Forward, values: Values) -> Any:
+        if torch.compiler.is_compiling():  # its work depends on the masks' contents and on the cache
+            return torch.compiler.disable(self._run)(route, merge, forward, values)
+        first = next(key for key in self._dims if isinstance(values.get(key), Tensor))
+        dealt = self._tokens.deal_of(values[first], self._dims[first])
+        holder = next((key for key, value in values.items() if is_cache(value)), None)
+        cache, current = values.get(holder), self._tokens.current
+        reports = current.reported_with_grad if recomputing() else current.reports_attentions
+
+        if reports or values.get("output_attentions") or not self._can_take_over(cache):
+            return self._on_all_tokens(dealt, values, lambda whole: _call(forward, whole))
+        if cache is not None and (current.has_past or (dealt.short and not torch.is_grad_enabled())):
+            view = CacheView(cache, self._cp)
+            step = self._over_cache(view, merge)
+            return self._on_all_tokens(dealt, values | {holder: view}, lambda it: self._with(step, forward, it))
+        if dealt.short:
+            return _call(forward, values)
+        if cache is not None:
+            values[holder] = CacheView(cache, self._cp, [[range(*span) for span in own] for own in dealt.spans])
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
+            self._require_fit(query, key, terms.mask, dealt)
+            return route(query, key, value, terms, dealt, self._cp)
+
+        return self._with(attend, forward, values)
+
+    def _can_take_over(self, cache: Any) -> bool:
+        if self._calls != SDPA and (name := implementation_of(self._module)) not in IMPLEMENTATIONS:
+            obstacle = f"attn_implementation={name!r}; use 'sdpa' or 'eager'"
+        elif hasattr(cache, "self_attention_cache"):
+            obstacle = f"a {type(cache).__name__}"
+        else:
+            return True
+        warnings.warn(f"each cp rank attends over the whole sequence, because of {obstacle}", stacklevel=1)
+        return False
+
+    def _over_cache(self, view: CacheView, merge: Any) -> Attend:
+        def attend(query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
+            if terms.dropout:
+                raise self._error("attention dropout cannot run over a sharded cache; call model.eval()")
+            options: Any = {"scale": terms.scale, "softcap": terms.softcap, "sinks": terms.sinks}
+            return view.attend(query, key, value, terms.mask, merge, causal=terms.causal, **options)
+
+        return attend
+
+    def _with(self, attend: Attend, forward: Forward, values: Values) -> Any:
+        with intercepted(self._module, self._calls, attend) as calls:
+            result = _call(forward, values)
+        if not calls.count:
+            raise self._error("it did not call its attention function, so it saw only this rank's tokens")
+        return result
+
+    def _on_all_tokens(self, dealt: Deal, values: Values, run: Callable[[Values], Any]) -> Any:
+        """The work stays rank-local: a rank answers for the gradients of its own tokens."""
+        if dealt.short and not torch.is_grad_enabled():
+            return run(values)
+        for key, dim in self._dims.items() if not dealt.short else ():
+            if key in values:
+                values[key] = map_tensors(lambda shard, dim=dim: self._joined(shard, dim, dealt), values[key])  # type: ignore[misc]
+        outputs = Outputs(run(values), *self._outputs)
+        for name, along in self._outputs.items():
+            if along is None:
+                outputs[name] = self._cp.share_grad(outputs[name])
+            elif not dealt.short:
+                outputs[name] = map_tensors(lambda it, dim=along: dealt.take(it, dim, self._cp.rank), outputs[name])  # type: ignore[misc]
+        return outputs.pack()
+
+    def _joined(self, shard: Tensor, dim: int, dealt: Deal) -> Tensor:
+        return shard if shard.shape[dim] == 1 else self._tokens.join(shard, dim, dealt, sum_grad=True)
+
+    def _require_fit(self, query: Tensor, key: Tensor, mask: Tensor | None, dealt: Deal) -> None:
+        own = dealt.sizes[self._cp.rank]
+        if (query.shape[2], key.shape[2]) != (own, own):
+            raise self._error(f"it has {query.shape[2]} queries and {key.shape[2]} keys for this rank's {own} tokens")
+        if mask is not None and (mask.shape[3] < dealt.length or mask.shape[2] not in (1, dealt.length)):
+            raise self._error(f"its mask of shape {list(mask.shape)} does not cover all {dealt.length} tokens")
+
+    def _error(self, problem: str) -> RuntimeError:
+        return RuntimeError(f"{self._cp.wire.boundary}: {problem}")
+
+
+def _call(forward: Forward, values: Values) -> Any:
+    args = [value for key, value in values.items() if isinstance(key, int)]
+    return forward(*args, **{key: value for key, value in values.items() if isinstance(key, str)})
+
+
+def _dim(placement: object) -> int | None:
+    return placement.dim if isinstance(placement, Zigzag) else None
+
+
+def input_dims(module: nn.Module, ports: tuple[Port, ...], at: int) -> dict[int | str, int]:
+    """Where the sharded arguments run along the sequence, by each one's position and by its name."""
+    names = _positional_names(module)
+    dims = {port.name: dim for port in ports if (dim := _dim(port.dst[at])) is not None}
+    found: dict[int | str, int] = {}
+    for position, name in enumerate(names):
+        found |= {position: dims[name], name: dims[name]} if name in dims else {}
+    return found | {len(names) + int(name) if name.isdecimal() else name: dim for name, dim in dims.items()}

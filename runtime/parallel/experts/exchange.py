@@ -1,0 +1,132 @@
+"""The two ways in which rows reach their experts' ranks, and results come back.
+
+A token goes to the experts that its row of `index` names. A *pair* is one token with one of its experts. An id that
+names no expert, as that of a dropped token or of an expert that computes nothing, goes to the first or the last rank,
+where the model's own code deals with it.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from codegen.plan.placement import chunk_sizes
+from codegen.runtime.collectives.differentiable import Collectives, paired
+
+
+@attrs.frozen
+class Ranks:
+    """`group` holds one set of experts, of which each rank has its share. `team` is the ranks with the same tokens."""
+
+    group: Collectives
+    team: Collectives | None
+    shares: Sequence[range]
+
+    @property
+    def own(self) -> range:
+        return self.shares[self.group.rank]
+
+    @property
+    def experts(self) -> int:
+        return self.shares[-1].stop
+
+
+@attrs.frozen
+class Pairs:
+    """What this rank's experts have to do, sorted by expert. Ids count from the rank's first expert."""
+
+    rows: Tensor
+    ids: Tensor
+    weights: Tensor | None
+
+
+class InPlace:
+    """For a few tokens that every rank holds: each takes its own experts' pairs, and one all_reduce adds up."""
+
+    def __init__(self, ranks: Ranks, index: Tensor, asked: Sequence[bool] = (), flags: Sequence[bool] = ()) -> None:
+        self.flags = flags
+        self._group, own, last = ranks.group, ranks.own, ranks.experts - 1
+        self._tokens, slots = index.shape
+        flat = _with_values(index, ranks.experts).flatten().tolist()
+        mine = sorted((expert, at) for at, expert in enumerate(flat) if min(max(expert, 0), last) in own)
+        self.asked, self.loads = asked[own.start : own.stop], [0] * len(own)
+        for expert, _ in mine:
+            self.loads[min(max(expert, 0), last) - own.start] += 1
+        table = [[expert - own.start for expert, _ in mine], [at for _, at in mine], [at // slots for _, at in mine]]
+        self._ids, self._slots, self._rows = torch.tensor(table, dtype=torch.long, device=index.device).unbind()
+
+    def dispatch(self, rows: Tensor, weights: Tensor | None) -> Pairs:
+        if weights is not None:
+            weights = self._group.sum_grad(weights).flatten().index_select(0, self._slots)
+        return Pairs(self._group.sum_grad(rows).index_select(0, self._rows), self._ids, weights)
+
+    def combine(self, results: Tensor) -> Tensor:
+        return self._group.all_reduce(_summed(results, self._rows, self._tokens))
+
+
+class AllToAll:
+    """A token travels once to each rank that holds any of its experts, and one sum comes back from there.
+
+    `asked` says which experts the model called, with rows or without. Each of `flags` ends up set if any rank set it.
+    """
+
+    def __init__(self, ranks: Ranks, index: Tensor, asked: Sequence[bool] = (), flags: Sequence[bool] = ()) -> None:
+        self._ranks, group, own, device = ranks, ranks.group, ranks.own, index.device
+        self._sizes = chunk_sizes(len(index), ranks.team.size) if ranks.team else [len(index)]
+        self._index = self._own_tokens(index)
+        ids = self._own_tokens(_with_values(index, ranks.experts)).long().clamp(0, ranks.experts - 1)
+        owners = torch.bucketize(ids.contiguous(), ids.new_tensor([share.stop for share in ranks.shares]), right=True)
+        goes = ids.new_zeros(group.size, len(ids)).scatter_(0, owners.T, 1)
+        self._sent = goes.nonzero()[:, 1].to(device)
+        notes = ids.new_tensor([*asked, *flags])
+        mine = torch.cat([goes.sum(1), ids.flatten().bincount(minlength=ranks.experts), notes])
+        table = group.gather(mine[None], 0, [1] * group.size).tolist()
+        self._counts = [row[: group.size] for row in table]
+        totals = [sum(column) for column in zip(*table, strict=True)][group.size :]
+        self.loads = totals[own.start : own.stop]
+        self.asked = [bool(count) for count in totals[ranks.experts :][own.start : own.stop]]
+        self.flags = [bool(count) for count in totals[ranks.experts + len(asked) :]]
+
+    def dispatch(self, rows: Tensor, weights: Tensor | None) -> Pairs:
+        ranks, slots = self._ranks, self._index.shape[1]
+        rows = self._send(self._own_tokens(rows))
+        if weights is None:
+            ids = self._send(self._index).long()
+        else:  # one message for both, in which floats hold the ids exactly
+            wide = torch.promote_types(weights.dtype, torch.float32)
+            both = self._send(torch.cat([self._own_tokens(weights).to(wide), self._index.to(wide)], 1))
+            weights, ids = both[:, :slots].to(weights.dtype), both[:, slots:].long()
+        ids = ids.flatten()
+        from_first = ids.clamp(0, ranks.experts - 1) - ranks.own.start
+        order = (from_first % ranks.experts).argsort(stable=True)[: sum(self.loads)]  # other ranks' pairs come last
+        self._rows, self._received = order // slots, len(rows)
+        weights = None if weights is None else weights.flatten().index_select(0, order)
+        return Pairs(rows.index_select(0, self._rows), ids[order] - ranks.own.start, weights)
+
+    def combine(self, results: Tensor) -> Tensor:
+        back = list(zip(*self._counts, strict=True))
+        returned = self._ranks.group.all_to_all(_summed(results, self._rows, self._received), back)
+        mine, team = _summed(returned, self._sent, len(self._index)), self._ranks.team
+        return team.gather(mine, 0, self._sizes) if team else mine
+
+    def _send(self, by_token: Tensor) -> Tensor:
+        return self._ranks.group.all_to_all(by_token.index_select(0, self._sent), self._counts)
+
+    def _own_tokens(self, tensor: Tensor) -> Tensor:
+        team, sizes = self._ranks.team, self._sizes
+        if team is None:
+            return tensor
+        start, count = sum(sizes[: team.rank]), sizes[team.rank]
+        return paired(tensor, lambda whole: whole.narrow(0, start, count), lambda piece: team.gather(piece, 0, sizes))
+
+
+def _summed(rows: Tensor, targets: Tensor, count: int) -> Tensor:
+    return rows.new_zeros(count, rows.shape[1]).index_add_(0, targets, rows)
+
+
+def _with_values(index: Tensor, experts: int) -> Tensor:
+    """A trace has no values, so there the experts take turns."""
+    if not index.is_meta:
+        return index
+    return (torch.arange(index.numel(), device="cpu") % experts).view(index.shape)

@@ -1,0 +1,103 @@
+"""Completes the gradients of experts, and keeps every rank's backward pass in step, whatever its experts did."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from codegen.plan.experts import EP
+from codegen.runtime.collectives.differentiable import Collectives
+from codegen.runtime.parallel.experts.folding import ExpertAxis
+from codegen.runtime.parallel.experts.wrappers import is_under_fsdp
+from codegen.runtime.sharding.parameters import cuts_of
+
+
+@attrs.frozen
+class Sums:
+    """`replicas` hold the same experts and see other tokens. `caller` calls experts that are modules of their own."""
+
+    group: Collectives
+    replicas: Sequence[Collectives] = ()
+    divisor: int = 1
+    caller: nn.Module | None = None
+
+    @contextlib.contextmanager
+    def watching(self, modules: Sequence[nn.Module]) -> Iterator[Sequence[Tensor]]:
+        """Shows these modules stand-ins for their parameters, through which the gradients pass together."""
+        places = [
+            (owner, name, parameter)
+            for module in modules
+            for owner in module.modules()
+            for name, parameter in owner._parameters.items()
+            if parameter is not None and parameter.requires_grad
+        ]
+        if any(hasattr(parameter, "device_mesh") for _, _, parameter in places):
+            raise RuntimeError(f"{self.group.wire.boundary}: give fully_shard the layer or the block, not one expert")
+        whole = [all(on.wire.axis.name != EP for _, on in cuts_of(owner, name)) for owner, name, _ in places]
+        stand_ins = _Entry.apply(self, whole, *(parameter for _, _, parameter in places)) if places else ()
+        try:
+            for (owner, name, _), stand_in in zip(places, stand_ins, strict=True):
+                vars(owner)[name] = stand_in
+            yield stand_ins
+        finally:
+            for owner, name, _ in places:
+                vars(owner).pop(name, None)
+
+    def complete(
+        self, parameters: Sequence[Tensor], whole: Sequence[bool], gradients: Sequence[Tensor | None]
+    ) -> Iterator[Tensor | None]:
+        used = [True] * len(gradients)
+        if self.caller is not None:  # one process leaves None to an expert that it never calls
+            device = "cpu" if parameters[0].is_meta else parameters[0].device
+            counts = torch.tensor([gradient is not None for gradient in gradients], dtype=torch.int32, device=device)
+            for ranks in (self.group, *self.replicas):
+                counts = ranks.all_reduce(counts)
+            axis = self.group.wire.axis
+            # FSDP needs its ranks to have gradients for the same parameters.
+            for group in axis.data_groups if isinstance(axis, ExpertAxis) and is_under_fsdp(self.caller) else ():
+                dist.all_reduce(counts, group=group)
+            used = counts.bool().tolist()
+        for parameter, is_whole, is_used, gradient in zip(parameters, whole, used, gradients, strict=True):
+            if not is_used:
+                yield None
+                continue
+            total = torch.zeros_like(parameter) if gradient is None else gradient
+            for ranks in (*[self.group] * is_whole, *(self.replicas if total.numel() else ())):
+                total = ranks.all_reduce(total)
+            yield total / self.divisor if self.divisor > 1 else total
+
+
+class _Entry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sums: Sums, whole: Sequence[bool], *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.sums, ctx.whole, ctx.parameters = sums, whole, parameters
+        return tuple(parameter.detach() for parameter in parameters)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.sums.complete(ctx.parameters, ctx.whole, gradients)
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *others: Tensor) -> Tensor:
+        # Activation checkpointing replays from the first saved tensor that is needed, and up to the last.
+        # With this one, a rank that did no work replays the same collectives as the others.
+        ctx.save_for_backward(result.new_empty(0))
+        ctx.others = len(others)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (_,) = ctx.saved_tensors
+        return gradient, *[None] * ctx.others
+
+
+def tied(result: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """The same result, whose backward pass goes on to the others even where it does not depend on them."""
+    return _Tie.apply(result, *others) if torch.is_grad_enabled() else result

@@ -1,0 +1,281 @@
+"""`self.parallel_experts` in generated code, and the steps of one pass through it."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from codegen.plan.experts import DENSE, LISTED, PICKED, ROUTED, SORTED, Settings
+from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.parallel.experts.exchange import AllToAll, InPlace, Pairs, Ranks
+from codegen.runtime.parallel.experts.gradients import Sums, tied
+from codegen.runtime.parallel.experts.two_passes import TwoPasses, expert_modules
+from codegen.runtime.parallel.experts.wrappers import cast_as_fsdp_would
+from codegen.runtime.sharding.modules import owner_of
+from codegen.runtime.training.streams import generator_for
+
+REGION = "parallel_experts"
+# Shapes follow the routing, so torch.compile would make a new graph for each batch.
+_eager = torch._disable_dynamo
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Region:
+    def __init__(self, module: nn.Module, kind: str, settings: Settings, ranks: Ranks, sums: Sums) -> None:
+        self.module, self.kind, self.settings, self.ranks, self.sums = module, kind, settings, ranks, sums
+        local = dict.fromkeys(settings.counters, len(ranks.own)) | dict.fromkeys(settings.slots, 1)
+        self.local_values = [(*owner_of(module, name), value) for name, value in local.items()]
+        self.around: Sequence[nn.Module] = ()  # nearest first, where the experts are hidden from FSDP
+
+    @property
+    def experts(self) -> list[nn.Module]:
+        """The modules whose work is spread over the ranks."""
+        if self.kind != LISTED:
+            return [self.module]
+        return list(expert_modules(self.module.get_submodule(self.settings.container)).values())
+
+    @_eager
+    def route(self, /, *arguments: Any, **keywords: Any) -> "Route":
+        return _ROUTES[self.kind](self, *arguments, **keywords)
+
+
+class Route:
+    """Subclasses translate between the model's arguments and a list of pairs."""
+
+    _pairs: Pairs
+
+    def __init__(
+        self,
+        region: Region,
+        rows: Tensor,
+        index: Tensor,
+        tokens: int,
+        asked: Sequence[bool] = (),
+        flags: Sequence[bool] = (),
+    ) -> None:
+        ranks, settings = region.ranks, region.settings
+        few = ranks.team is ranks.group and tokens <= settings.few_tokens
+        self._region, self._exchange = region, (InPlace if few else AllToAll)(ranks, index, asked, flags)
+        self._shape = rows.shape
+        # A rank that gets no token has to know the form of a result too.
+        self._width, self._dtype = _result_form(settings, rows)
+
+    @_eager
+    def local_experts(self, forward: Callable[..., Tensor], /, *arguments: Any, **keywords: Any) -> Tensor:
+        return self._run(lambda: forward(*arguments, **keywords), any(self._exchange.loads))
+
+    @_eager
+    def combine(self, results: Tensor) -> Tensor:
+        return self._exchange.combine(results).view(*self._shape[:-1], self._width)
+
+    def _dispatch(self, rows: Tensor, weights: Tensor | None = None) -> Pairs:
+        self._pairs = self._exchange.dispatch(_matrix(rows), None if weights is None else _matrix(weights))
+        return self._pairs
+
+    def _run(self, work: Callable[[], Tensor], busy: bool) -> Tensor:
+        region, pairs = self._region, self._pairs
+        if (wire := region.ranks.group.wire).watchers:
+            for expert, rows in zip(region.ranks.own, pairs.rows.split(self._exchange.loads), strict=False):
+                wire.note("math", "expert", rows, expert=expert, tokens=len(rows))
+
+        def cast_work() -> Tensor:
+            with cast_as_fsdp_would(region.experts, region.around):
+                return work()
+
+        def results() -> Tensor:
+            with _own_randomness(region, pairs.rows.device) if region.module.training else contextlib.nullcontext():
+                if not busy:
+                    return pairs.rows.new_empty(0, self._width, dtype=self._dtype)
+                result = _with_values(region.local_values, cast_work if region.around else work)
+                return result.reshape(len(pairs.rows), self._width).to(self._dtype)
+
+        if not torch.is_grad_enabled():
+            return results()
+        with region.sums.watching(region.experts) as parameters:
+            return tied(results(), [pairs.rows, *([] if pairs.weights is None else [pairs.weights]), *parameters])
+
+
+class _Routed(Route):
+    """forward(rows, index, weights) gives each token's weighted sum. Here it gets pairs, as tokens of one expert."""
+
+    def __init__(self, region: Region, rows: Tensor, index: Tensor) -> None:
+        self._index = index
+        by_token = _matrix(index)
+        super().__init__(region, rows, by_token, len(by_token))
+
+    @_eager
+    def dispatch(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        pairs = self._dispatch(rows, weights)
+        assert pairs.weights is not None
+        ids = pairs.ids[:, None].to(self._index.dtype)
+        return _like(pairs.rows, rows), _like(ids, self._index), _like(pairs.weights[:, None], weights)
+
+
+class _Picked(Route):
+    """forward(rows, index) gives one result for each pair."""
+
+    def __init__(self, region: Region, rows: Tensor, index: Tensor) -> None:
+        self._index = index
+        super().__init__(region, rows, index.reshape(-1, 1), len(_matrix(index)))
+        self._shape = torch.Size([*index.shape, rows.shape[-1]])
+
+    @_eager
+    def dispatch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = self._dispatch(_matrix(rows).repeat_interleave(self._index.shape[-1], 0))
+        return _like(pairs.rows, rows), _like(pairs.ids[:, None].to(self._index.dtype), self._index)
+
+
+class _Sorted(Route):
+    """forward(rows, sizes) takes rows that are sorted by expert, and how many each expert has."""
+
+    def __init__(self, region: Region, rows: Tensor, sizes: Tensor | Sequence[int]) -> None:
+        self._sizes = sizes
+        index = _index_of(sizes, len(rows), rows.device)
+        super().__init__(region, rows, index, len(rows))
+
+    @_eager
+    def dispatch(self, rows: Tensor) -> tuple[Tensor, Tensor | Sequence[int]]:
+        loads = self._exchange.loads
+        return self._dispatch(rows).rows, self._sizes.new_tensor(loads) if isinstance(self._sizes, Tensor) else loads
+
+
+class _Dense(Route):
+    """forward(rows) takes equally many rows for each expert, one expert after another."""
+
+    def __init__(self, region: Region, rows: Tensor) -> None:
+        experts, count = region.settings.experts, len(_matrix(rows))
+        super().__init__(region, rows, _index_of([count // experts] * experts, count, rows.device), count // experts)
+
+    @_eager
+    def dispatch(self, rows: Tensor) -> Tensor:
+        mine, loads = self._dispatch(rows).rows, self._exchange.loads
+        if rows.dim() == 2:
+            return mine
+        return mine.view(len(loads), *[1] * (rows.dim() - 3), max(loads, default=0), rows.shape[-1])
+
+
+class _Listed(Route):
+    """The block calls expert modules in its own loop. A first pass finds what it gives them, and a second answers."""
+
+    def __init__(self, region: Region, forward: Any, /, *arguments: Any, **keywords: Any) -> None:
+        self._modules = region.experts
+        self._passes = TwoPasses(region.module, self._modules, region.ranks.group.wire.boundary)
+        self._calls = self._passes.first(forward, arguments, keywords, functools.partial(_zeros_for, region.settings))
+        given = [value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)]
+        self._sources = [tensor for tensor in (*given, *self._passes.earlier_tensors) if tensor.requires_grad]
+        parts = [_matrix(rows) for calls in self._calls for rows in calls]
+        width = (region.settings.widths or given[0].shape[-1:])[0]
+        self._rows = torch.cat(parts) if parts else given[0].new_zeros(0, width)
+        sizes = [sum(len(_matrix(rows)) for rows in calls) for calls in self._calls]
+        index, asked = _index_of(sizes, len(self._rows), self._rows.device), [bool(calls) for calls in self._calls]
+        form = [self._rows.requires_grad, *(bool(parts) and self._rows.dtype == dtype for dtype in _DTYPES)]
+        super().__init__(region, self._rows, index, len(_matrix(given[0])), asked, form)
+        if not parts:  # only the other ranks can tell the rows' dtype, and whether gradients travel back
+            differentiable, *dtypes = self._exchange.flags
+            self._rows = self._rows.to(next(itertools.compress(_DTYPES, dtypes), self._rows.dtype))
+            self._width, self._dtype = _result_form(region.settings, self._rows)
+            if differentiable:
+                self._rows = self._with_sources(self._rows.requires_grad_())
+
+    @_eager
+    def dispatch(self) -> Tensor:
+        return self._dispatch(self._rows).rows
+
+    @_eager
+    def local_experts(self, rows: Tensor) -> Tensor:  # type: ignore[override]
+        exchange = self._exchange
+        work = list(zip(self._region.ranks.own, rows.split(exchange.loads), exchange.asked, strict=False))
+        return self._run(
+            lambda: torch.cat([self._modules[expert](part.clone()) for expert, part, asked in work if asked]),
+            any(exchange.asked),
+        )
+
+    @_eager
+    def finish(self, results: Tensor, forward: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        parts = iter(results.split([len(_matrix(rows)) for calls in self._calls for rows in calls] or [0]))
+        answers = [[next(parts).view(*rows.shape[:-1], self._width).clone() for rows in calls] for calls in self._calls]
+        output = self._passes.second(forward, arguments, keywords, answers)
+        if len(results):
+            return output
+        # The other ranks' tokens still send their gradients through this rank's experts.
+        return map_tensors(lambda t: self._with_sources(tied(t, [results])) if t.is_floating_point() else t, output)
+
+    def _with_sources(self, tensor: Tensor) -> Tensor:
+        """With no token the router's gradient must still be zeros, as other ranks wait to add it to theirs."""
+        return tensor + sum(source.flatten()[:0].sum().to(tensor.dtype) for source in self._sources)
+
+
+_ROUTES: dict[str, Callable[..., Route]] = {
+    ROUTED: _Routed,
+    PICKED: _Picked,
+    SORTED: _Sorted,
+    DENSE: _Dense,
+    LISTED: _Listed,
+}
+
+
+def _result_form(settings: Settings, rows: Tensor) -> tuple[int, torch.dtype]:
+    cast = settings.autocast and not rows.is_meta and torch.is_autocast_enabled(rows.device.type)
+    dtype = torch.get_autocast_dtype(rows.device.type) if cast else rows.dtype
+    return settings.widths[1] if settings.widths else rows.shape[-1], dtype
+
+
+def _zeros_for(settings: Settings, rows: Tensor) -> Tensor:
+    width, dtype = _result_form(settings, rows)
+    return rows.new_zeros(*rows.shape[:-1], width, dtype=dtype)
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+def _like(matrix: Tensor, original: Tensor) -> Tensor:
+    """With as many dimensions as the model's code expects."""
+    return matrix if original.dim() == 2 else matrix.view(*[1] * (original.dim() - 2), *matrix.shape)
+
+
+def _index_of(sizes: Tensor | Sequence[int], rows: int, device: torch.device) -> Tensor:
+    if device.type == "meta" and (isinstance(sizes, Tensor) or sum(sizes) != rows):
+        return torch.empty(rows, 1, dtype=torch.long, device=device)
+    counts = torch.as_tensor(sizes, dtype=torch.long, device="cpu")
+    index = torch.repeat_interleave(counts, output_size=rows)[:, None]
+    return index.to(device)
+
+
+def _with_values(values: Sequence[tuple[Any, str, int]], work: Callable[[], Tensor]) -> Tensor:
+    """Only for the call, since code outside may read these counts too."""
+    earlier = [vars(owner)[name] for owner, name, _ in values]
+    try:
+        for owner, name, value in values:
+            vars(owner)[name] = value
+        return work()
+    finally:
+        for (owner, name, _), value in zip(values, earlier, strict=True):
+            vars(owner)[name] = value
+
+
+@contextlib.contextmanager
+def _own_randomness(region: Region, device: torch.device) -> Iterator[None]:
+    """Dropout in experts draws as many numbers as the rank has rows, which must not part the ranks' random states."""
+    rates = (
+        value
+        for expert in region.experts
+        for module in expert.modules()
+        for name, value in vars(module).items()
+        if type(value) is float and "drop" in f"{type(module).__name__}.{name}".lower()
+    )
+    if device.type == "meta" or not (region.settings.draws or any(rates)):
+        yield
+        return
+    generator = generator_for(device)
+    seed = int(torch.randint(2**55, (), device=device)) + region.ranks.group.rank
+    shared = generator.get_state()
+    try:
+        generator.manual_seed(seed)
+        yield
+    finally:
+        generator.set_state(shared)

@@ -1,0 +1,1 @@
+"""Loss parallelism, and the cross entropy on gathered logits."""

@@ -1,0 +1,120 @@
+"""Under sequence and context parallelism layers return shards, which a model may collect as hidden states.
+
+Each such shard is marked, and the modules around the layers gather what is marked in their results.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from codegen.plan import paths
+from codegen.plan.contracts import Site
+from codegen.plan.placement import Shard, Zigzag
+from codegen.plan.records import placement_on
+from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.collectives.differentiable import Collectives
+
+_SHARD = "_parallel_sequence_shard"
+
+
+def stream_dim(site: Site, sites: Mapping[str, Site], axis: str = "tp") -> int | None:
+    """For a layer that hands a shard of the sequence to the next, the dimension of that sequence."""
+    inside = _inner_stream(site, sites, axis)
+    passed = placement_on(site.entry.out_dst.get(site.entry.output_names[0]), axis) if inside else None
+    return inside.dim if inside and passed == inside else None
+
+
+def guard_layer_order(model: nn.Module, sites: Mapping[str, Site], axis: str = "tp") -> None:
+    """A skipped first or last layer would leave a shard where a whole tensor is expected, or the reverse."""
+    order, outer = _Order("context" if axis == "cp" else "sequence"), set[str]()
+    for path, site in sites.items():
+        if inside := _inner_stream(site, sites, axis):
+            takes = inside in [placement_on(layout, axis) for layout in site.entry.in_src.values()]
+            step = _Step(order, path, takes, stream_dim(site, sites, axis) is not None)
+            model.get_submodule(path).register_forward_pre_hook(step)
+            outer.update(paths.ancestors(path))
+    for module in map(model.get_submodule, outer):
+        module.register_forward_pre_hook(order.begin)
+        module.register_forward_hook(order.end)
+
+
+def _inner_stream(site: Site, sites: Mapping[str, Site], axis: str) -> Shard | Zigzag | None:
+    """The placement that a layer's own code runs on."""
+    if not site.entry.returns or not site.entry.output_names or any(up in sites for up in paths.ancestors(site.path)):
+        return None
+    made = placement_on(site.entry.out_src.get(site.entry.output_names[0]), axis)
+    taken = [placement_on(layout, axis) for layout in site.entry.in_dst.values()]
+    return made if isinstance(made, Shard | Zigzag) and made.dim >= 0 and made in taken else None
+
+
+class _Order:
+    """Whether the stream is sharded just now. None outside a forward, as when backward recomputes a layer."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self.sharded: bool | None = None
+
+    def begin(self, *_: object) -> None:
+        self.sharded = False
+
+    def end(self, *_: object) -> None:
+        self.expect(False, "the model's end")
+        self.sharded = None
+
+    def expect(self, sharded: bool, where: str) -> None:
+        if self.sharded not in (None, sharded):
+            raise RuntimeError(
+                f"{self._kind} parallelism needs its first and last layer, and one was skipped before {where}"
+            )
+
+
+class _Step:
+    def __init__(self, order: _Order, path: str, takes_shard: bool, gives_shard: bool) -> None:
+        self._order, self._path, self._takes, self._gives = order, path, takes_shard, gives_shard
+
+    def __call__(self, *_: object) -> None:
+        if torch.compiler.is_compiling():  # a checkpointed layer may have no side effect there
+            return
+        self._order.expect(self._takes, self._path)
+        if self._order.sharded is not None:
+            self._order.sharded = self._gives
+
+
+def report_whole_activations(model: nn.Module, layer: str, dim: int, collectives: Collectives) -> None:
+    model.get_submodule(layer).register_forward_hook(_Mark(dim, collectives))
+    gather_marks_around(model, layer)
+
+
+def gather_marks_around(model: nn.Module, layer: str) -> None:
+    for outer in map(model.get_submodule, paths.ancestors(layer)):
+        if _gather_marked not in outer._forward_hooks.values():
+            outer.register_forward_hook(_gather_marked, prepend=True)
+
+
+def mark(shard: Tensor, axis: str, gather: Callable[[Tensor], Tensor]) -> Tensor:
+    """Marks are undone in the order in which they were made."""
+    setattr(shard, _SHARD, {**getattr(shard, _SHARD, {}), axis: gather})
+    return shard
+
+
+class _Mark:
+    def __init__(self, dim: int, collectives: Collectives) -> None:
+        self._dim, self._collectives = dim, collectives
+
+    def __call__(self, _: nn.Module, args: object, result: Any) -> None:
+        mark(result if isinstance(result, Tensor) else result[0], "tp", self._gather)
+
+    def _gather(self, shard: Tensor) -> Tensor:
+        whole: Tensor = self._collectives.all_gather(shard, self._dim)
+        return whole
+
+
+def _gather_marked(_: nn.Module, args: object, result: Any) -> Any:
+    def whole(tensor: Tensor) -> Tensor:
+        for gather in getattr(tensor, _SHARD, {}).values():
+            tensor = gather(tensor)
+        return tensor
+
+    return map_tensors(whole, result)

@@ -1,0 +1,1 @@
+"""Generation on an installed model. See docs/serving.md."""

@@ -1,0 +1,1 @@
+"""What is sharded how: axes, `ShardSpec` and `Installation`."""

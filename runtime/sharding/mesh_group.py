@@ -1,0 +1,80 @@
+"""The ranks that load or save one model together."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import attrs
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from codegen.plan.errors import CheckpointError, first_line
+from codegen.runtime.transport.process_group import gathered_over
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.01
+
+
+@attrs.frozen
+class Team:
+    """Gathering over each of the groups in turn reaches all the ranks."""
+
+    ranks: tuple[int, ...]
+    groups: tuple[Any, ...] = ()
+    device_type: str = "cpu"
+
+    @classmethod
+    def of(cls, mesh: DeviceMesh) -> "Team":
+        return cls(tuple(sorted(mesh.mesh.flatten().tolist())), tuple(mesh.get_all_groups()), mesh.device_type)
+
+    def reaching(self, groups: Iterable[Any]) -> "Team":
+        """The whole job, if one of the groups has other ranks."""
+        if all(set(dist.get_process_group_ranks(group)) <= set(self.ranks) for group in set(groups)):
+            return self
+        return Team(tuple(range(dist.get_world_size())), (dist.group.WORLD,), self.device_type)
+
+    def gather(self, value: T) -> dict[int, T]:
+        """Each rank's value."""
+        return gathered_over(self.groups, value)
+
+    def attempt(self, what: str, work: Callable[[], T]) -> T:
+        """If `work` fails on any rank, it fails on all."""
+        cause = None
+        try:
+            result = work()
+        except Exception as error:  # whatever it is, the other ranks must hear of it
+            cause = error
+        reports = self.gather("" if cause is None else first_line(cause))
+        if problem := next(filter(None, reports.values()), ""):
+            ranks = [str(rank) for rank, report in reports.items() if report == problem]
+            where = "" if len(ranks) == len(reports) else f" on rank {', '.join(ranks)}"
+            raise CheckpointError(f"cannot {what}{where}: {problem}") from cause
+        return result
+
+    def meets_within(self, seconds: float) -> bool:
+        """Whether all ranks call this in time. It uses no process group, in which the others may be waiting."""
+        store, size = dist.distributed_c10d._get_default_store(), len(self.ranks)
+        key = f"codegen/meeting/{hash(self.ranks)}"
+        complete, deadline = -(-store.add(key, 1) // size) * size, time.monotonic() + seconds
+        while (count := store.add(key, 0)) < complete:
+            # A rank that gives up takes itself off the count, unless another has just come.
+            if time.monotonic() > deadline and int(store.compare_set(key, str(count), str(count - 1))) < count:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def __deepcopy__(self, memo: object) -> "Team":
+        return self
+
+
+@contextlib.contextmanager
+def alone_at(place: object) -> Iterator[None]:
+    """Replicas that were installed on meshes of their own take turns. This lock ends with the job."""
+    store, key, me = dist.distributed_c10d._get_default_store(), f"codegen/turn/{place}", str(dist.get_rank())
+    while store.compare_set(key, "", me).decode() != me:
+        time.sleep(_POLL_SECONDS)
+    try:
+        yield
+    finally:
+        store.set(key, "")

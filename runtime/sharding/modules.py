@@ -1,0 +1,83 @@
+"""Finding things in a tree of modules, and showing a forward other values for them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from codegen.plan import paths
+
+
+def owner_of(module: nn.Module, name: str) -> tuple[Any, str]:
+    *steps, attribute = name.split(".")
+    return functools.reduce(getattr, steps, module), attribute
+
+
+@contextlib.contextmanager
+def shadowed(module: nn.Module, names: tuple[str, ...], change: Callable[[Any], Any]) -> Iterator[None]:
+    """Show the forward other values for these attributes. Registered parameters stay as they are."""
+    owners = [_holder(*owner_of(module, name)) for name in names]
+    earlier = [vars(owner).get(attribute) for owner, attribute in owners]
+    try:
+        for owner, attribute in owners:
+            _show(owner, attribute, change(getattr(owner, attribute)))
+        yield
+    finally:
+        for (owner, attribute), value in zip(owners, earlier, strict=True):
+            _show(owner, attribute, value)
+
+
+def _holder(owner: Any, attribute: str) -> tuple[Any, str]:
+    """A wrapper, such as an adapter's, may only pass on the parameter of a layer inside it."""
+    if attribute == "forward" or attribute in owner._parameters or not owner._modules:
+        return owner, attribute
+    wanted = getattr(owner, attribute)
+    return ([inner for inner in owner.modules() if inner._parameters.get(attribute) is wanted] or [owner])[0], attribute
+
+
+def _show(owner: Any, attribute: str, value: Any) -> None:
+    def change() -> None:
+        vars(owner).pop(attribute, None)
+        if value is not None:
+            vars(owner)[attribute] = value
+
+    if torch.compiler.is_compiling():
+        # The compiler forbids side effects under activation checkpointing, and cannot see that this one is undone.
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change)
+    else:
+        change()
+
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def named_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+    """Every parameter and buffer under each of its names, with its owner and its attribute."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                yield paths.join(path, attribute), module, attribute, tensor
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of DDP, torch.compile and activation checkpointing."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    return module if inner is None else unwrapped(inner)
+
+
+def original_name(name: str) -> str:
+    return ".".join(step for step in name.split(".") if step not in _WRAPPED)
+
+
+def is_transformer(module: nn.Module) -> bool:
+    return hasattr(module, "main_input_name") and hasattr(module, "config")
+
+
+def requested(module: Any, flag: str, value: object) -> bool:
+    """Whether the caller, or else the model's config, asks for an optional output."""
+    return bool(getattr(getattr(module, "config", None), flag, False) if value is None else value)

@@ -1,0 +1,102 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from folders import ROOT
+
+from codegen.harness.ranks import LocalRanks, RankFailure, tell
+
+
+def scaled_sum(tensor, *, scale):
+    tell(("starting", dist.get_rank()))
+    dist.all_reduce(tensor)
+    return tensor * scale + dist.get_rank()
+
+
+def raise_on_last_rank():
+    if dist.get_rank() == 1:
+        raise ValueError("first line\nsecond line")
+    dist.barrier()
+
+
+def kill_last_rank():
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.barrier()
+
+
+def test_results_come_by_value_in_rank_order_with_messages(ranks):
+    messages = []
+    results = ranks(2).run(scaled_sum, torch.ones(2), scale=10, on_message=messages.append)
+    assert [result.tolist() for result in results] == [[20, 20], [21, 21]]
+    assert not results[0].is_shared()
+    assert sorted(messages) == [("starting", 0), ("starting", 1)]
+
+
+def test_ranks_are_reused_and_follow_the_parents_folder_and_path(ranks, tmp_path, monkeypatch):
+    pids = ranks(2).run(os.getpid)
+    (tmp_path / "late_module.py").write_text("import os\ndef where(): return os.getpid(), os.getcwd()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert ranks(2).run(__import__("late_module").where) == [(pid, os.getcwd()) for pid in pids]
+
+
+def test_an_exception_is_reported_and_ends_the_ranks(ranks):
+    pids = ranks(2).run(os.getpid)
+    with pytest.raises(RankFailure) as failure:
+        ranks(2).run(raise_on_last_rank)
+    assert (failure.value.rank, failure.value.cause) == (1, "ValueError: first line")
+    assert "raise_on_last_rank" in failure.value.traceback
+    for pid in pids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+
+
+def test_a_death_is_blamed_rather_than_the_peers_broken_connection(ranks):
+    with pytest.raises(RankFailure, match="rank 1: died of signal 9"):
+        ranks(2).run(kill_last_rank)
+
+
+def test_a_timeout_shows_where_the_rank_stands():
+    with LocalRanks(1, timeout=0.5) as pool, pytest.raises(RankFailure, match="timed out") as failure:
+        pool.run(time.sleep, 1000)
+    assert "in call" in failure.value.traceback
+
+
+SCRIPT = """
+import os, time
+from codegen.runtime.launch import LocalRanks, tell
+
+def work():
+    tell(os.getpid())
+    time.sleep(1000)
+
+{guard}
+    LocalRanks(1).run(work, on_message=lambda pid: print(pid, flush=True))
+"""
+
+
+def start_script(folder, guard):
+    (folder / "script.py").write_text(SCRIPT.format(guard=guard))
+    env = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder)}
+    command = [sys.executable, folder / "script.py"]
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_ranks_run_a_scripts_function_and_die_with_it(tmp_path):
+    with start_script(tmp_path, "if __name__ == '__main__':") as parent:
+        assert int(parent.stdout.readline()) != parent.pid
+        assert list(tmp_path.glob("codegen-ranks-*"))
+        parent.kill()
+        parent.communicate(timeout=60)  # the rank holds the same pipes, so they close only when it ends
+    assert not list(tmp_path.glob("codegen-ranks-*"))
+
+
+def test_an_unguarded_script_is_refused(tmp_path):
+    with start_script(tmp_path, "if True:") as parent:
+        assert "a rank cannot start ranks" in parent.communicate(timeout=120)[1]
