@@ -54,7 +54,7 @@ def enter(tiny: bool, folder: Path) -> bool:
         codegen.emit(codegen.freeze(single, tp=llama.RANKS), folder)
     dist.barrier()
     _models.update(serial=installed({}), overlapped=installed())
-    transport = _models["overlapped"].lm_head.tp.wire.axis.transport
+    transport = _models["overlapped"].lm_head.tp.axis.transport
     chosen: bool = transport.overlap(torch.float32, 4 * TOKENS * single.config.hidden_size).pays
     if not chosen:
         _models["overlapped"] = installed({"float32": BySize((Overlap(True),))})

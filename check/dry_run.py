@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,16 +17,13 @@ from codegen.plan import Plan
 from codegen.plan.context import kind_of
 from codegen.plan.contracts import Site
 from codegen.plan.errors import InstallError, PlanError, first_line
-from codegen.plan.files import decisions_digest
-from codegen.plan.paths import PathTable
 from codegen.plan.placement import R
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
-from codegen.runtime.install.generated import Generated
-from codegen.runtime.install.model_checks import config_settings
 from codegen.runtime.install.optional_outputs import FLAGS, refusal
-from codegen.runtime.parallel.loss.sharded_logits import whole_logits
-from codegen.runtime.sharding import parameters as shards
+from codegen.runtime.install.validation import DryRun, Prepared, is_derived
+from codegen.runtime.parallel.loss.sharded_logits import full_logits
 from codegen.runtime.sharding.modules import is_transformer, named_tensors, owner_of
+from codegen.runtime.sharding.parameters import spec_of
 
 Step = Callable[[nn.Module], dict[str, Tensor]]
 
@@ -37,22 +33,15 @@ _GRADIENT = "the gradient of "
 _PREFIX = "freeze did not derive this plan for this model"
 
 
-@attrs.frozen
-class Rehearsal:
-    notes: tuple[str, ...] = ()
-    refused_flags: tuple[str, ...] = ()
-    skipped: bool = False
-
-
 class _NoReference(Exception):
     """The step is at fault, not the plan: the single-process model cannot take it either, for one."""
 
 
-def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], classes: PathTable[type]) -> Rehearsal:
+def dry_run(model: nn.Module, prepared: Prepared) -> DryRun:
     """Raises where the plan gives other results than the whole model."""
-    plan = generated.plan
-    if is_derived(model, generated):
-        return Rehearsal()
+    plan, sites = prepared.generated.plan, prepared.sites
+    if is_derived(model, prepared.generated):
+        return DryRun()
     if not all(map(kind_of, plan.injections)):
         return _skipped(model, sites, "its injected functions decide the result")
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -67,7 +56,7 @@ def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], 
             stand_in, light = _stand_in(model)
             if _is_guessed(plan) and _caller_sees_shards(twin(stand_in), sites, inputs):
                 return _skipped(model, sites, "its caller passes or gets shards")
-            difference = functools.partial(_difference, stand_in, plan, sites, classes)
+            difference = functools.partial(_difference, stand_in, prepared)
             problem = difference(functools.partial(_train, inputs, light))
         except _NoReference as error:
             return _skipped(model, sites, f"the model took no example input ({error})")
@@ -82,22 +71,10 @@ def rehearse(model: nn.Module, generated: Generated, sites: Mapping[str, Site], 
         if generates and not problem:
             problem = optional(functools.partial(_decode, inputs))
         if problem:
-            raise InstallError(f"in a rehearsal, {problem}; `python -m codegen verify` names the boundary at fault")
+            raise InstallError(f"in a dry run, {problem}; `python -m codegen verify` names the boundary at fault")
         flags = FLAGS if is_transformer(model) else ()
         refused = tuple(flag for flag in flags if optional(functools.partial(_train_with, flag, inputs, light)))
-    return Rehearsal((f"{_PREFIX}; a rehearsal equalled the single-process model", *map(refusal, refused)), refused)
-
-
-def is_derived(model: nn.Module, generated: Generated) -> bool:
-    source, settings = generated.plan.source, config_settings(model)
-    same_code = all(generated.manifest.classes.get(name) == record for name, record in source.classes.items())
-    # Counts and switches can rearrange a weight without changing its shape.
-    same_settings = all(
-        settings.get(key, value) == value
-        for key, value in source.config.items()
-        if isinstance(value, int) and not key.endswith(("_token_id", "use_cache", "return_dict", *FLAGS))
-    )
-    return source.derived == decisions_digest(generated.plan) and same_code and same_settings
+    return DryRun((f"{_PREFIX}; a dry run equalled the single-process model", *map(refusal, refused)), refused)
 
 
 def _is_guessed(plan: Plan) -> bool:
@@ -133,13 +110,13 @@ def _note_call(calls: list[tuple[bool, Any]], sharded: bool, _: nn.Module, *valu
     calls.append((sharded, values))
 
 
-def _skipped(model: nn.Module, sites: Mapping[str, Site], obstacle: str) -> Rehearsal:
+def _skipped(model: nn.Module, sites: Mapping[str, Site], obstacle: str) -> DryRun:
     # Attention weights are a second output, so a plan that declares none leaves each rank its own heads.
     declared = any(len(site.contract.outputs) > 1 for site in sites.values())
     cut = any(p.sharded for site in sites.values() if "att" in site.path.lower() for p in site.parameters)
     refused = ("output_attentions",) if is_transformer(model) and cut and not declared else ()
-    note = f"{_PREFIX}, and it was not rehearsed: {obstacle}; run `python -m codegen verify`"
-    return Rehearsal((note, *map(refusal, refused)), refused, skipped=True)
+    note = f"{_PREFIX}, and it had no dry run: {obstacle}; run `python -m codegen verify`"
+    return DryRun((note, *map(refusal, refused)), refused, skipped=True)
 
 
 def _stand_in(model: nn.Module) -> tuple[nn.Module, list[str]]:
@@ -191,8 +168,8 @@ def _train(inputs: examples.Inputs, light: list[str], local: nn.Module) -> dict[
         gradients = () if loss is None else torch.autograd.grad(loss, leaves, materialize_grads=True)
     values = {name: tensor.detach() for name, tensor in tensors_in(result)}
     for name, gradient in zip([*light, *(f"input {name}" for name in floats)], gradients, strict=False):
-        cuts = shards.cuts_of(*owner_of(local, name)) if name in light else ()
-        values[_GRADIENT + name] = shards.join(gradient, cuts)
+        spec = spec_of(*owner_of(local, name)) if name in light else None
+        values[_GRADIENT + name] = spec.gather(gradient) if spec else gradient
     return values
 
 
@@ -213,12 +190,12 @@ def _decode(inputs: examples.Inputs, local: Any) -> dict[str, Tensor]:
     return dict(tensors_in(result.logits, "generate's logits"))
 
 
-def _difference(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes: PathTable[type], step: Step) -> str:
+def _difference(model: nn.Module, prepared: Prepared, step: Step) -> str:
     """The first thing in which a simulated rank differs from the whole model, or nothing."""
     half = any(map(_is_half, model.parameters()))
 
     def precise_step(local: nn.Module) -> dict[str, Tensor]:
-        with whole_logits(), _InSinglePrecision() if half else contextlib.nullcontext():
+        with full_logits(), _InSinglePrecision() if half else contextlib.nullcontext():
             return step(local)
 
     try:
@@ -226,9 +203,9 @@ def _difference(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes
     except Exception as error:
         raise _NoReference(first_line(error)) from error
     try:
-        ranks = simulate(model, plan, sites, classes, precise_step)
+        ranks = simulate(model, prepared, precise_step)
     except Exception as error:
-        if isinstance(error, PlanError) and _is_guessed(plan):
+        if isinstance(error, PlanError) and _is_guessed(prepared.generated.plan):
             raise _NoReference(first_line(error)) from error  # the guessed sizes do not fit a cut
         return f"this plan fails ({first_line(error)})"
     gradients = [want for name, want in wanted.items() if name.startswith(_GRADIENT) and want.numel()]

@@ -11,7 +11,7 @@ from codegen.plan.contracts import Inventory
 from codegen.runtime.install.generated import Generated
 
 
-def vet(model: nn.Module, generated: Generated, live: Inventory) -> Iterator[str]:
+def preflight(model: nn.Module, generated: Generated, live: Inventory) -> Iterator[str]:
     records = generated.manifest.classes
     classes: dict[tuple[str, str], type[nn.Module]] = {
         (cls.__module__, cls.__qualname__): cls for cls in map(type, model.modules())

@@ -21,11 +21,11 @@ from codegen.check.verify.subject import emit_unchecked, weightless
 from codegen.check.workload import Workload
 from codegen.harness import examples
 from codegen.harness.simulation import simulate, twin
+from codegen.parallelize import parallelize
 from codegen.plan import files, paths
 from codegen.plan.errors import CodegenError, PlanError, UnsoundPlanError, first_line
 from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.oplog import Op, record
-from codegen.runtime.install.bind import bind
 from codegen.runtime.install.model_checks import live_inventory
 from codegen.runtime.install.validation import prepare
 from codegen.runtime.transport.profile.records import Run
@@ -116,10 +116,10 @@ def trace(
     level = logger.level
     logger.setLevel(logging.ERROR)  # its warnings would be about made-up values
     try:
-        logs = [] if alone else simulate(built.model, loaded, prepared.sites, prepared.classes, step)
+        logs = [] if alone else simulate(built.model, prepared, step)
         if run:
             first, axes = twin(built.model), {name: workload.axis(name, size) for name, size in sizes.items()}
-            bind(first, prepared.sites, prepared.classes, axes, release=False)
+            parallelize(first, prepared, axes)
             first.register_forward_pre_hook(workload.model_input, with_kwargs=True)
             own = step(first, workload.counted)
             logs = logs or [own]

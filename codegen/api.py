@@ -84,13 +84,12 @@ def install(
     `expert_mesh` holds the ranks that share one set of experts, where the mesh has no `ep` axis.
     The two switches default to the environment's CODEGEN_SHARED_MEMORY (on) and CODEGEN_DEBUG (off).
     """
-    from codegen.check.live import vet
-    from codegen.runtime.install.validation import install
-    from codegen.runtime.integrations import peft as adapters
+    from codegen.check.dry_run import dry_run
+    from codegen.check.live import preflight
+    from codegen.parallelize import install
+    from codegen.runtime.install.validation import Checks
 
-    adapters.watch_for_adapters()
-    with adapters.set_aside(model) as base:
-        return install(base, Path(folder), mesh, vet, shared_memory, debug, expert_mesh)
+    return install(model, Path(folder), mesh, Checks(preflight, dry_run), expert_mesh, shared_memory, debug)
 
 
 def from_pretrained(
@@ -107,11 +106,13 @@ def from_pretrained(
 
     `options` are those of transformers' `from_pretrained`, such as `dtype`.
     """
+    from codegen.runtime.integrations.patches import apply_patches
     from codegen.runtime.loading.pretrained import from_pretrained
 
     def install_on(model: nn.Module) -> Report:
         return install(model, folder, mesh, expert_mesh=expert_mesh, shared_memory=shared_memory, debug=debug)
 
+    apply_patches()
     return from_pretrained(os.fspath(name), Path(folder), mesh, install_on, options)
 
 
@@ -120,9 +121,12 @@ def compile_decode(model: nn.Module) -> list[Any]:
 
     Every rank must call this. The first token compiles; the list then gains a record of the time that it took.
     """
+    from codegen.runtime.integrations.patches import DECODE_OVERRIDES, override_methods
     from codegen.runtime.serving.compiled_step import compile_decode
 
-    return compile_decode(model)
+    compilations = compile_decode(model)
+    override_methods(model, DECODE_OVERRIDES)
+    return compilations
 
 
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], **options: Any) -> None:
@@ -133,7 +137,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], **options:
 
 
 def save_state(state: dict[str, Any], folder: str | os.PathLike[str]) -> None:
-    """As `torch.distributed.checkpoint.save`, but a kill leaves the previous checkpoint whole. Every rank calls it."""
+    """As `torch.distributed.checkpoint.save`, but a kill leaves the previous checkpoint intact. Every rank calls it."""
     from codegen.runtime.checkpoint.resume import save_state
 
     save_state(state, Path(folder))
@@ -149,7 +153,7 @@ def clip_grad_norm_(
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Whole tensors under their original names, on every rank. Every rank must call this."""
+    """Full tensors under their original names, on every rank. Every rank must call this."""
     from codegen.runtime.sharding.parameters import full_state_dict
 
     return full_state_dict(model)

@@ -9,7 +9,7 @@ from torch import Tensor
 from codegen.harness.comparison import magnitude, relative_error
 from codegen.plan.errors import PlanError
 from codegen.plan.placement import Partial, Placement, Shard, Sharded
-from codegen.runtime.sharding.split import Pieces
+from codegen.runtime.sharding.split import Split
 
 
 def placed_error(
@@ -44,7 +44,7 @@ def _pairs(
         if isinstance(placement, Shard) and sum(widths) == extent:
             pieces = want.split(widths, placement.dim)  # activations follow their weights' uneven cuts
         else:
-            cut = Pieces.of(placement, placement.dim % want.dim(), extent, ranks)
-            pieces = [cut.take(want, rank) for rank in range(ranks)]
+            cut = Split.of(placement, placement.dim % want.dim(), extent, ranks)
+            pieces = [cut.shard(want, rank) for rank in range(ranks)]
     for group, piece in zip(groups, pieces, strict=True):
         yield from _pairs(group, piece, inner)

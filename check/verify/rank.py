@@ -19,16 +19,17 @@ from codegen.harness.comparison import magnitude, probe_loss, relative_error
 from codegen.harness.models import build_recorded, perturb
 from codegen.harness.ranks import tell
 from codegen.harness.simulation import twin
+from codegen.parallelize import parallelize
 from codegen.plan import Plan
 from codegen.plan.contracts import Site
 from codegen.plan.errors import first_line
 from codegen.runtime.collectives.containers import tensors_in
-from codegen.runtime.install.bind import bind
 from codegen.runtime.install.generated import Generated
-from codegen.runtime.install.mesh import open_axis
+from codegen.runtime.install.mesh import open_axes
 from codegen.runtime.install.validation import prepare
-from codegen.runtime.sharding import parameters as shards
+from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import owner_of
+from codegen.runtime.sharding.parameters import spec_of
 
 # Rounding is all there is to a gradient that is zero in theory, so each counts as at least this much of the largest.
 GRADIENT_FLOOR = 1e-3
@@ -93,8 +94,8 @@ def run_rank(folder: Path, device: str, dtype: torch.dtype) -> Outcome | str:
         notes.append(f"no decode step was compared, as one process cannot run it: {first_line(error)}")
 
     tell(Position(rank, "install"))
-    axes = {str(name): open_axis(_mesh(device, *plan.axis_sizes.items()), name, None) for name in plan.mesh_dim_names}
-    bind(model, prepared.sites, prepared.classes, axes)
+    mesh = _mesh(device, *plan.axis_sizes.items() or [("tp", 1)])
+    parallelize(model, prepared, open_axes(plan, mesh, None), MeshGroup.of(mesh))
     parallel = _Runner(model, plan, prepared.sites, inputs, lambda *place: tell(Position(rank, *place)))
     got = {"forward": parallel.train()}
     if "decode" in wanted:
@@ -162,6 +163,6 @@ def _gradient_errors(model: nn.Module, whole: nn.Module) -> dict[str, float | No
         elif got is None:
             errors[name] = None
         else:
-            piece = shards.take(want, shards.cuts_of(*owner_of(model, name)))
+            piece = spec.shard(want) if (spec := spec_of(*owner_of(model, name))) else want
             errors[name] = relative_error(got, piece, max(floor, magnitude(want)))
     return errors

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from codegen.bench.passes import Passes
 from codegen.bench.timing import HostClock, Side, clock_for
-from codegen.runtime.kernels.upcast import widen_products
+from codegen.runtime.kernels.upcast import upcast_matmuls
 from codegen.runtime.transport.profile import hardware
 from codegen.runtime.transport.profile.agreement import from_each
 from codegen.runtime.transport.profile.records import Compute
@@ -45,7 +45,7 @@ def measure_compute(passes: Passes, stream: Side, device: torch.device, dtype: t
     layer = nn.Linear(width, width, bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
     if device.type == "cpu":
-        widen_products(layer)  # as install does
+        upcast_matmuls(layer)  # as install does
     product = attrs.evolve(stream, step=lambda: layer(tokens), bytes=2 * rows * width * width)
     streams, flops = passes.alone([stream, product], _PASS_SECONDS)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from codegen.harness.examples import Inputs
 from codegen.plan import Plan
-from codegen.runtime.parallel.context.tokens import deal
+from codegen.runtime.parallel.context.tokens import zigzag
 
 
 def lengthened(inputs: Inputs, plan: Plan) -> Inputs:
@@ -13,6 +13,6 @@ def lengthened(inputs: Inputs, plan: Plan) -> Inputs:
     ranks = plan.parallel_dims.cp_size
     sequences = {name: it for name, it in inputs.items() if isinstance(it, Tensor) and it.dim() in (2, 3)}
     lengths = {it.shape[1] for name, it in sequences.items() if name.endswith("input_ids") or name == min(sequences)}
-    short = {length for length in lengths if length and ranks > 1 and deal(length, ranks).short}
+    short = {length for length in lengths if length and ranks > 1 and zigzag(length, ranks).has_copies}
     longer = torch.arange(2 * ranks + 3, device="cpu")
     return inputs | {name: it[:, longer % it.shape[1]] for name, it in sequences.items() if it.shape[1] in short}

@@ -11,11 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from codegen.plan import Plan
-from codegen.plan.contracts import Site
-from codegen.plan.paths import PathTable
+from codegen.parallelize import parallelize
 from codegen.plan.placement import P, Placement, Shard, chunk_sizes
-from codegen.runtime.install.bind import bind
+from codegen.runtime.install.validation import Prepared
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.modules import named_tensors
 from codegen.runtime.transport import Route, Transport
@@ -33,11 +31,9 @@ def twin(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def simulate(
-    model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes: PathTable[type], step: Callable[[nn.Module], T]
-) -> list[T]:
+def simulate(model: nn.Module, prepared: Prepared, step: Callable[[nn.Module], T]) -> list[T]:
     """The result of `step` on each rank. The first exception stops all of them, and is raised."""
-    sizes = plan.axis_sizes
+    sizes = prepared.generated.plan.axis_sizes
     places = list(itertools.product(*map(range, sizes.values())))
     world = _World(len(places))
     results: dict[int, T] = {}
@@ -59,7 +55,7 @@ def simulate(
             for at, (name, size) in enumerate(sizes.items())
         }
         local = twin(model)
-        bind(local, sites, classes, axes, release=False)
+        parallelize(local, prepared, axes)
         threads.append(threading.Thread(target=work, args=(rank, local), daemon=True))
     for thread in threads:
         thread.start()
@@ -77,30 +73,30 @@ class _World:
         self.turn = threading.Condition()
         self.errors: list[BaseException] = []
         self._runnable = ranks
-        self._meetings: dict[object, dict[int, tuple[str, Tensor]]] = {}
+        self._pending: dict[object, dict[int, tuple[str, Tensor]]] = {}
         self._messages: dict[object, deque[Tensor]] = defaultdict(deque)
         self._awaited: set[object] = set()
 
     def axis(self, name: str, group: object, rank: int, size: int) -> Axis:
-        def meet(collective: str, tensor: Tensor) -> list[Tensor]:
-            return self._meet(group, rank, size, collective, tensor.detach())
+        def exchange(collective: str, tensor: Tensor) -> list[Tensor]:
+            return self._exchange(group, rank, size, collective, tensor.detach())
 
         def total(collective: str, tensor: Tensor) -> Tensor:
-            parts = meet(f"{collective} of {list(tensor.shape)}", tensor)
+            parts = exchange(f"{collective} of {list(tensor.shape)}", tensor)
             return parts[0].clone() if tensor.is_meta else torch.stack(parts).sum(0, dtype=tensor.dtype)
 
         def all_gather(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-            return torch.cat(meet("all_gather", tensor), dim)
+            return torch.cat(exchange("all_gather", tensor), dim)
 
         def reduce_scatter(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
             return total("reduce_scatter", tensor).split(list(sizes), dim)[rank].contiguous()
 
         def all_to_all(tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
-            sent = zip(meet("all_to_all", tensor), counts, strict=True)
+            sent = zip(exchange("all_to_all", tensor), counts, strict=True)
             return torch.cat([rows.split(list(row))[rank] for rows, row in sent])
 
         def broadcast(tensor: Tensor, root: int) -> Tensor:
-            sent = meet(f"broadcast of {list(tensor.shape)} from {root}", tensor)[root]
+            sent = exchange(f"broadcast of {list(tensor.shape)} from {root}", tensor)[root]
             return sent.clone(memory_format=torch.contiguous_format)
 
         def send_receive(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
@@ -137,7 +133,7 @@ class _World:
 
     def leave(self) -> None:
         self._runnable -= 1
-        if not self._runnable and (self._meetings or self._awaited or any(self._messages.values())):
+        if not self._runnable and (self._pending or self._awaited or any(self._messages.values())):
             self.errors.append(RuntimeError("the ranks do not issue the same collectives"))
         self.turn.notify_all()
 
@@ -158,11 +154,11 @@ class _World:
             raise RuntimeError("another rank failed")
         return queue.popleft()
 
-    def _meet(self, group: object, rank: int, size: int, collective: str, tensor: Tensor) -> list[Tensor]:
-        arrived = self._meetings.setdefault(group, {})
+    def _exchange(self, group: object, rank: int, size: int, collective: str, tensor: Tensor) -> list[Tensor]:
+        arrived = self._pending.setdefault(group, {})
         arrived[rank] = collective, tensor.clone()
         if len(arrived) == size:
-            del self._meetings[group]
+            del self._pending[group]
             self._runnable += size - 1
             self.turn.notify_all()
         else:

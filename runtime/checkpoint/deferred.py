@@ -62,8 +62,8 @@ def fetch(tensor: Tensor, box: Box, out: Tensor) -> None:
         out.copy_(fetched(tensor, box, out.is_meta))
 
 
-def fetched(tensor: Tensor, box: Box, hollow: bool = False) -> Tensor:
-    out = torch.empty(boxes.sizes(box), dtype=tensor.dtype, device="meta" if hollow else "cpu")
+def fetched(tensor: Tensor, box: Box, send_only: bool = False) -> Tensor:
+    out = torch.empty(boxes.sizes(box), dtype=tensor.dtype, device="meta" if send_only else "cpu")
     fetch(tensor, box, out)
     return out
 
@@ -142,9 +142,9 @@ class _Call:
 
 
 @functools.lru_cache(maxsize=1)
-def _results(call: _Call, hollow: bool) -> list[Tensor]:
+def _results(call: _Call, send_only: bool) -> list[Tensor]:
     args, kwargs = tree_map_only(
-        Tensor, lambda tensor: fetched(tensor, boxes.everything(tensor.shape), hollow), (call.args, call.kwargs)
+        Tensor, lambda tensor: fetched(tensor, boxes.everything(tensor.shape), send_only), (call.args, call.kwargs)
     )
     return tree_leaves(call.func(*args, **kwargs))
 

@@ -61,8 +61,8 @@ class _File:
             boxes.view(out, block, box).copy_(values.as_strided(boxes.sizes(block), form.stride()))
 
 
-def contents(tensors: Mapping[str, Tensor], hollow: bool) -> Iterator[Any]:
-    """The bytes of a file with these tensors, in blocks. `hollow` is for the ranks that only supply their shards."""
+def contents(tensors: Mapping[str, Tensor], send_only: bool) -> Iterator[Any]:
+    """The bytes of a file with these tensors, in blocks. `send_only` is for the ranks that only supply their shards."""
     # The widest types go first, which keeps every tensor aligned.
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
     ends = list(itertools.accumulate((tensors[name].nbytes for name in names), initial=0))
@@ -75,8 +75,8 @@ def contents(tensors: Mapping[str, Tensor], hollow: bool) -> Iterator[Any]:
     yield _LENGTH.pack(len(header)) + header
     for tensor in map(tensors.__getitem__, names):
         for box in boxes.blocks(boxes.everything(tensor.shape), tensor.shape, tensor.itemsize):
-            block = fetched(tensor, box, hollow)
-            yield b"" if hollow else block.reshape(-1).view(torch.uint8).numpy()
+            block = fetched(tensor, box, send_only)
+            yield b"" if send_only else block.reshape(-1).view(torch.uint8).numpy()
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from codegen.plan.errors import CheckpointError
 from codegen.runtime.sharding import boxes
-from codegen.runtime.sharding.spec import Layout, is_distributed, local_part
+from codegen.runtime.sharding.spec import ShardSpec, is_distributed, local_part
 
 _PICKLE_VERSION = 1
 _ADVICE = (
@@ -26,37 +26,37 @@ class LocalShard(Tensor):
     element by element. Whatever would take it for the whole tensor raises."""
 
     local: Tensor
-    layout_in_whole: Layout
+    spec: ShardSpec
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, local: Tensor, layout: Layout) -> "LocalShard":
-        shard = Tensor._make_wrapper_subclass(cls, layout.shape, dtype=local.dtype, device=local.device)
-        shard.local, shard.layout_in_whole = local, layout
+    def __new__(cls, local: Tensor, spec: ShardSpec) -> "LocalShard":
+        shard = Tensor._make_wrapper_subclass(cls, spec.shape, dtype=local.dtype, device=local.device)
+        shard.local, shard.spec = local, spec
         return shard
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        layout = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)).layout_in_whole
-        if name == "new_empty" and tuple(args[1]) == layout.shape:  # how async_save makes its copy
-            return cls(func(args[0].local, args[0].local.shape, **kwargs), layout)
+        spec = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)).spec
+        if name == "new_empty" and tuple(args[1]) == spec.shape:  # how async_save makes its copy
+            return cls(func(args[0].local, args[0].local.shape, **kwargs), spec)
         in_place = func._schema.is_mutable
         is_test = name in _TESTS and func._overloadname == "default"
         known = is_test or name in _COPIES or torch.Tag.pointwise in func.tags
         if not known and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if not known or (in_place and not isinstance(kwargs.get("out", args[0]), cls)):
-            raise _not_whole(f"{name} needs")
+            raise _not_full(f"{name} needs")
 
         def own(tensor: Tensor) -> Tensor:
-            if isinstance(tensor, cls) or tensor.shape == layout.shape:
-                return _local_values(tensor, layout, name)
-            return tensor if tensor.dim() == 0 else layout.take(tensor.expand(layout.shape))
+            if isinstance(tensor, cls) or tensor.shape == spec.shape:
+                return _local_values(tensor, spec, name)
+            return tensor if tensor.dim() == 0 else spec.shard(tensor.expand(spec.shape))
 
         result = func(*tree_map_only(Tensor, own, args), **tree_map_only(Tensor, own, kwargs))
         if in_place:
             return kwargs.get("out", args[0])
-        return result if is_test else tree_map_only(Tensor, lambda local: cls(local, layout), result)
+        return result if is_test else tree_map_only(Tensor, lambda local: cls(local, spec), result)
 
     def __create_write_items__(self, name: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
@@ -69,56 +69,56 @@ class LocalShard(Tensor):
                 WriteItemType.SHARD,
                 tensor_data=TensorWriteData(chunk, properties, self.shape),
             )
-            for chunk in self.__create_chunk_list__(first_copies=True)
+            for chunk in self.__create_chunk_list__(without_copies=True)
         ]
 
-    def __create_chunk_list__(self, first_copies: bool = False) -> list[Any]:
+    def __create_chunk_list__(self, without_copies: bool = False) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         return [
             ChunkStorageMetadata(torch.Size(span.start for span in box), torch.Size(boxes.sizes(box)))
-            for box, _ in self.layout_in_whole.parts(first_copies)
+            for box, _ in self.spec.parts(without_copies)
         ]
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
-        places = {tuple(span.start for span in box): local for box, local in self.layout_in_whole.parts()}
+        places = {tuple(span.start for span in box): local for box, local in self.spec.parts()}
         return boxes.view(self.local, places[tuple(index.offset)])
 
     def untyped_storage(self) -> Any:
-        raise _not_whole("writing it to a file needs")
+        raise _not_full("writing it to a file needs")
 
     def numpy(self, *, force: bool = False) -> Any:
-        raise _not_whole("numpy needs")
+        raise _not_full("numpy needs")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LocalShard":
-        return LocalShard(copy.deepcopy(self.local, memo), self.layout_in_whole)
+        return LocalShard(copy.deepcopy(self.local, memo), self.spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         warnings.warn(f"this file gets only this rank's shards. To save the whole model, {_ADVICE}", stacklevel=1)
-        return restore_shard, (_PICKLE_VERSION, self.local, self.layout_in_whole.shape, self.layout_in_whole.runs)
+        return restore_shard, (_PICKLE_VERSION, self.local, self.spec.shape, self.spec.ranges)
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"LocalShard(of {list(self.shape)}, local={self.local!r})"
 
 
-def restore_shard(version: int, local: Tensor, shape: Any, runs: Any) -> LocalShard:
-    """Pickles name this function."""
+def restore_shard(version: int, local: Tensor, shape: Any, ranges: Any) -> LocalShard:
+    """Stored pickles name this function and this module, so neither may move."""
     if version != _PICKLE_VERSION:
         raise CheckpointError(f"this shard has format version {version}; upgrade parallel-codegen to read it")
-    return LocalShard(local, Layout(shape, runs))
+    return LocalShard(local, ShardSpec(shape, ranges, local.dtype))
 
 
-def to_held(value: Any, layout: Layout, name: str) -> Any:
+def to_held(value: Any, spec: ShardSpec, name: str) -> Any:
     """A loaded shard or whole tensor, as this rank holds it. Anything else is left for torch to judge."""
-    if isinstance(value, LocalShard) or (isinstance(value, Tensor) and value.shape == layout.shape):
-        return layout.as_held(_local_values(value, layout, name))
+    if isinstance(value, LocalShard) or (isinstance(value, Tensor) and value.shape == spec.shape):
+        return spec.as_held(_local_values(value, spec, name))
     return value
 
 
-def _local_values(value: Any, layout: Layout, name: str) -> Tensor:
+def _local_values(value: Any, spec: ShardSpec, name: str) -> Tensor:
     if not isinstance(value, LocalShard):
-        return layout.take(value.full_tensor() if is_distributed(value) else local_part(value))
-    if value.layout_in_whole != layout:
+        return spec.shard(value.full_tensor() if is_distributed(value) else local_part(value))
+    if value.spec != spec:
         raise CheckpointError(
             f"{name}: this is the shard of another rank or another plan; "
             "only torch.distributed.checkpoint and whole tensors can move between them"
@@ -126,7 +126,7 @@ def _local_values(value: Any, layout: Layout, name: str) -> Tensor:
     return value.local
 
 
-def _not_whole(who_needs: str) -> CheckpointError:
+def _not_full(who_needs: str) -> CheckpointError:
     return CheckpointError(f"this tensor of a state dict is one rank's shard, and {who_needs} the whole; {_ADVICE}")
 
 

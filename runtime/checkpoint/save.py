@@ -17,20 +17,18 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from codegen.plan.errors import CheckpointError
 from codegen.runtime.checkpoint import deferred, draft, files
+from codegen.runtime.checkpoint.collect import collect
 from codegen.runtime.checkpoint.local_shard import LocalShard, to_held
-from codegen.runtime.checkpoint.outline import outline
-from codegen.runtime.checkpoint.spread import spread
-from codegen.runtime.integrations.saving import is_peft_model, team_of
+from codegen.runtime.checkpoint.models import FullState, group_of, is_peft_model, outline
 from codegen.runtime.sharding import boxes
-from codegen.runtime.sharding import parameters as shards
-from codegen.runtime.sharding.mesh_group import Team, alone_at
+from codegen.runtime.sharding.mesh_group import MeshGroup, job_lock
 from codegen.runtime.sharding.modules import original_name, unwrapped
-from codegen.runtime.sharding.spec import Layout
-from codegen.runtime.sharding.split import Cuts
+from codegen.runtime.sharding.parameters import held_state
+from codegen.runtime.sharding.spec import ShardSpec
 
 # Scripts still pass these, and transformers ignores them.
 _OBSOLETE = ("safe_serialization", "save_function")
-Held = Mapping[str, tuple[Any, Cuts]]
+Held = Mapping[str, tuple[Any, ShardSpec | None]]
 # Fills a draft, which only the writing rank has. Returns the entry to the weights and their variant, if any.
 Write = Callable[[Path | None], tuple[str | None, str | None]]
 
@@ -43,62 +41,59 @@ def save_pretrained(
     _save(
         model,
         folder,
-        shards.held_state(model) if state_dict is None else _given(model, state_dict),
-        team_of(model),
+        held_state(model) if state_dict is None else _given(model, state_dict),
+        group_of(model),
         options,
     )
 
 
 def save_alone(model: nn.Module, folder: Path, state_dict: Mapping[str, Tensor], **options: Any) -> None:
     """For a rank that has the whole tensors already."""
-    _save(model, folder, _given(model, state_dict), Team((dist.get_rank(),)), options)
+    _save(model, folder, _given(model, state_dict), MeshGroup((dist.get_rank(),)), options)
 
 
 def _given(model: nn.Module, state_dict: Mapping[str, Any]) -> Held:
-    own = shards.held_state(model)
-    held: dict[str, tuple[Any, Cuts]] = {}
+    own = held_state(model)
+    held: dict[str, tuple[Any, ShardSpec | None]] = {}
     for key, value in state_dict.items():
         name = original_name(key)
         name = name if name in own else name.removeprefix("module.")  # DDP's
-        if name in own and isinstance(value, Tensor):
-            layout = Layout.of(*own[name])
-            if value.shape != layout.shape:
-                raise CheckpointError(
-                    f"state_dict[{key!r}] has the shape {list(value.shape)}, not {list(layout.shape)}"
-                )
+        if name in own and (spec := own[name][1]) and isinstance(value, Tensor):
+            if value.shape != spec.shape:
+                raise CheckpointError(f"state_dict[{key!r}] has the shape {list(value.shape)}, not {list(spec.shape)}")
             if isinstance(value, LocalShard):
-                held[name] = to_held(value, layout, key), own[name][1]
-        held.setdefault(name, (value, ()))
+                held[name] = (shard := to_held(value, spec, key)), spec.like(shard)
+        held.setdefault(name, (value, ShardSpec.of(value) if isinstance(value, Tensor) else None))
     return held
 
 
-def _save(model: Any, folder: Path, held: Held, team: Team, options: Mapping[str, Any]) -> None:
+def _save(model: Any, folder: Path, held: Held, group: MeshGroup, options: Mapping[str, Any]) -> None:
     what = f"save to {folder}"
-    tensors = {name: (value, cuts) for name, (value, cuts) in held.items() if isinstance(value, Tensor)}
+    tensors = {name: (value, spec) for name, (value, spec) in held.items() if spec}
     adapters = is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
-        writer, wholes = spread(tensors, team)
+        writer, full_tensors = collect(tensors, group)
 
         def begin() -> tuple[Write, Path | None]:
             if unfit := [name for name in held if name not in tensors or tensors[name][0].is_meta]:
                 raise CheckpointError(f"{unfit[0]} is no tensor with values")
-            write = (_adapters if adapters else _weights)(model, wholes, **options)
+            write = (_adapters if adapters else _weights)(model, full_tensors, **options)
             if dist.get_rank() != writer:
                 return write, None
-            stack.enter_context(alone_at(folder.resolve()))
+            stack.enter_context(job_lock(folder.resolve()))
             begun = draft.begin(folder)
             stack.callback(draft.abandon, begun)
             return write, begun
 
-        write, begun = team.attempt(what, begin)
+        write, begun = group.attempt(what, begin)
         stack.callback(deferred.release)
-        entry, variant = team.attempt(what, lambda: write(begun))
-        team.attempt(what, lambda: draft.publish(begun, entry, variant) if begun else None)
+        entry, variant = group.attempt(what, lambda: write(begun))
+        group.attempt(what, lambda: draft.publish(begun, entry, variant) if begun else None)
 
 
 def _weights(
     model: Any,
-    wholes: dict[str, Tensor],
+    full_tensors: dict[str, Tensor],
     *,
     max_shard_size: int | str = "50GB",
     variant: str | None = None,
@@ -109,17 +104,19 @@ def _weights(
         raise CheckpointError(f"{refused[0]} is not supported; max_shard_size, variant and save_original_format are")
     twin = None
     if isinstance(model, transformers.PreTrainedModel):
-        held = {name: value for name, (value, _) in shards.held_state(model).items()}
-        twin = outline(model, {id(held[name]): _like(held[name], wholes[name]) for name in wholes if name in held})
+        held = {name: value for name, (value, _) in held_state(model).items()}
+        twin = outline(
+            model, {id(held[name]): _like(held[name], full_tensors[name]) for name in full_tensors if name in held}
+        )
         ties = model.all_tied_weights_keys.items()
-        dropped = {target for target, source in ties if source in wholes and held.get(target) is held.get(source)}
+        dropped = {target for target, source in ties if source in full_tensors and held.get(target) is held.get(source)}
         dropped.update(model._keys_to_ignore_on_save or ())
-        wholes = {name: tensor for name, tensor in wholes.items() if name not in dropped}
+        full_tensors = {name: tensor for name, tensor in full_tensors.items() if name not in dropped}
         if save_original_format:
-            wholes = revert_weight_conversion(twin, wholes)
+            full_tensors = revert_weight_conversion(twin, full_tensors)
     tag = f".{variant}" if variant else ""
     split = split_state_dict_into_shards_factory(
-        wholes,
+        full_tensors,
         get_storage_size=lambda tensor: tensor.nbytes,
         filename_pattern=f"model{tag}{{suffix}}.safetensors",
         max_shard_size=max_shard_size,
@@ -128,7 +125,7 @@ def _weights(
     def write(begun: Path | None) -> tuple[str, str | None]:
         failure = None
         for file, names in split.filename_to_tensors.items():
-            blocks = files.contents({name: wholes[name] for name in names}, hollow=begun is None)
+            blocks = files.contents({name: full_tensors[name] for name in names}, send_only=begun is None)
             try:
                 if begun and not failure:
                     with (begun / file).open("wb") as stream:
@@ -168,7 +165,7 @@ def _write_settings(model: Any, begun: Path) -> None:
         model.generation_config.save_pretrained(begun)
 
 
-def _adapters(model: Any, wholes: dict[str, Tensor], **options: Any) -> Write:
+def _adapters(model: Any, full_tensors: dict[str, Tensor], **options: Any) -> Write:
     """Adapters are small, so the writer gets them whole and peft does the rest."""
     from peft import get_peft_model_state_dict
 
@@ -176,19 +173,19 @@ def _adapters(model: Any, wholes: dict[str, Tensor], **options: Any) -> Write:
     wanted = {
         id(tensor)
         for adapter in model.peft_config
-        for tensor in get_peft_model_state_dict(model, wholes, adapter, save_embedding_layers=embeddings).values()
+        for tensor in get_peft_model_state_dict(model, full_tensors, adapter, save_embedding_layers=embeddings).values()
     }
 
     def write(begun: Path | None) -> tuple[None, None]:
         state = {
-            name: deferred.fetched(tensor, boxes.everything(tensor.shape), hollow=begun is None)
-            for name, tensor in wholes.items()
+            name: deferred.fetched(tensor, boxes.everything(tensor.shape), send_only=begun is None)
+            for name, tensor in full_tensors.items()
             if id(tensor) in wanted
         }
         if begun and (card := begun.parent / "README.md").is_file():
             (begun / card.name).write_bytes(card.read_bytes())  # peft adds to the model card
         if begun:
-            type(model).save_pretrained(model, os.fspath(begun), state_dict=wholes | state, **options)
+            type(model).save_pretrained(model, os.fspath(begun), state_dict=FullState(full_tensors | state), **options)
         return None, None
 
     return write

@@ -8,26 +8,37 @@ import torch
 from torch import Tensor, nn
 
 from codegen.plan.errors import RanksDiffer
-from codegen.plan.placement import Shard
+from codegen.plan.placement import R, Shard
 from codegen.runtime.collectives.containers import named_leaves
-from codegen.runtime.sharding.axis import Axis, Wire
+from codegen.runtime.sharding.axis import Axis, Watcher
+from codegen.runtime.sharding.installation import Installation, after_forward, before_forward
 from codegen.runtime.transport import Route
 
 _MESSAGE_BYTES = 512
 _DIFFERENCE = "on axis "
 
 
-class Lockstep:
-    def __init__(self, axes: Iterable[Axis], device_type: str, given_shards: Collection[str] = ()) -> None:
+def compare_ranks(model: nn.Module, installation: Installation) -> None:
+    root = installation.sites.get("")
+    ports, names = (root.contract.inputs, root.contract.axes) if root else ((), ())
+    given_shards = {name for port in ports for name, placement in zip(names, port.src, strict=True) if placement != R}
+    lockstep = Lockstep(installation.axes.values(), given_shards)
+    before_forward(model, lockstep.begin, with_kwargs=True, prepend=True)
+    after_forward(model, lockstep.end)
+    for axis in installation.all_axes:
+        axis.watchers.append(lockstep)
+
+
+class Lockstep(Watcher):
+    def __init__(self, axes: Iterable[Axis], given_shards: Collection[str]) -> None:
         """`given_shards` names the axes on which the plan has the caller pass each rank its own input."""
-        self._axes, self._device_type = list(axes), device_type
-        self._same_inputs = [axis for axis in self._axes if axis.name not in given_shards]
+        self._axes = list(axes)
+        self._same_inputs = [axis for axis in self._axes if not axis.folded and axis.name not in given_shards]
 
-    def attach(self, model: nn.Module) -> None:
-        model.register_forward_pre_hook(self._inputs, with_kwargs=True, prepend=True)
-        model.register_forward_hook(lambda *_: self._agree("ends the forward", self._axes))
+    def end(self, *_: object) -> None:
+        self._agree("ends the forward", self._axes)
 
-    def communicates(self, wire: Wire, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
+    def communicates(self, axis: Axis, boundary: str, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
         shape: list[object] = list(tensor.shape)
         if route.collective == "all_gather":
             shape[arguments[0]] = sum(arguments[1])
@@ -35,12 +46,9 @@ class Lockstep:
             shape[0] = arguments[0]
         elif arguments and isinstance(arguments[0], Shard):
             shape = list(arguments[-1])
-        self._agree(f"issues {route.collective} of {tensor.dtype}{shape} at {wire.boundary}", [wire.axis])
+        self._agree(f"issues {route.collective} of {tensor.dtype}{shape} at {boundary}", [axis])
 
-    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
-        """Local work may differ."""
-
-    def _inputs(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         mode = f"training={model.training} and gradients {'on' if torch.is_grad_enabled() else 'off'}"
         self._agree(f"starts a forward with {mode}", self._axes)
         for key, value in (*enumerate(args), *sorted(kwargs.items())):
@@ -65,8 +73,8 @@ class Lockstep:
         data = message.encode()
         if len(data) > _MESSAGE_BYTES:
             data = data[: _MESSAGE_BYTES - 16] + b"... " + hashlib.sha256(data).hexdigest()[:12].encode()
-        mine = torch.frombuffer(bytearray(data.ljust(_MESSAGE_BYTES)), dtype=torch.uint8).to(self._device_type)
-        rows = axis.transport.all_gather.run(mine[None], 0, [1] * axis.size).tolist()
+        mine = torch.frombuffer(bytearray(data.ljust(_MESSAGE_BYTES)), dtype=torch.uint8)
+        rows = axis.from_each_rank(mine).tolist()
         return [bytes(row).decode(errors="replace").rstrip() for row in rows]
 
 

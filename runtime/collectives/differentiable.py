@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from codegen.plan.placement import chunk_sizes
+from codegen.runtime.collectives.communicator import Communicator
 from codegen.runtime.collectives.containers import map_tensors
-from codegen.runtime.sharding.axis import Axis, Wire
+from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.modules import shadowed
+from codegen.runtime.sharding.split import Split
 
 
 class _Paired(torch.autograd.Function):
@@ -44,22 +46,22 @@ class ModelInput:
         self.shape = shapes[0] if shapes else ()
 
 
-class Collectives:
+class Collectives(Communicator):
     """One boundary's operations on one axis. Each takes a tensor, None, or containers of these."""
 
     def __init__(self, axis: Axis, boundary: str, module: nn.Module) -> None:
-        self.rank, self.size = axis.rank, axis.size
-        self.wire = Wire(axis, boundary)
+        super().__init__(axis, boundary)
         self._module = module
         # Set by install where they apply.
         self.output_widths: Sequence[int] | None = None
         self.row_of_token: Tensor | None = None
         self.model_input = ModelInput()
+        self.tokens: Any = None  # context parallelism's moves to and from `Z` shards
 
     @property
     def group(self) -> Any:
         """Not stored, since a process group cannot be copied with the model."""
-        return self.wire.axis.group
+        return self.axis.group
 
     def sum_grad(self, value: Any) -> Any:
         """R stays R; backward: all_reduce."""
@@ -73,13 +75,13 @@ class Collectives:
         """P(sum) -> R."""
         if not isinstance(value, Tensor):
             return map_tensors(self.all_reduce, value)
-        return paired(value, self.wire.run["all_reduce"], self._sum_grad)
+        return paired(value, self._run_all_reduce, self._sum_grad)
 
     def all_gather(self, value: Any, dim: int, sum_grad: bool = False) -> Any:
         """S(dim) -> R, from pieces of any sizes. Backward: this rank's piece, or with `sum_grad` reduce_scatter."""
         if not isinstance(value, Tensor):
             return map_tensors(lambda tensor: self.all_gather(tensor, dim, sum_grad), value)
-        dim = checked_dim(value, dim, self.wire.boundary)
+        dim = checked_dim(value, dim, self.boundary)
         known = self.output_widths if dim == value.dim() - 1 else None
         return self.gather(value, dim, known or self.exchange_sizes(value, dim), sum_grad)
 
@@ -87,14 +89,14 @@ class Collectives:
         """P(sum) -> S(dim). Backward: all_gather."""
         if not isinstance(value, Tensor):
             return map_tensors(lambda tensor: self.reduce_scatter(tensor, dim), value)
-        dim = checked_dim(value, dim, self.wire.boundary)
-        return self._scatter(value, dim, chunk_sizes(value.shape[dim], self.size))
+        dim = checked_dim(value, dim, self.boundary)
+        return self.scatter(value, dim, chunk_sizes(value.shape[dim], self.size))
 
     def all_to_all(self, tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
         """Rank s sends `counts[s][r]` rows to rank r, and rows lie in rank order. Backward: the way back."""
         return paired(
             tensor,
-            lambda rows: self._run_exchange(rows, counts),
+            lambda rows: self.run("all_to_all", rows, counts),
             lambda gradient: self.all_to_all(gradient, list(zip(*counts, strict=True))),
         )
 
@@ -110,7 +112,7 @@ class Collectives:
         return rows.clamp(min=0).squeeze(-1), rows < 0
 
     def zero_rows(self, output: Tensor, outside: Tensor) -> Tensor:
-        self.wire.note("math", "zero_rows", output)
+        self.note("math", "zero_rows", output)
         return output.masked_fill(outside, 0)
 
     def split_bias(self, *names: str) -> contextlib.AbstractContextManager[None]:
@@ -121,15 +123,18 @@ class Collectives:
         if torch.compiler.is_compiling():
             return self._expected_sizes(tensor, dim)
         mine = torch.tensor([tensor.shape[dim]], device="cpu" if tensor.is_meta else tensor.device)
-        return self._run_gather(mine, 0, [1] * self.size).tolist()
+        return self.run("all_gather", mine, 0, [1] * self.size).tolist()
 
     def gather(self, tensor: Tensor, dim: int, sizes: Sequence[int], sum_grad: bool = False) -> Tensor:
         def back(gradient: Tensor) -> Tensor:
             if sum_grad:
-                return self._scatter(gradient, dim, sizes)
+                return self.scatter(gradient, dim, sizes)
             return self._sum_grad(gradient).narrow(dim, sum(sizes[: self.rank]), sizes[self.rank])
 
-        return paired(tensor, lambda piece: self._run_gather(piece, dim, sizes), back)
+        return paired(tensor, lambda piece: self.run("all_gather", piece, dim, sizes), back)
+
+    def gather_split(self, shard: Tensor, split: Split, sum_grad: bool = False) -> Tensor:
+        return split.assemble(self.gather(shard, split.dim, split.sizes, sum_grad))
 
     def _expected_sizes(self, tensor: Tensor, dim: int) -> list[int]:
         """A graph cannot wait for its shapes. Pieces are taken to be those of the model's input, or else equal."""
@@ -138,24 +143,18 @@ class Collectives:
             pieces = chunk_sizes(shape[dim], self.size)
             sizes = pieces if pieces[self.rank] == tensor.shape[dim] else sizes
         complaint = "torch.compile cannot foresee these uneven pieces; use a size that the ranks divide"
-        self.wire.expect_equal(torch.tensor(sizes, device=tensor.device), complaint)
+        self.expect_equal(torch.tensor(sizes, device=tensor.device), complaint)
         return sizes
 
-    def _scatter(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    def scatter(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         return paired(
             tensor,
-            lambda whole: self._run_scatter(whole, dim, sizes),
+            lambda whole: self.run("reduce_scatter", whole, dim, sizes),
             lambda gradient: self.gather(gradient, dim, sizes, sum_grad=True),
         )
 
-    def _run_gather(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-        return self.wire.run["all_gather"](piece, dim, sizes)
-
-    def _run_scatter(self, whole: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-        return self.wire.run["reduce_scatter"](whole, dim, sizes)
-
-    def _run_exchange(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
-        return self.wire.run["all_to_all"](rows, counts)
+    def _run_all_reduce(self, tensor: Tensor) -> Tensor:
+        return self.run("all_reduce", tensor)
 
     def _sum_grad(self, tensor: Tensor) -> Tensor:
         return paired(tensor, _same, self.all_reduce)

@@ -6,7 +6,7 @@ Otherwise it is composed of the bare collectives.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ from codegen.plan.placement import (
     RangeShard,
     Shard,
     Sharded,
-    Spans,
     StridedShard,
     Zigzag,
     chunk_sizes,
@@ -30,11 +29,10 @@ from codegen.plan.placement import (
 )
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.differentiable import Collectives, checked_dim, paired
-from codegen.runtime.parallel.context.tokens import tokens_of
 from codegen.runtime.sharding.axis import Axis
-from codegen.runtime.sharding.split import Pieces
+from codegen.runtime.sharding.split import Split
 
-Step = tuple[str, Placement, Placement]
+Move = tuple[str, Placement, Placement]
 
 
 class Engine:
@@ -54,10 +52,10 @@ class Engine:
                 if dst == P:
                     tensor = _to_partial(tensor, collectives)
                 elif isinstance(src, Zigzag):
-                    tensor = tokens_of(collectives).gather(tensor, src.dim)
+                    tensor = collectives.tokens.gather(tensor, src.dim)
                 elif isinstance(dst, Zigzag):
-                    tensor = tokens_of(collectives).shard(tensor, dst.dim)
-                elif not torch.compiler.is_compiling() and uses_dtensor(collectives.wire.axis, src, dst):
+                    tensor = collectives.tokens.shard(tensor, dst.dim)
+                elif not torch.compiler.is_compiling() and uses_dtensor(collectives.axis, src, dst):
                     tensor = _through_dtensor(tensor, src, dst, collectives)
                 else:
                     tensor = _through_collectives(tensor, src, dst, collectives)
@@ -84,12 +82,12 @@ def _moves(axes: Iterable[str], port: Port) -> tuple[tuple[str, str, str], ...]:
     return tuple((axis, str(src), str(dst)) for axis, src, dst in pairs if (src, dst) != (R, R))
 
 
-def _parsed_steps(moves: tuple[tuple[str, str, str], ...]) -> tuple[Step, ...]:
+def _parsed_steps(moves: tuple[tuple[str, str, str], ...]) -> tuple[Move, ...]:
     return steps(tuple((axis, parse_placement(src), parse_placement(dst)) for axis, src, dst in moves))
 
 
 @functools.cache
-def steps(moves: tuple[Step, ...]) -> tuple[Step, ...]:
+def steps(moves: tuple[Move, ...]) -> tuple[Move, ...]:
     """Axes that may cut one dimension nest in the plan's order, so they are undone from the inside."""
     # An axis that stays as it is has to be undone only if it cuts what a changing axis has cut.
     inner = itertools.dropwhile(lambda move: move[1] == move[2], moves)
@@ -97,7 +95,7 @@ def steps(moves: tuple[Step, ...]) -> tuple[Step, ...]:
     if any(may_share_dim(a, b) for x, y in itertools.combinations(involved, 2) for a in x[1:] for b in y[1:]):
         undone = [(axis, src, R) for axis, src, _ in reversed(involved)]
         involved = undone + [(axis, R, dst) for axis, _, dst in involved]
-    result: list[Step] = []
+    result: list[Move] = []
     for axis, src, dst in involved:
         by_way_of_whole = src != dst and (dst == P or may_share_dim(src, dst))
         result += [(axis, src, R), (axis, R, dst)] if by_way_of_whole else [(axis, src, dst)]
@@ -158,7 +156,7 @@ def _dual(placement: Placement) -> Placement:
 
 
 def _through_dtensor(tensor: Tensor, src: Placement, dst: Placement, collectives: Collectives) -> Tensor:
-    boundary, shape = collectives.wire.boundary, list(tensor.shape)
+    boundary, shape = collectives.boundary, list(tensor.shape)
     if isinstance(dst, Shard):
         checked_dim(tensor, dst.dim, boundary)
     if isinstance(src, Shard):
@@ -170,8 +168,8 @@ def _through_dtensor(tensor: Tensor, src: Placement, dst: Placement, collectives
 
     def run(start: Placement, end: Placement, local: Tensor) -> Tensor:
         if route := _dtensor_route(start, end):
-            return collectives.wire.run[route](local, start, end, torch.Size(shape))
-        return _own_piece(local, end, collectives) if isinstance(end, Sharded) else local
+            return collectives.run(route, local, start, end, torch.Size(shape))
+        return _own_shard(local, end, collectives) if isinstance(end, Sharded) else local
 
     return _linear(tensor, functools.partial(run, src, dst), functools.partial(run, dst, _dual(src)))
 
@@ -186,21 +184,20 @@ def _to_partial(tensor: Tensor, collectives: Collectives) -> Tensor:
     return _linear(tensor, torch.zeros_like if collectives.rank else torch.clone, lambda gradient: gradient)
 
 
-def _own_piece(whole: Tensor, placement: Sharded, collectives: Collectives) -> Tensor:
-    dim = checked_dim(whole, placement.dim, collectives.wire.boundary)
-    if isinstance(placement, Shard):
-        piece = whole.split(chunk_sizes(whole.shape[dim], collectives.size), dim)[collectives.rank]
-    elif torch.compiler.is_compiling():  # which cannot build Pieces
-        spans = placement.spans(whole.shape[dim], collectives.size)[collectives.rank]
-        piece = torch.cat([whole.narrow(dim, start, stop - start) for start, stop in spans], dim)
+def _own_shard(full: Tensor, placement: Sharded, collectives: Collectives) -> Tensor:
+    dim = checked_dim(full, placement.dim, collectives.boundary)
+    if isinstance(placement, Shard):  # whose extent may be symbolic
+        view = full.split(chunk_sizes(full.shape[dim], collectives.size), dim)[collectives.rank]
+        shard = view.clone(memory_format=torch.contiguous_format)
     else:
-        piece = Pieces.of(placement, dim, whole.shape[dim], collectives.size).take(whole, collectives.rank)
-    collectives.wire.note("memory", "slice", piece)
-    return piece.clone(memory_format=torch.contiguous_format)
+        split = Split(dim, full.shape[dim], placement.spans(full.shape[dim], collectives.size))
+        shard = split.shard(full, collectives.rank)
+    collectives.note("memory", "slice", shard)
+    return shard
 
 
 def _through_collectives(tensor: Tensor, src: Placement, dst: Placement, collectives: Collectives) -> Tensor:
-    boundary, ranks = collectives.wire.boundary, collectives.size
+    boundary, ranks = collectives.boundary, collectives.size
     if src == P:
         tensor = collectives.all_reduce(tensor)
     elif isinstance(src, Shard):
@@ -211,53 +208,5 @@ def _through_collectives(tensor: Tensor, src: Placement, dst: Placement, collect
             extent = tensor.shape[dim] // length(src.ranges[collectives.rank]) * src.period
         else:
             extent = sum(collectives.exchange_sizes(tensor, dim))
-        if torch.compiler.is_compiling():
-            tensor = _join_in_graph(tensor, dim, src.spans(extent, ranks), collectives)
-        else:
-            tensor = Pieces.of(src, dim, extent, ranks).join(tensor, collectives)
-    return _own_piece(collectives.sum_grad(tensor), dst, collectives) if isinstance(dst, Sharded) else tensor
-
-
-def _join_in_graph(piece: Tensor, dim: int, spans: Sequence[Spans], collectives: Collectives) -> Tensor:
-    """`Pieces.join`, in code that torch.compile can follow."""
-    gathered = collectives.gather(piece, dim, [length(own) for own in spans])
-    runs, at = [], 0
-    for start, stop in [span for own in spans for span in own]:
-        runs.append((start, at, stop))
-        at += stop - start
-    parts, reached = [], 0
-    for start, at, stop in sorted(runs):
-        if stop > reached:
-            parts.append(gathered.narrow(dim, at + reached - start, stop - reached))
-            reached = stop
-    return torch.cat(parts, dim)
-
-
-class Reordered(Collectives):
-    """The engine's collectives, for a mesh whose rank order is not its process group's."""
-
-    def _run_gather(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-        group_sizes = self._in_group_order(sizes)
-        parts = super()._run_gather(piece, dim, group_sizes).split(group_sizes, dim)
-        return torch.cat([parts[rank] for rank in self._order], dim)
-
-    def _run_scatter(self, whole: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-        parts = self._in_group_order(whole.split(list(sizes), dim))
-        return super()._run_scatter(torch.cat(parts, dim), dim, self._in_group_order(sizes))
-
-    def _run_exchange(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
-        sent = torch.cat(self._in_group_order(rows.split(list(counts[self.rank]))))
-        arrived = super()._run_exchange(sent, self._in_group_order([self._in_group_order(row) for row in counts]))
-        parts = arrived.split(self._in_group_order([row[self.rank] for row in counts]))
-        return torch.cat([parts[rank] for rank in self._order])
-
-    @property
-    def _order(self) -> Sequence[int]:
-        return self.wire.axis.order or range(self.size)
-
-    def _in_group_order(self, by_position: Sequence[Any]) -> list[Any]:
-        return [by_position[self._order.index(rank)] for rank in range(self.size)]
-
-
-def collectives_for(axis: Axis, boundary: str, module: torch.nn.Module) -> Collectives:
-    return (Collectives if axis.order is None else Reordered)(axis, boundary, module)
+        tensor = collectives.gather_split(tensor, Split(dim, extent, src.spans(extent, ranks)))
+    return _own_shard(collectives.sum_grad(tensor), dst, collectives) if isinstance(dst, Sharded) else tensor

@@ -11,10 +11,17 @@ from torch import Tensor, nn
 from codegen.plan.contracts import Contract, Port
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.differentiable import Collectives
+from codegen.runtime.collectives.engine import Engine
 from codegen.runtime.collectives.ports import Outputs
-from codegen.runtime.sharding.parameters import cuts_of
+from codegen.runtime.sharding.installation import installed
+from codegen.runtime.sharding.parameters import spec_of
 
-_HOOKED = "_parallel_gradient_is_summed"
+# On the parameter itself, so that it goes when the parameter is replaced.
+_SUMMED = "_gradient_is_summed"
+
+
+def is_summed(parameter: Tensor) -> bool:
+    return hasattr(parameter, _SUMMED)
 
 
 class ParameterSum:
@@ -27,9 +34,8 @@ class ParameterSum:
 
     def __init__(self, owner: nn.Module, attribute: str, over: Sequence[Collectives]) -> None:
         self._owner, self._attribute, self._over = owner, attribute, over
-        cuts = {collectives.wire.axis.name: pieces for pieces, collectives in cuts_of(owner, attribute)}
-        sharded = [(c, cuts[c.wire.axis.name]) for c in over if c.wire.axis.name in cuts]
-        self._copies = {c.wire.axis.name: (pieces.dim, *pieces.copies(c.rank)) for c, pieces in sharded}
+        splits = spec.splits if (spec := spec_of(owner, attribute)) else ()
+        self._copies = {axis.name: (split.dim, *split.copies(axis.rank)) for axis, split in splits}
         self._attach_early(owner._parameters.get(attribute))
 
     def __call__(self, *_: object) -> None:
@@ -46,8 +52,8 @@ class ParameterSum:
         return twin
 
     def _attach(self, parameter: Tensor) -> None:
-        if not hasattr(parameter, _HOOKED):
-            setattr(parameter, _HOOKED, True)
+        if not is_summed(parameter):
+            setattr(parameter, _SUMMED, True)
             parameter.register_hook(self._sum)
 
     def _attach_early(self, parameter: Tensor | None) -> None:
@@ -59,11 +65,11 @@ class ParameterSum:
     def _sum(self, gradient: Tensor | None) -> Tensor | None:
         for collectives in self._over if gradient is not None else ():
             assert gradient is not None
-            if collectives.wire.axis.name not in self._copies:
+            if collectives.axis.name not in self._copies:
                 gradient = collectives.all_reduce(gradient)
                 continue
             # Only the copied indices travel.
-            dim, count, slots, local = self._copies[collectives.wire.axis.name]
+            dim, count, slots, local = self._copies[collectives.axis.name]
             slots, local = slots.to(gradient.device), local.to(gradient.device)
             copied = gradient.new_zeros(*gradient.shape[:dim], count, *gradient.shape[dim + 1 :])
             total = collectives.all_reduce(copied.index_copy(dim, slots, gradient.index_select(dim, local)))
@@ -97,15 +103,15 @@ class _ArgumentHook:
 class PortSums(_ArgumentHook):
     def __init__(self, module: nn.Module, contract: Contract, collectives: Mapping[str, Collectives]) -> None:
         super().__init__(module, contract)
-        self._contract, self._collectives = contract, collectives
+        self._contract, self._engine = contract, Engine(collectives)
 
     def before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
             return None
         other = self._contract.other_inputs
         return (
-            tuple(self._cross(self._ports.get(at, other), value) for at, value in enumerate(args)),
-            {name: self._cross(self._ports.get(name, other), value) for name, value in kwargs.items()},
+            tuple(self._engine.cross(value, self._ports.get(at, other)) for at, value in enumerate(args)),
+            {name: self._engine.cross(value, self._ports.get(name, other)) for name, value in kwargs.items()},
         )
 
     def after(self, _: nn.Module, args: object, result: Any) -> Any:
@@ -113,16 +119,9 @@ class PortSums(_ArgumentHook):
             return None
         outputs = Outputs(result, *(port.name for port in self._contract.outputs))
         for port in self._contract.outputs:
-            outputs[port.name] = self._cross(port, outputs[port.name])
-        outputs.rest = self._cross(self._contract.other_outputs, outputs.rest)
+            outputs[port.name] = self._engine.cross(outputs[port.name], port)
+        outputs.rest = self._engine.cross(outputs.rest, self._contract.other_outputs)
         return outputs.pack()
-
-    def _cross(self, port: Port, value: Any) -> Any:
-        for axis in port.shared:
-            value = self._collectives[axis].share_grad(value)
-        for axis in port.summed:
-            value = self._collectives[axis].sum_grad(value)
-        return value
 
 
 class UnplannedGradientGuard(_ArgumentHook):
@@ -146,3 +145,11 @@ class UnplannedGradientGuard(_ArgumentHook):
                 "freeze again with example_inputs that include it"
             )
         return tensor
+
+
+def attach_parameter_sums(model: nn.Module) -> None:
+    """After parameters were replaced, as a compiled forward could not attach the sums to them."""
+    with torch.enable_grad():
+        for hook in (hook for record in filter(None, map(installed, model.modules())) for hook in record.hooks):
+            if isinstance(hook, ParameterSum):
+                hook()

@@ -9,10 +9,8 @@ from typing import Any
 import attrs
 from torch import Tensor, nn
 
-from codegen.plan.errors import InstallError
-from codegen.runtime.install.bind import wires_of
-from codegen.runtime.install.model_checks import INSTALLED
-from codegen.runtime.sharding.axis import Axis, Wire
+from codegen.runtime.sharding.axis import Axis, Watcher
+from codegen.runtime.sharding.installation import require_installation
 from codegen.runtime.transport import Route
 
 
@@ -42,42 +40,37 @@ class Op:
         return attrs.asdict(self, filter=lambda field, value: field.eq and value is not None)
 
 
-class _Recorder:
+class _Recorder(Watcher):
     def __init__(self, axes: Sequence[Axis]) -> None:
         self.log: list[Op] = []
         self._strides = {axis.name: math.prod(a.size for a in axes[at + 1 :]) for at, axis in enumerate(axes)}
         self._rank = sum(axis.rank * self._strides[axis.name] for axis in axes)
         self._rounds: Counter[str] = Counter()
 
-    def communicates(self, wire: Wire, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
+    def communicates(self, axis: Axis, boundary: str, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
         if route.collective == "send_receive":  # a schedule announces its rounds, and then notes each message
-            self._rounds[wire.boundary] += arguments[0]
+            self._rounds[boundary] += arguments[0]
         else:
-            self.computes(wire, "comm", route.collective, tensor)
-            self._rounds[wire.boundary] += 1
+            self.computes(axis, boundary, "comm", route.collective, tensor)
+            self._rounds[boundary] += 1
 
-    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
-        turn = self._rounds[wire.boundary] - details.pop("rounds_ago", 0)
+    def computes(self, axis: Axis, boundary: str, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
+        turn = self._rounds[boundary] - details.pop("rounds_ago", 0)
         if (peer := details.get("peer")) is not None:  # from a place on the axis to one on the mesh
-            details["peer"] = self._rank + (peer - wire.axis.rank) * self._strides[wire.axis.name]
+            details["peer"] = self._rank + (peer - axis.rank) * self._strides[axis.name]
         details["values"] = tuple(value.clone() for value in details.get("values", ()) if not value.is_meta)
         size = details.pop("bytes", tensor.nbytes)
-        self.log.append(Op(self._rank, wire.boundary, kind, name, size, turn, **details))
+        self.log.append(Op(self._rank, boundary, kind, name, size, turn, **details))
 
 
 @contextlib.contextmanager
 def record(model: nn.Module) -> Iterator[list[Op]]:
     """Collect this rank's operations, forward and backward, for as long as the block runs."""
-    if not any(INSTALLED in vars(module) for module in model.modules()):
-        raise InstallError("no plan is installed on this model")
-    wires = wires_of(model)
-    axes = list({wire.axis.name: wire.axis for wire in wires}.values())
+    installation = require_installation(model)
     # A folded axis is made of the other axes' ranks.
-    recorder = _Recorder([axis for axis in axes if not axis.folded] or axes[:1])
-    for wire in wires:
-        wire.watch((*wire.watchers, recorder))
-    try:
+    recorder = _Recorder(installation.batch_axes or installation.all_axes[:1])
+    with contextlib.ExitStack() as stack:
+        for axis in installation.all_axes:
+            axis.watchers.append(recorder)
+            stack.callback(axis.watchers.remove, recorder)
         yield recorder.log
-    finally:
-        for wire in wires:
-            wire.watch(tuple(watcher for watcher in wire.watchers if watcher is not recorder))

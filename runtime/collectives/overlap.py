@@ -1,7 +1,7 @@
 """Computes a block's weight gradients while its input's gradient is being summed, where a profile says that it pays.
 
 Autograd runs the latest node first. Each weight gets a node that is made before the block's entry, so its gradient is
-not due until after the sum. That node does the product itself if the sum did not, so the order decides only the speed.
+not due until after the sum. That node does the matmul itself if the sum did not, so the order decides only the speed.
 """
 
 import functools
@@ -17,7 +17,9 @@ from torch.nn import functional
 
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.differentiable import Collectives, paired
-from codegen.runtime.collectives.gradient_sums import _HOOKED
+from codegen.runtime.collectives.gradient_sums import is_summed
+from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
+from codegen.runtime.sharding.installation import InstalledModule, Usage, after_forward, before_forward
 from codegen.runtime.transport import Transport
 from codegen.runtime.transport.profile.decisions import size_text
 
@@ -44,27 +46,16 @@ def alongside(communicate: Callable[[], Tensor], compute: Callable[[], object], 
     return result
 
 
-def overlap_backward(block: nn.Module) -> None:
+def overlap_backward(block: InstalledModule) -> None:
     """Leaves the block as it is, unless some size pays."""
-    tp = vars(block)["tp"]
-    if _paying(tp.wire.axis.transport) and _has_work(block) and not overlaps(block):
+    tp = block.collectives["tp"]
+    sizes = _paying(tp.axis.transport)
+    if sizes and not all(is_summed(layer.weight) for layer in _linear_layers(block.module)):
         overlap = _Overlap(tp)
         vars(tp)["sum_grad"] = overlap.sum_grad
-        block.register_forward_pre_hook(overlap.begin)
-        block.register_forward_hook(overlap.end, always_call=True)
-
-
-def overlaps(block: nn.Module) -> bool:
-    return "tp" in vars(block) and "sum_grad" in vars(block.tp) and _has_work(block)
-
-
-def _has_work(block: nn.Module) -> bool:
-    return any(not hasattr(layer.weight, _HOOKED) for layer in _linear_layers(block))
-
-
-def remark(transport: Transport) -> str:
-    """For the route line of a block that overlaps."""
-    return f"the backward sum overlaps the weight gradients ({'; '.join(_paying(transport))})"
+        before_forward(block.module, overlap.begin)
+        after_forward(block.module, overlap.end, always_call=True)
+        block.usages.append(Usage(remarks=(f"the backward sum overlaps the weight gradients ({'; '.join(sizes)})",)))
 
 
 def _paying(transport: Transport) -> list[str]:
@@ -83,7 +74,7 @@ def _paying(transport: Transport) -> list[str]:
 def _linear_layers(module: nn.Module) -> list[nn.Linear]:
     """Not those with an FSDP unit of their own, which collects gradients as soon as its own backward ends."""
     inner = [child for child in module.children() if not hasattr(type(child), "reshard")]
-    plain: list[Any] = [child for child in inner if type(child) is nn.Linear and "forward" not in vars(child)]
+    plain: list[Any] = [child for child in inner if type(child) is nn.Linear and can_swap_matmul(child)]
     return list(dict.fromkeys(plain + [layer for child in inner if child._modules for layer in _linear_layers(child)]))
 
 
@@ -93,7 +84,7 @@ class _Overlap:
     def __init__(self, tp: Collectives) -> None:
         self._tp = tp
         self._block: nn.Module | None = None
-        self._products: dict[nn.Linear, _Product] = {}
+        self._swapped: dict[_WeightGradient, Callable[[], None]] = {}
 
     def begin(self, block: nn.Module, args: object) -> None:
         if not is_compiling() and torch.is_grad_enabled():
@@ -103,8 +94,8 @@ class _Overlap:
     def end(self, *_: object) -> None:
         if not is_compiling():
             self._block = None
-            while self._products:
-                del vars(self._products.popitem()[0])["forward"]
+            while self._swapped:
+                self._swapped.popitem()[1]()
 
     def sum_grad(self, value: Any) -> Any:
         if is_compiling() or self._block is None or not torch.is_grad_enabled():
@@ -112,19 +103,19 @@ class _Overlap:
         return map_tensors(self._enter, value)
 
     def _enter(self, tensor: Tensor) -> Any:
-        pays = self._tp.wire.axis.transport.overlap(tensor.dtype, tensor.nbytes).pays
+        pays = self._tp.axis.transport.overlap(tensor.dtype, tensor.nbytes).pays
         if self._block is None or not tensor.requires_grad or not pays:
             return Collectives.sum_grad(self._tp, tensor)
         for layer in _linear_layers(self._block):
             weight = layer.weight
             if type(weight) is nn.Parameter and weight.requires_grad and weight.is_floating_point():
-                product = self._products[layer] = _Product()
-                due = _Due.apply(weight, product)
-                vars(layer)["forward"] = functools.partial(_forward, layer, weight, _saving(), [(due, product)])
-        return paired(tensor, lambda same: same, functools.partial(_sum, self._tp, list(self._products.values())))
+                deferred = _WeightGradient()
+                once = [(_Due.apply(weight, deferred), deferred)]
+                self._swapped[deferred] = swap_matmul(layer, functools.partial(_matmul, weight, _saving(), once))
+        return paired(tensor, lambda same: same, functools.partial(_sum, self._tp, list(self._swapped)))
 
 
-class _Product:
+class _WeightGradient:
     """One layer's weight gradient, from the arrival of its operands to its use."""
 
     operands: tuple[Tensor, Tensor] | None = None
@@ -132,15 +123,15 @@ class _Product:
 
     def compute(self) -> None:
         if self.operands:
-            (slopes, rows), self.operands = self.operands, None
-            self.result = slopes.t() @ rows
+            (grad_rows, rows), self.operands = self.operands, None
+            self.result = grad_rows.t() @ rows
 
 
-def _sum(tp: Collectives, products: list[_Product], gradient: Tensor) -> Any:
-    if torch.is_grad_enabled() or is_compiling() or not any(product.operands for product in products):
+def _sum(tp: Collectives, deferred: list[_WeightGradient], gradient: Tensor) -> Any:
+    if torch.is_grad_enabled() or is_compiling() or not any(each.operands for each in deferred):
         return tp.all_reduce(gradient)
-    communicate = functools.partial(tp.wire.eager["all_reduce"], gradient)
-    return alongside(communicate, lambda: list(map(_Product.compute, products)), gradient.device)
+    communicate = functools.partial(tp.axis.run, "all_reduce", tp.boundary, gradient)
+    return alongside(communicate, lambda: list(map(_WeightGradient.compute, deferred)), gradient.device)
 
 
 def _saving() -> object:
@@ -148,13 +139,12 @@ def _saving() -> object:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def _forward(layer: nn.Linear, planned: Tensor, saving: object, once: list[Any], input: Tensor) -> Tensor:
-    weight, bias = layer.weight, layer.bias
-    if is_compiling():
-        return functional.linear(input, weight, bias)
+def _matmul(
+    planned: Tensor, saving: object, once: list[Any], input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
     usual = torch.is_grad_enabled() and type(input) is Tensor and not input.is_nested
-    # A weight whose gradient is summed keeps its turn, so that collectives never change their order.
-    free = once and weight is planned and not hasattr(weight, _HOOKED)
+    # A weight whose gradient is summed is not deferred, so that collectives never change their order.
+    free = once and weight is planned and not is_summed(weight)
     if not (usual and free and input.layout == torch.strided and _saving() == saving):
         return functional.linear(input, weight, bias)
     operands: list[Any] = [input, weight, bias]
@@ -167,36 +157,38 @@ def _forward(layer: nn.Linear, planned: Tensor, saving: object, once: list[Any],
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, due: Tensor, product: _Product) -> Tensor:
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, due: Tensor, deferred: _WeightGradient
+    ) -> Tensor:
         ctx.save_for_backward(input, weight)
-        ctx.product = product
+        ctx.deferred = deferred
         return functional.linear(input, weight, bias).detach()  # a view could not be changed in place
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        ctx.product.operands = ctx.product.result = None  # of a pass that failed
-        slopes, rows = (torch.atleast_2d(tensor).flatten(0, -2) for tensor in (gradient, input))
-        for_input = gradient @ weight if ctx.needs_input_grad[0] else None
-        for_bias = slopes.sum(0) if ctx.needs_input_grad[2] else None
+        ctx.deferred.operands = ctx.deferred.result = None  # of a pass that failed
+        grad_rows, rows = (torch.atleast_2d(tensor).flatten(0, -2) for tensor in (grad_output, input))
+        grad_input = grad_output @ weight if ctx.needs_input_grad[0] else None
+        grad_bias = grad_rows.sum(0) if ctx.needs_input_grad[2] else None
         if torch.is_grad_enabled() or is_compiling():
-            return for_input, slopes.t() @ rows, for_bias, None, None
+            return grad_input, grad_rows.t() @ rows, grad_bias, None, None
         if torch._C._will_engine_execute_node(ctx.next_functions[-1][0]):
-            ctx.product.operands = slopes, rows
-        return for_input, None, for_bias, None, None
+            ctx.deferred.operands = grad_rows, rows
+        return grad_input, None, grad_bias, None, None
 
 
 class _Due(torch.autograd.Function):
     """Its result holds nothing, and is only an edge of the graph."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, product: _Product) -> Tensor:
-        ctx.product = product
+    def forward(ctx: Any, weight: Tensor, deferred: _WeightGradient) -> Tensor:
+        ctx.deferred = deferred
         ctx.set_materialize_grads(False)
         return weight.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, None]:
-        ctx.product.compute()
-        result, ctx.product.result = ctx.product.result, None
+        ctx.deferred.compute()
+        result, ctx.deferred.result = ctx.deferred.result, None
         return result, None

@@ -1,5 +1,6 @@
 """A call's arguments and results under the names that a plan gives them."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -95,3 +96,12 @@ def _field_keys(values: Mapping[Any, Any], names: tuple[str, ...]) -> list[Any]:
         else:
             keys.append(present[at])
     return keys
+
+
+def given(**arguments: Any) -> dict[str, Any]:
+    """Leave out what is None, so that a decorator which renames a keyword does not find it twice."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def default_of(cls: Any, name: str) -> Any:
+    return inspect.signature(cls.forward).parameters[name].default

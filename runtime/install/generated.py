@@ -5,6 +5,7 @@ import linecache
 import sys
 import types
 from collections.abc import Mapping
+from contextvars import ContextVar
 from pathlib import Path
 
 import attrs
@@ -15,7 +16,6 @@ from codegen.plan.errors import CodegenError, InstallError, first_line
 from codegen.plan.files import digest
 from codegen.plan.folder import CODE, PLAN, Manifest, read_manifest, read_text
 from codegen.plan.paths import PathTable
-from codegen.runtime.support import live_classes
 
 _numbers = itertools.count()
 
@@ -54,3 +54,11 @@ class Generated:
             live_classes.reset(token)
         boundaries: Mapping[str, type] = namespace.BOUNDARIES
         return PathTable(boundaries)
+
+
+live_classes: ContextVar[Mapping[str, type]] = ContextVar("live_classes")
+
+
+def model_class(qualname: str) -> type:
+    """A class that no import reaches, taken from the model that is being installed."""
+    return live_classes.get()[qualname]

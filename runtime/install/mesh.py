@@ -1,8 +1,8 @@
-"""The live DeviceMesh: whether it fits a plan, agreement between its ranks, and its axes."""
+"""The live DeviceMesh: whether it fits a plan, and its axes."""
 
 import functools
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import torch.distributed as dist
@@ -15,13 +15,11 @@ from codegen.plan.records import AXES
 from codegen.runtime.collectives.engine import dtensor_redistribute
 from codegen.runtime.parallel.experts import folding
 from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.transport import Route, backend_of, open_transport
-from codegen.runtime.transport.process_group import gathered_over
-
-T = TypeVar("T")
 
 
-def mesh_misfits(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None = None) -> Iterator[str]:
+def mesh_mismatches(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None = None) -> Iterator[str]:
     names = mesh.mesh_dim_names or ()
     sizes = dict(zip(names, mesh.shape, strict=False))
     if expert_mesh is not None and not folding.is_folded(plan, mesh):
@@ -30,7 +28,7 @@ def mesh_misfits(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None = 
     for axis in AXES:
         wanted = plan.parallel_dims.size(axis)
         if axis == EP and folding.is_folded(plan, mesh):
-            yield from folding.misfits(plan, mesh, expert_mesh)
+            yield from folding.mismatches(plan, mesh, expert_mesh)
         elif axis not in sizes and (wanted > 1 or axis in plan.mesh_dim_names):
             yield f"the plan needs a mesh axis {axis!r} of size {wanted}, and the mesh has {sizes or 'no named axis'}"
         elif sizes.get(axis, 1) != wanted:
@@ -45,11 +43,6 @@ def replica_of(plan: Plan, mesh: DeviceMesh) -> tuple[int, ...]:
         return folding.shared_places(mesh)
     places = zip(mesh.mesh_dim_names or (), mesh.get_coordinate() or (), strict=False)
     return tuple(place for name, place in places if name not in plan.mesh_dim_names)
-
-
-def from_every_rank(mesh: DeviceMesh, value: T) -> dict[int, T]:
-    """Axis by axis, since a mesh has no group of all its ranks."""
-    return gathered_over(mesh.get_all_groups(), value)
 
 
 def open_axes(
@@ -70,7 +63,7 @@ def open_axes(
 
 def _open_folded(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, size: int, shared_memory: bool | None) -> Axis:
     members = folding.default_members(mesh, size) if expert_mesh is None else folding.members_of(expert_mesh)
-    chosen = from_every_rank(mesh, (members, expert_mesh is None))
+    chosen = MeshGroup.of(mesh).gather((members, expert_mesh is None))
     if len({by_default for _, by_default in chosen.values()}) > 1:
         raise InstallError("only some ranks were given an expert_mesh")
     fold = folding.fold_of(mesh, {rank: group for rank, (group, _) in chosen.items()})
@@ -79,9 +72,9 @@ def _open_folded(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, size: int, sh
     if len(fold.replicas) > 1:
         replicas = _open_line(folding.mesh_of(fold.replicas, mesh), folding.REPLICAS, shared_memory)
         replicas = attrs.evolve(replicas, folded=True)
-    fields: dict[str, Any] = attrs.asdict(axis, recurse=False) | {"folded": True}
+    fields: dict[str, Any] = attrs.asdict(axis, recurse=False) | {"folded": True, "replicas": replicas}
     groups = folding.data_groups(mesh) if fold.averaged == 1 else ()
-    return folding.FoldedAxis(**fields, data_groups=groups, fold=fold, replicas=replicas)
+    return folding.FoldedAxis(**fields, data_groups=groups, fold=fold)
 
 
 def open_axis(mesh: DeviceMesh, name: str, shared_memory: bool | None) -> Axis:

@@ -14,9 +14,10 @@ from codegen.plan.paths import PathTable, shown
 from codegen.plan.placement import R
 from codegen.runtime.collectives.engine import may_share_dim
 from codegen.runtime.sharding.attributes import local_values
+from codegen.runtime.sharding.installation import installation_of
 from codegen.runtime.sharding.modules import named_tensors, owner_of
+from codegen.runtime.sharding.spec import is_distributed
 
-INSTALLED = "_parallel_wires"
 ENGINE = "parallel_engine"
 
 
@@ -28,13 +29,13 @@ def live_inventory(model: nn.Module, plan: Plan) -> Inventory:
     return Inventory(classes, {n: tuple(t.shape) for n, t in tensors if isinstance(t, nn.Parameter) or placed.get(n)})
 
 
-def model_misfits(model: nn.Module, plan: Plan, live: Inventory) -> Iterator[str]:
+def model_mismatches(model: nn.Module, plan: Plan, live: Inventory) -> Iterator[str]:
     """How the model differs from the one that the plan was made for."""
-    if any(INSTALLED in vars(module) for module in model.modules()):
+    if installation_of(model):
         yield "a plan is already installed on this model"
         return
     for name, _, _, tensor in named_tensors(model):
-        if hasattr(tensor, "device_mesh"):
+        if is_distributed(tensor):
             yield f"{name} is already distributed; install before FSDP or DTensor"
             return
     if recorded := Inventory.recorded(plan):
@@ -59,7 +60,7 @@ def model_misfits(model: nn.Module, plan: Plan, live: Inventory) -> Iterator[str
                 yield f"{name} is {found!r}, and the plan is for {value!r}"
 
 
-def site_misfits(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes: PathTable[type]) -> Iterator[str]:
+def site_mismatches(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes: PathTable[type]) -> Iterator[str]:
     """What keeps the sites from being bound to this model's modules."""
     emitted = PathTable({path: site.contract for path, site in resolve(plan).items()})
     seen: dict[int, Site] = {}

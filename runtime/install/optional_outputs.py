@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from codegen.runtime.sharding.installation import before_forward
 from codegen.runtime.sharding.modules import is_transformer, requested
 
 FLAGS = ("output_attentions", "output_hidden_states")
@@ -17,7 +18,7 @@ def refuse_flags(model: nn.Module, flags: Sequence[str]) -> None:
                 raise RuntimeError(refusal(flag))
 
     for module in filter(is_transformer, model.modules()) if flags else ():
-        module.register_forward_pre_hook(guard, with_kwargs=True)
+        before_forward(module, guard, with_kwargs=True)
 
 
 def refusal(flag: str) -> str:

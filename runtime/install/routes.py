@@ -1,24 +1,24 @@
 """What will really run at each boundary, read from the routes that dispatch calls."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
-from torch import Tensor
+from torch import Tensor, nn
 
-from codegen.plan import Plan, paths
-from codegen.plan.builtins import builtin_axis
+from codegen.plan import paths
 from codegen.plan.contracts import Port, Site, group_sites
 from codegen.plan.forms import Form, classify_boundary_form
 from codegen.plan.placement import RangeShard, Sharded, Zigzag
-from codegen.runtime.collectives import engine, overlap
-from codegen.runtime.install.bind import BINDINGS
-from codegen.runtime.parallel.sequence.layers import stream_dim
-from codegen.runtime.sharding.axis import Axis, Usage, Wire
+from codegen.runtime.collectives import engine
+from codegen.runtime.install.validation import DryRun
+from codegen.runtime.sharding.axis import Axis, Watcher
+from codegen.runtime.sharding.installation import Installation, record_of
 from codegen.runtime.transport import Route
 from codegen.runtime.transport.base import dtype_name
-from codegen.runtime.transport.tensors import whole_bytes
+from codegen.runtime.transport.profile.agreement import IGNORED
+from codegen.runtime.transport.tensors import full_bytes
 
 logger = logging.getLogger("codegen")
 
@@ -79,70 +79,67 @@ def _choice_text(axis: str, route: Route, algorithms: str, origin: str) -> str:
     return f"{route.transport}/{algorithms} on {axis}={route.group_size} ({origin})"
 
 
-def report(
-    plan: Plan,
-    sites: Mapping[str, Site],
-    axes: Mapping[str, Axis],
-    notes: Sequence[str],
-    known_widths: Collection[str] = (),
-    dtypes: tuple[str, ...] = (),
-    overlapped: Collection[str] = (),
-) -> Report:
-    """`known_widths` names the boundaries that know the sizes of their output's pieces, and `overlapped` holds
-    the paths of those whose backward sum runs beside compute."""
+def report(model: nn.Module, installation: Installation, dry_run: DryRun) -> Report:
+    """It is logged too."""
+    axes, sites = installation.axes, installation.sites
+    dtypes = tuple(sorted({dtype_name(p.dtype) for p in model.parameters() if p.is_floating_point()}))
 
     def routes(names: Sequence[tuple[str, str]]) -> tuple[tuple[str, Route], ...]:
         return tuple((axis, axes[axis].routes[name]) for axis, name in dict.fromkeys(names))
 
     boundaries = []
-    for patterns, site in group_sites(plan, BINDINGS["ep"].without_sums(sites)):
+    for patterns, site in group_sites(installation.plan, sites):
+        record, contract = record_of(model.get_submodule(site.path)), site.contract
         forward: list[tuple[str, str]] = []
         optional: list[tuple[str, str]] = []
         backward = [(axis, "all_reduce") for parameter in site.parameters for axis in parameter.summed]
-        for port in site.contract.ports:
-            for axis, ahead, back in _collectives(port, site.contract.axes, axes):
+        for port in contract.ports:
+            for axis, ahead, back in _collectives(port, contract.axes, axes):
                 (optional if port.on_request else forward).extend((axis, name) for name in ahead)
                 (optional if port.on_request else backward).extend((axis, name) for name in back)
-        builtin = builtin_axis(site.contract.injection)
-        usage = BINDINGS[builtin].usage(site, axes) if builtin else Usage()
-        forward += usage.forward
-        backward += usage.backward
-        forward += [("tp", "all_gather")] * site.entry.holds_logits
-        optional += [("tp", "all_gather")] * (stream_dim(site, sites) is not None)  # of hidden states
-        asks = paths.shown(site.path) not in known_widths and any(
-            _asks_sizes(port, site.contract.axes) for port in site.contract.ports if not port.on_request
-        )
+        for usage in record.usages:
+            forward += usage.forward
+            backward += usage.backward
+            optional += usage.on_request
+        knows_widths = "tp" in axes and record.collectives["tp"].output_widths
+        asks = not knows_widths and any(_asks_sizes(p, contract.axes) for p in contract.ports if not p.on_request)
         fallback = _fallback(site, axes)
-        form = Form.GENERIC if fallback and site.contract.form != Form.REGION else site.contract.form
+        form = Form.GENERIC if fallback and contract.form != Form.REGION else contract.form
         members = tuple(path for pattern in patterns for path in paths.select(pattern, sites))
         used = routes(forward), routes(backward), fallback, routes(optional)
-        remarks = (*usage.remarks, overlap.remark(axes["tp"].transport)) if site.path in overlapped else usage.remarks
+        remarks = tuple(remark for usage in record.usages for remark in usage.remarks)
         boundaries.append(BoundaryReport(tuple(patterns), members, str(form), *used, asks, remarks, dtypes))
+        logger.log(logging.WARNING if fallback else logging.INFO, "%s", boundaries[-1])
     said = {name: (axis.transport.note, *axis.transport.profile_notes) for name, axis in axes.items()}
-    transports = [f"{name}: {note}" for name, found in said.items() for note in found if note]
-    return Report(tuple(boundaries), (*transports, *notes))
+    notes = (*(f"{name}: {note}" for name, found in said.items() for note in found if note), *dry_run.notes)
+    for note in notes:
+        warns = IGNORED in note or (dry_run.skipped and note in dry_run.notes)
+        logger.log(logging.WARNING if warns else logging.INFO, "%s", note)
+    return Report(tuple(boundaries), notes)
 
 
-class FirstDispatch:
+def log_first_uses(installation: Installation) -> None:
+    for axis in installation.all_axes if logger.isEnabledFor(logging.DEBUG) else ():
+        axis.watchers.append(_FirstUse())
+
+
+class _FirstUse(Watcher):
     """Logs a boundary's first use of each algorithm, with the tensor that it moved."""
 
     def __init__(self) -> None:
         self._seen: set[tuple[object, ...]] = set()
 
-    def communicates(self, wire: Wire, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
+    def communicates(self, axis: Axis, boundary: str, route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
         algorithm, dtype = route.algorithm, dtype_name(tensor.dtype)
         if route.choice and len(route.choice.offer.algorithms) > 1:
-            algorithm = route.choice.at(tensor.dtype, whole_bytes(route.collective, tensor, *arguments))
+            algorithm = route.choice.at(tensor.dtype, full_bytes(route.collective, tensor, *arguments))
         # By dtype too, or the gather of the sizes would hide that of the tensor.
-        key = (paths.family(wire.boundary), wire.axis.name, route, algorithm, dtype)
+        key = (paths.family(boundary), axis.name, route, algorithm, dtype)
         if key not in self._seen:
             self._seen.add(key)
             origin = f"measured for {dtype}" if route.choice and dtype in route.choice.measured else "default"
-            text = f"{route.collective} via {_choice_text(wire.axis.name, route, algorithm, origin)}"
-            logger.debug("%s: first %s, %s%s", wire.boundary, text, tensor.dtype, list(tensor.shape))
-
-    def computes(self, wire: Wire, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
-        """Only communication has a route."""
+            text = f"{route.collective} via {_choice_text(axis.name, route, algorithm, origin)}"
+            logger.debug("%s: first %s, %s%s", boundary, text, tensor.dtype, list(tensor.shape))
 
 
 def _collectives(

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,17 +17,16 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from codegen.runtime.checkpoint import optimizer_file
+from codegen.runtime.checkpoint.optimizer_state import load_full_state, save_full_state
 from codegen.runtime.checkpoint.save import save_pretrained
 from codegen.runtime.integrations.accelerate import ReplicaAccelerator
 from codegen.runtime.loading.pretrained import load_weights
-from codegen.runtime.parallel.loss.sharded_logits import whole_logits
+from codegen.runtime.parallel.loss.sharded_logits import full_logits
+from codegen.runtime.sharding.installation import Installation
 from codegen.runtime.sharding.modules import shadowed, unwrapped
-from codegen.runtime.sharding.parameters import cuts_of, full_state_dict
-from codegen.runtime.sharding.spec import Layout
-from codegen.runtime.training import optimizers
+from codegen.runtime.sharding.parameters import current_spec, full_state_dict
 from codegen.runtime.training.batches import DataRanks
-from codegen.runtime.training.parameters import Installation
+from codegen.runtime.training.optimizers import replicas_of
 
 
 def adapt(trainer: Any, installation: Installation) -> None:
@@ -56,19 +56,19 @@ class ReplicaTrainer(Trainer):
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
         """Trainer adds up the ranks' figures."""
         local = super().floating_point_ops(inputs)
-        return local and local * self._whole_to_local / self.accelerator.data_ranks.ranks_in_replica
+        return local and local * self._full_to_local / self.accelerator.data_ranks.ranks_in_replica
 
     @functools.cached_property
-    def _whole_to_local(self) -> float:
+    def _full_to_local(self) -> float:
         sizes = {
-            id(parameter): (torch.Size(Layout.of(parameter, cuts_of(owner, name)).shape).numel(), parameter.numel())
+            id(parameter): (math.prod(current_spec(owner, name, parameter).shape), parameter.numel())
             for owner in self.model.modules()
             for name, parameter in owner.named_parameters(recurse=False)
         }
         for owner in self.model.modules():
             if isinstance(owner, nn.Embedding):
                 sizes.pop(id(owner.weight), None)
-        return sum(whole for whole, _ in sizes.values()) / sum(local for _, local in sizes.values())
+        return sum(full for full, _ in sizes.values()) / sum(local for _, local in sizes.values())
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """Samplers and the workers' seeds go by the rank, which here must be the replica's number."""
@@ -88,7 +88,7 @@ class ReplicaTrainer(Trainer):
             if isinstance(module, FSDPModule):
                 module.reshard()  # after an evaluation it shows gathered copies, which get no gradient
         optimizer = super().create_optimizer(*args, **kwargs)
-        optimizers.vet(getattr(optimizer, "optimizer", optimizer))  # some update during backward, and never step
+        replicas_of(getattr(optimizer, "optimizer", optimizer))  # which refuses; some never call step
         return optimizer
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +102,7 @@ class ReplicaTrainer(Trainer):
     def _logits_for(self, reader: bool) -> contextlib.AbstractContextManager[None]:
         """Under loss parallelism, only the model's own loss can work on sharded logits."""
         own_loss = self.label_smoother or self.compute_loss_func or type(self).compute_loss is not Trainer.compute_loss
-        return whole_logits() if reader or own_loss else contextlib.nullcontext()
+        return full_logits() if reader or own_loss else contextlib.nullcontext()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         with self._weights_saved(Path(output_dir or self.args.output_dir)):
@@ -127,29 +127,29 @@ class ReplicaTrainer(Trainer):
         dist.barrier()  # any rank may read it next
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        optimizer_file.save(self.optimizer, Path(output_dir, OPTIMIZER_NAME), self.args.should_save)
+        save_full_state(self.optimizer, Path(output_dir, OPTIMIZER_NAME), self.args.should_save)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and Path(checkpoint, SCHEDULER_NAME).is_file():
-            optimizer_file.load(self.optimizer, Path(checkpoint, OPTIMIZER_NAME))
+            load_full_state(self.optimizer, Path(checkpoint, OPTIMIZER_NAME))
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self._saves_whole_model:
+        if self._saves_full_model:
             load_weights(self.model, Path(resume_from_checkpoint))
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        if self._saves_whole_model:
+        if self._saves_full_model:
             load_weights(self.model, Path(self.state.best_model_checkpoint))
         else:
             super()._load_best_model()
 
     @property
-    def _saves_whole_model(self) -> bool:
+    def _saves_full_model(self) -> bool:
         model = unwrapped(self.model)
         return isinstance(model, PreTrainedModel) and not getattr(model, "_hf_peft_config_loaded", False)
 
@@ -187,7 +187,7 @@ def _beneath(theirs: type, ours: type) -> type:
 
 
 def _seen_as(args: Any, rank: int, size: int) -> Any:
-    """A copy of the arguments. accelerate's state is shared by the whole process, and stays as it is."""
+    """A copy of the arguments. accelerate's state is shared by the full process, and stays as it is."""
     seen, state = copy.copy(args), object.__new__(type(args.distributed_state))
     vars(state).update(vars(args.distributed_state), process_index=rank, num_processes=size)
     if state.distributed_type == DistributedType.NO:

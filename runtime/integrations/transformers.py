@@ -1,53 +1,175 @@
-"""Methods of a transformers model that go by its parameters' shapes, and would take a shard for the whole."""
+"""The methods of a transformers model that would take a shard for the full tensor, or one rank for all."""
 
-import functools
+import contextlib
+import copy
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from codegen.plan.errors import InstallError
-from codegen.runtime.sharding import parameters as shards
-from codegen.runtime.sharding.installation import place_of
+from codegen.plan.errors import CheckpointError, InstallError
+from codegen.runtime.checkpoint.local_shard import LocalShard
+from codegen.runtime.checkpoint.models import FullState, group_of
+from codegen.runtime.loading.reads import reads_are_deferred
+from codegen.runtime.parallel.loss.sharded_logits import sharded_head
+from codegen.runtime.serving.generation import start_together
+from codegen.runtime.sharding.installation import installation_of, installed, record_of
 from codegen.runtime.sharding.modules import named_tensors, original_name
-from codegen.runtime.sharding.spec import Layout, local_part
+from codegen.runtime.sharding.parameters import held_state
+from codegen.runtime.sharding.spec import is_distributed, local_part
+
+_PATIENCE_SECONDS = 20.0
 
 
-def attach(model: nn.Module) -> None:
-    for name, method in (("resize_token_embeddings", _resize), ("_load_pretrained_model", _load_adapter_weights)):
-        if hasattr(type(model), name):
-            vars(model)[name] = functools.partial(method, model)
+def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Gives the ranks one random state, and `stopping_criteria` that end a sequence on all of them at once."""
+    installation = record.installation if (record := installed(model)) else None
+    if not (installation and installation.group and installation.batch_axes):
+        return original(model, *args, **kwargs)
+    from transformers import MaxTimeCriteria, StoppingCriteriaList
+
+    values: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    config_at, criteria_at = 1 if len(args) > 1 else "generation_config", 3 if len(args) > 3 else "stopping_criteria"
+    config, criteria = values.get(config_at), list(values.get(criteria_at) or ())
+    limits = kwargs.get("max_time"), getattr(config, "max_time", None), model.generation_config.max_time
+    if (seconds := next((limit for limit in limits if limit is not None), math.inf)) < math.inf:
+        # Our clock replaces the one that transformers would add, which each rank would read alone.
+        if not any(type(criterion) is MaxTimeCriteria for criterion in criteria):
+            criteria.append(MaxTimeCriteria(seconds))
+        if config is None or "max_time" in kwargs:
+            values["max_time"] = math.inf
+        else:
+            values[config_at] = config = copy.deepcopy(config)
+            config.max_time = math.inf
+    if agreed := start_together(installation.batch_axes, model.device, criteria):
+        values[criteria_at] = StoppingCriteriaList(agreed)
+    positional = [values.pop(at) for at in range(len(args))]
+    return original(model, *positional, **values)
 
 
-def _resize(
-    model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, *rest: Any, **named: Any
+def generate_from_full_logits(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    head = sharded_head(model)
+    assert head is not None
+    with head.choosing_tokens():
+        return original(model, *args, **kwargs)
+
+
+def unknown_cache_shape(*_: object) -> None:
+    """The config counts the heads of all ranks, so a static cache has to wait for this rank's first keys."""
+
+
+def prepare_static_cache(
+    original: Callable[..., Any], model: nn.Module, config: Any, inputs: Any, mode: Any, batch: int, length: int
+) -> Any:
+    length = record_of(model).decode_step.prepare_cache(config, inputs, mode, length)
+    return original(model, config, inputs, mode, batch, length)
+
+
+def get_compiled_call(_: object, model: nn.Module, config: object) -> Any:
+    return record_of(model).decode_step.compiled_call()
+
+
+def save_pretrained(
+    original: Callable[..., None],
+    model: nn.Module,
+    /,
+    save_directory: str | os.PathLike[str],
+    *args: Any,
+    **options: Any,
+) -> None:
+    """Also for peft's wrapper."""
+    if not installation_of(model) or isinstance(options.get("state_dict"), FullState):
+        return original(model, save_directory, *args, **options)
+    from codegen.runtime.checkpoint import save  # which imports transformers
+
+    if args:
+        raise TypeError("save_pretrained of an installed model takes its options by keyword")
+    group, state, is_main = group_of(model), options.pop("state_dict", None), options.pop("is_main_process", True)
+    state = model.state_dict() if state is None else state
+    if not any(isinstance(value, LocalShard) or is_distributed(value) for value in state.values()):
+        # An empty one is what FSDP's users get on the ranks that are not to write.
+        if state and is_main and dist.get_rank() == group.ranks[0]:
+            save.save_alone(model, Path(save_directory), state, **options)
+    elif group.barrier(_PATIENCE_SECONDS):
+        save.save_pretrained(model, Path(save_directory), state_dict=state, **options)
+    else:
+        raise CheckpointError(
+            f"rank {dist.get_rank()} holds only its shards, and not all other ranks called save_pretrained within "
+            f"{_PATIENCE_SECONDS:g} s; call codegen.save_pretrained(model, folder) on every rank"
+        )
+    return None
+
+
+def resize_token_embeddings(
+    original: Callable[..., Any],
+    model: Any,
+    new_num_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     table = model.get_input_embeddings()
     ends = [module for end in (table, model.get_output_embeddings()) if end is not None for module in end.modules()]
-    if not any((place := place_of(module)) and place.site for module in ends):
-        return type(model).resize_token_embeddings(model, new_num_tokens, pad_to_multiple_of, *rest, **named)
+    if not any(record and record.site for record in map(installed, ends)):
+        return original(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
     rows = next(module.num_embeddings for module in ends if isinstance(module, nn.Embedding))
     wanted = new_num_tokens or rows
     wanted += -wanted % (pad_to_multiple_of or 1)
     if wanted != rows:
         raise InstallError(
             f"the plan is for a vocabulary of {rows}, not {wanted}; call resize_token_embeddings before freeze and "
-            f"install. The whole size is config.vocab_size, since the embedding's weight may be only this rank's rows"
+            f"install. The full size is config.vocab_size, since the embedding's weight may be only this rank's rows"
         )
     return table
 
 
-def _load_adapter_weights(model: Any, /, *args: Any, expected_keys: list[str], **named: Any) -> Any:
-    """For `load_adapter`. transformers fills whole stand-ins, from which the parameters take their parts."""
-    held = shards.held_state(model)
-    places = [place for place in named_tensors(model) if place[0] in expected_keys]
-    layouts = {name: Layout.of(*held[original_name(name)]) for name, *_ in places}
-    for name, owner, attribute, tensor in places:
-        owner._parameters[attribute] = nn.Parameter(torch.empty(layouts[name].shape, dtype=tensor.dtype, device="meta"))
+def load_pretrained_model(
+    original: Callable[..., Any],
+    model: Any,
+    state_dict: Any,
+    checkpoint_files: Any,
+    load_config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """transformers finds the files, renames, converts, casts and ties as ever."""
+    if reads_are_deferred.get():
+        from codegen.runtime.loading.pretrained import deferred_state  # which imports transformers
+
+        state_dict = deferred_state(model, checkpoint_files, load_config) or state_dict
+    is_adapter = installed(model) and kwargs.get("expected_keys")
+    with _full_parameters(model, kwargs["expected_keys"]) if is_adapter else contextlib.nullcontext():
+        return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _full_parameters(model: nn.Module, names: list[str]) -> Iterator[None]:
+    """For `load_adapter`. transformers fills full stand-ins, from which the parameters take their shards."""
+    held = held_state(model)
+    places = [
+        (owner, attribute, tensor, spec)
+        for name, owner, attribute, tensor in named_tensors(model)
+        if name in names and (spec := held[original_name(name)][1])
+    ]
+    for owner, attribute, _, spec in places:
+        owner._parameters[attribute] = nn.Parameter(torch.empty(spec.shape, dtype=spec.dtype, device="meta"))
     try:
-        return type(model)._load_pretrained_model(*args, expected_keys=expected_keys, **named)
+        yield
     finally:
-        for name, owner, attribute, tensor in places:
-            whole, owner._parameters[attribute] = owner._parameters[attribute], tensor  # type: ignore[assignment]
-            if whole is not None and not whole.is_meta:
-                local_part(tensor).copy_(layouts[name].take(whole.detach()))
+        for owner, attribute, tensor, spec in places:
+            full, owner._parameters[attribute] = owner._parameters[attribute], tensor  # type: ignore[assignment]
+            if full is not None and not full.is_meta:
+                local_part(tensor).copy_(spec.shard(full.detach(), view=True))
+
+
+def build_trainer(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    original(trainer, *args, **kwargs)
+    if installation := installation_of(trainer.model):
+        from codegen.runtime.integrations.trainer import adapt  # which imports accelerate
+
+        adapt(trainer, installation)

@@ -1,30 +1,31 @@
-"""Half-precision products on a CPU that has no instructions for them.
+"""Half-precision matmuls on a CPU that has no instructions for them.
 
-torch then multiplies matrices as rows of dot products, several times slower than converting a tile and calling BLAS.
+torch then multiplies matrices as rows of dot products, several times slower than upcasting a tile and calling BLAS.
 Both ways add in fp32 and round once.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 from torch.nn import functional
 
-_FEWEST_ROWS = 6  # below this, converting the weights costs more than it saves
+from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
+
+_FEWEST_ROWS = 6  # below this, upcasting the weights costs more than it saves
 _TILE = 1 << 20  # elements of a weight that are held in fp32 at a time
 
 
-def widen_products(model: nn.Module) -> None:
-    for module in model.modules():
-        kind: Any = type(module)
-        if nn.Linear in (kind, *kind.__bases__) and _is_emulated(module.weight.dtype):
-            if kind is nn.Linear:
-                module.__class__ = WidenedLinear
-            elif "tp" in vars(module):
-                module.__class__ = _beneath(kind)
+def upcast_matmuls(model: nn.Module) -> None:
+    for layer in filter(can_swap_matmul, model.modules()):
+        if _is_emulated(layer.weight.dtype):
+            swap_matmul(layer, upcast_linear)
+
+
+def upcast_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    output: Tensor = (_UpcastLinear.apply if _pays(input, weight, bias) else functional.linear)(input, weight, bias)
+    return output
 
 
 def _is_emulated(dtype: Any) -> bool:
@@ -33,21 +34,6 @@ def _is_emulated(dtype: Any) -> bool:
     if dtype == torch.float16:
         return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported())
     return False
-
-
-@functools.cache
-def _beneath(generated: type) -> type:
-    """The generated forward's `super()` then reaches ours."""
-    return type(generated.__name__, (generated, WidenedLinear), {"__module__": generated.__module__})
-
-
-class WidenedLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if is_compiling() or not _pays(input, weight, bias):
-            return functional.linear(input, weight, bias)
-        output: Tensor = _Product.apply(input, weight, bias)
-        return output
 
 
 def _pays(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -70,39 +56,39 @@ def _tiles(weight: Tensor) -> list[slice]:
     return [slice(start, start + height) for start in range(0, len(weight), height)]
 
 
-class _Product(torch.autograd.Function):
-    """Keeps only the narrow operands for the backward pass."""
+class _UpcastLinear(torch.autograd.Function):
+    """Keeps only the half-precision operands for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(input, weight)
-        wide, output = input.float(), input.new_empty(*input.shape[:-1], len(weight))
+        upcast, output = input.float(), input.new_empty(*input.shape[:-1], len(weight))
         for tile in _tiles(weight):
             output[..., tile] = functional.linear(
-                wide, weight[tile].float(), None if bias is None else bias[tile].float()
+                upcast, weight[tile].float(), None if bias is None else bias[tile].float()
             )
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         input, weight = ctx.saved_tensors
         wants_input, wants_weight, wants_bias = ctx.needs_input_grad
-        slopes, rows = gradient.reshape(-1, len(weight)), input.reshape(-1, weight.shape[1]).float()
-        if _is_batched(gradient):  # which cannot be written into the tiles
+        grad_rows, rows = grad_output.reshape(-1, len(weight)), input.reshape(-1, weight.shape[1]).float()
+        if _is_batched(grad_output):  # which cannot be written into the tiles
             return (
-                gradient @ weight,
-                (slopes.t().float() @ rows).to(weight.dtype),
-                slopes.sum(0) if wants_bias else None,
+                grad_output @ weight,
+                (grad_rows.t().float() @ rows).to(weight.dtype),
+                grad_rows.sum(0) if wants_bias else None,
             )
-        for_input = torch.zeros_like(rows) if wants_input else None
-        for_weight = torch.empty_like(weight) if wants_weight else None
+        grad_input = torch.zeros_like(rows) if wants_input else None
+        grad_weight = torch.empty_like(weight) if wants_weight else None
         with torch.autocast("cpu", enabled=False):
             for tile in _tiles(weight):
-                wide = slopes[:, tile].float()
-                if for_input is not None:
-                    for_input.addmm_(wide, weight[tile].float())
-                if for_weight is not None:
-                    for_weight[tile] = wide.t() @ rows
-        if for_input is not None:
-            for_input = for_input.to(input.dtype).view(input.shape)
-        return for_input, for_weight, slopes.sum(0) if wants_bias else None
+                upcast = grad_rows[:, tile].float()
+                if grad_input is not None:
+                    grad_input.addmm_(upcast, weight[tile].float())
+                if grad_weight is not None:
+                    grad_weight[tile] = upcast.t() @ rows
+        if grad_input is not None:
+            grad_input = grad_input.to(input.dtype).view(input.shape)
+        return grad_input, grad_weight, grad_rows.sum(0) if wants_bias else None

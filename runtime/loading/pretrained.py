@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,19 +15,19 @@ import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from codegen.check.dry_run import is_derived
-from codegen.plan.errors import CheckpointError, InstallError
+from codegen.plan.errors import CheckpointError
 from codegen.runtime.checkpoint import deferred, draft
 from codegen.runtime.checkpoint.files import stored_tensors
-from codegen.runtime.checkpoint.outline import original_class, whole_config
-from codegen.runtime.collectives.gradient_sums import ParameterSum
+from codegen.runtime.checkpoint.models import full_config, group_of, original_class
+from codegen.runtime.collectives.gradient_sums import attach_parameter_sums
 from codegen.runtime.install.generated import Generated
-from codegen.runtime.integrations.saving import team_of
+from codegen.runtime.install.validation import is_derived
+from codegen.runtime.loading.reads import deferring_reads
 from codegen.runtime.sharding import boxes
-from codegen.runtime.sharding import parameters as shards
-from codegen.runtime.sharding.mesh_group import Team
+from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import named_tensors, unwrapped
-from codegen.runtime.sharding.spec import Layout, local_part
+from codegen.runtime.sharding.parameters import held_state
+from codegen.runtime.sharding.spec import local_part
 
 logger = logging.getLogger("codegen")
 _PLACING_OPTIONS = ("device_map", "device_mesh", "tp_plan", "tp_size", "distributed_config", "gguf_file")
@@ -36,9 +36,7 @@ _PLACING_OPTIONS = ("device_map", "device_mesh", "tp_plan", "tp_size", "distribu
 def from_pretrained(
     name: str, folder: Path, mesh: DeviceMesh, install_on: Callable[[nn.Module], object], options: Mapping[str, Any]
 ) -> Any:
-    if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
-        raise InstallError(f"mesh must be a DeviceMesh that holds this rank, not {mesh!r}")
-    team, what = Team.of(mesh), f"load {name}"
+    group, what = MeshGroup.of(mesh), f"load {name}"
 
     def outline() -> tuple[Any, dict[str, Any]]:
         if placing := [option for option in _PLACING_OPTIONS if options.get(option) is not None]:
@@ -46,45 +44,57 @@ def from_pretrained(
         generated = Generated.read(folder)
         loader = _model_class(generated.plan.source.architecture, name, options)
         load = functools.partial(_load, loader, generated.plan.source.model_type, name, options)
-        with torch.random.fork_rng(devices=[]), _deferring():
+        with torch.random.fork_rng(devices=[]), deferring_reads():
             model, report = load()
             after = torch.get_rng_state()
         _check_missing(model, report["missing_keys"], name)
         if not generated.plan.injections and not is_derived(model, generated):
-            logger.warning("freeze did not derive this plan for %s, so each rank loads it whole, to rehearse", name)
+            logger.warning("freeze did not derive this plan for %s, so each rank loads it in full, for a dry run", name)
             return load()
         torch.set_rng_state(after)
         return model, report
 
     with torch.inference_mode(False):
-        with _drawing_alike(team), _without_progress_bar():
-            model, report = team.attempt(what, outline)
+        with _drawing_alike(group), _without_progress_bar():
+            model, report = group.attempt(what, outline)
         stored = _move_to_meta(model)
         install_on(model)
-        team.attempt(what, lambda: _allocate(model, stored, torch.device(mesh.device_type)))
-        team.attempt(what, lambda: _fill(model, stored, team))
+        group.attempt(what, lambda: _allocate(model, stored, torch.device(mesh.device_type)))
+        group.attempt(what, lambda: _fill(model, stored, group))
     return (model, report) if options.get("output_loading_info") else model
 
 
 def load_weights(model: nn.Module, folder: Path) -> None:
     """Read a checkpoint into an installed transformers model, in place. All ranks must call this."""
     inner: Any = unwrapped(model)
-    team = team_of(inner)
+    group = group_of(inner)
 
     def outline() -> dict[str, Tensor]:
-        config = copy.deepcopy(whole_config(inner))
+        config = copy.deepcopy(full_config(inner))
         setattr(config, draft.REDIRECT, type(config).get_config_dict(folder)[0].get(draft.REDIRECT))
-        with torch.random.fork_rng(devices=[]), _deferring(), _without_progress_bar():
+        with torch.random.fork_rng(devices=[]), deferring_reads(), _without_progress_bar():
             options = {"config": config, "dtype": inner.dtype, "output_loading_info": True}
             stored, report = original_class(inner).from_pretrained(folder, **options)
         state = stored.state_dict()
-        if missing := sorted({*report["missing_keys"], *(shards.held_state(inner).keys() - state.keys())}):
+        if missing := sorted({*report["missing_keys"], *(held_state(inner).keys() - state.keys())}):
             raise CheckpointError(f"it lacks {_listed(missing)}")
         return state
 
     with torch.inference_mode(False):
-        stored = team.attempt(f"load {folder}", outline)
-        team.attempt(f"load {folder}", lambda: _fill(inner, stored, team))
+        stored = group.attempt(f"load {folder}", outline)
+        group.attempt(f"load {folder}", lambda: _fill(inner, stored, group))
+
+
+def deferred_state(model: Any, files: Sequence[Any], settings: Any) -> dict[str, Tensor] | None:
+    """The checkpoint's tensors, not read yet. None where transformers has to read the files itself."""
+    if getattr(model, "_hf_peft_config_loaded", False):
+        raise CheckpointError("it is an adapter; load its base model, and then call model.load_adapter with it")
+    if settings.hf_quantizer is not None:
+        raise CheckpointError("quantized weights cannot be sharded")
+    if all(str(file).endswith(".safetensors") for file in files):
+        return {name: tensor for file in files for name, tensor in stored_tensors(str(file)).items()}
+    logger.warning("%s is no safetensors file, so each rank reads all of it", files[0])
+    return None
 
 
 def _model_class(architecture: str | None, name: str, options: Mapping[str, Any]) -> Any:
@@ -116,27 +126,6 @@ def _load(loader: Any, model_type: str | None, name: str, options: Mapping[str, 
 
 
 @contextlib.contextmanager
-def _deferring() -> Iterator[None]:
-    """transformers finds the files, renames, converts, casts and ties as ever, but on tensors that are not read yet."""
-    plain = transformers.PreTrainedModel._load_pretrained_model
-
-    def load(model: Any, *args: Any, **named: Any) -> Any:
-        if getattr(model, "_hf_peft_config_loaded", False):
-            raise CheckpointError("it is an adapter; load its base model, and then call model.load_adapter with it")
-        state, files, settings, *rest = args
-        if settings.hf_quantizer is not None:
-            raise CheckpointError("quantized weights cannot be cut")
-        if all(str(file).endswith(".safetensors") for file in files):
-            state = {name: tensor for file in files for name, tensor in stored_tensors(str(file)).items()}
-        else:
-            logger.warning("%s is no safetensors file, so each rank reads all of it", files[0])
-        return plain(model, state, files, settings, *rest, **named)
-
-    with mock.patch.object(transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(load)):
-        yield
-
-
-@contextlib.contextmanager
 def _without_progress_bar() -> Iterator[None]:
     """That of transformers would run on every rank, and count no reading."""
     previous = transformers.logging.set_tqdm_hook(lambda make, args, named: make(*args, **named | {"disable": True}))
@@ -147,10 +136,10 @@ def _without_progress_bar() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _drawing_alike(team: Team) -> Iterator[None]:
+def _drawing_alike(group: MeshGroup) -> Iterator[None]:
     """All ranks draw new weights as the first does. One that was seeded otherwise gets its own stream back."""
     own = torch.get_rng_state()
-    first = torch.tensor(next(iter(team.gather(own.numpy()).values())))
+    first = torch.tensor(next(iter(group.gather(own.numpy()).values())))
     with torch.random.fork_rng(devices=[], enabled=not torch.equal(own, first)):
         torch.set_rng_state(first)
         yield
@@ -203,23 +192,20 @@ def _allocate(model: nn.Module, stored: Mapping[str, Tensor], device: torch.devi
         model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device) if tensor.is_meta else None
     )
     model.to(device)
-    with torch.enable_grad():  # now, since a compiled forward could not attach the sums to the new parameters
-        for hook in (hook for module in model.modules() for hook in module._forward_pre_hooks.values()):
-            if isinstance(hook, ParameterSum):
-                hook()
+    attach_parameter_sums(model)
 
 
-def _fill(model: nn.Module, stored: Mapping[str, Tensor], team: Team) -> None:
+def _fill(model: nn.Module, stored: Mapping[str, Tensor], group: MeshGroup) -> None:
     targets = {
-        id(held): (stored[name], local_part(held), Layout.of(held, cuts))
-        for name, (held, cuts) in shards.held_state(model).items()
-        if name in stored and isinstance(held, Tensor)
+        id(held): (stored[name], local_part(held), spec)
+        for name, (held, spec) in held_state(model).items()
+        if name in stored and spec
     }
-    total, quiet = sum(local.nbytes for _, local, _ in targets.values()), dist.get_rank() != team.ranks[0]
+    total, quiet = sum(local.nbytes for _, local, _ in targets.values()), dist.get_rank() != group.ranks[0]
     with transformers.logging.tqdm(desc="Loading shards", total=total, unit="B", unit_scale=True, disable=quiet) as bar:
-        for whole, local, layout in targets.values():
-            for box, in_local in layout.parts():
-                for block in boxes.blocks(box, layout.shape, local.itemsize):
+        for whole, local, spec in targets.values():
+            for box, in_local in spec.parts():
+                for block in boxes.blocks(box, spec.shape, local.itemsize):
                     deferred.fetch(whole, block, boxes.view(boxes.view(local, in_local), block, box))
             bar.update(local.nbytes)
     deferred.release()

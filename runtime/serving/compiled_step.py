@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch._dynamo.utils import counters
 
 from codegen.plan.errors import InstallError
-from codegen.runtime.collectives.traced import original_errors
-from codegen.runtime.install.bind import wires_of
-from codegen.runtime.install.model_checks import INSTALLED
+from codegen.runtime.collectives.communicator import original_errors
 from codegen.runtime.kernels.decode import OPTIONS, compile_for_cpu
-from codegen.runtime.sharding.axis import Wire
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.installation import installed, record_of, require_installation
+from codegen.runtime.sharding.modules import generates
 
 logger = logging.getLogger("codegen")
 
@@ -40,11 +40,10 @@ class Compilation:
 
 
 def compile_decode(model: nn.Module) -> list[Compilation]:
-    if not any(INSTALLED in vars(module) for module in model.modules()):
-        raise InstallError("no plan is installed on this model")
-    if any(wire.axis.name == "cp" for wire in wires_of(model)):
+    installation = require_installation(model)
+    if "cp" in installation.axes:
         raise InstallError("a compiled decode step needs a static cache, and under cp the ranks share a growing one")
-    generators = [module for module in model.modules() if hasattr(type(module), "_prepare_cache_for_generation")]
+    generators = [module for module in model.modules() if generates(module) and installed(module)]
     if not generators:
         raise InstallError(f"{type(model).__name__} has no transformers' generate(); use torch.compile on it")
     for module in generators:
@@ -52,19 +51,16 @@ def compile_decode(model: nn.Module) -> list[Compilation]:
             raise InstallError(f"transformers does not support compiling {type(module).__name__} over a static cache")
     compilations: list[Compilation] = []
     for module in generators:
-        decoder = _Decoder(module, wires_of(model), compilations)
-        vars(module).update(
-            _prepare_cache_for_generation=decoder.prepare_cache, get_compiled_call=decoder.compiled_call
-        )
+        record_of(module).decode_step = _Decoder(module, installation.all_axes, compilations)
     return compilations
 
 
 class _Decoder:
-    def __init__(self, model: Any, wires: list[Wire], compilations: list[Compilation]) -> None:
-        self._model, self._wires, self._compilations = model, wires, compilations
+    def __init__(self, model: Any, axes: list[Axis], compilations: list[Compilation]) -> None:
+        self._model, self._axes, self._compilations = model, axes, compilations
 
-    def prepare_cache(self, config: Any, inputs: dict[str, Any], mode: Any, batch: int, length: int) -> Any:
-        """`config` is this call's own copy."""
+    def prepare_cache(self, config: Any, inputs: dict[str, Any], mode: Any, length: int) -> int:
+        """Changes `config`, which is this call's own copy. Returns the length for the cache."""
         from transformers import CompileConfig
 
         given = [inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None]
@@ -77,10 +73,10 @@ class _Decoder:
         if wanted and static:
             config.compile_config = CompileConfig()
             config.compile_config._compile_all_devices = True
-        return type(self._model)._prepare_cache_for_generation(self._model, config, inputs, mode, batch, length)
+        return length
 
-    def compiled_call(self, config: object) -> Callable[..., Any]:
-        routes = [route for wire in self._wires for route in wire.axis.transport.routes]
+    def compiled_call(self) -> Callable[..., Any]:
+        routes = [route for axis in self._axes for route in axis.transport.routes]
         # A CUDA graph replays only kernels, so it would skip a collective that passes through the host.
         replayable = all(route.transport == "nccl" for route in routes)
         return functools.partial(self._step, _compiled(self._model.device.type, replayable))

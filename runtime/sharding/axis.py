@@ -1,16 +1,25 @@
-"""One mesh axis as this rank sees it, and the one place from which a boundary's communication starts."""
+"""One mesh axis as this rank sees it, and the one place from which its communication starts."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
+import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 
-from codegen.runtime.collectives.traced import Traced
 from codegen.runtime.transport import Route, Transport
+
+
+class Watcher:
+    """Sees what runs on an axis: the op log, debug mode, the first-use log."""
+
+    def communicates(self, axis: "Axis", boundary: str, route: Route, tensor: Tensor, args: tuple[Any, ...]) -> None:
+        """Before a collective runs."""
+
+    def computes(self, axis: "Axis", boundary: str, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
+        """After local work. `details` are fields of the op log's record."""
 
 
 @attrs.frozen(eq=False)
@@ -26,6 +35,8 @@ class Axis:
     group: ProcessGroup | None = None
     device_type: str = "cpu"
     folded: bool = False  # its ranks are those of other axes, and may hold different batches
+    replicas: "Axis | None" = None  # of a folded axis: the ranks that hold the same shards
+    watchers: list[Watcher] = attrs.field(factory=list)
 
     @property
     def size(self) -> int:
@@ -35,70 +46,47 @@ class Axis:
     def routes(self) -> dict[str, Route]:
         """By the name that dispatch uses. DTensor's route is listed once for each collective that it issues."""
         routes = {route.collective: route for route in self.transport.routes}
+        if self.order:
+            runs = _in_mesh_order(self.transport, self.order, self.rank)
+            routes |= {name: attrs.evolve(routes[name], run=run) for name, run in runs.items()}
         if inner := self.redistribute:
             for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
                 issued = "all_gather+slice" if (kind, self.device_type) == ("all_to_all", "cpu") else kind
                 routes[f"dtensor_{kind}"] = attrs.evolve(inner, algorithm=f"{inner.algorithm}:{issued}")
         return routes
 
+    def run(self, name: str, boundary: str, tensor: Tensor, *args: Any) -> Tensor:
+        route = self.routes[name]
+        for watcher in self.watchers:
+            watcher.communicates(self, boundary, route, tensor, args)
+        return route.run(tensor, *args)
+
+    def from_each_rank(self, values: Tensor) -> Tensor:
+        """For bookkeeping, which no watcher sees. Stacked in the order of the process group."""
+        return self.transport.all_gather.run(values[None].to(self.device_type), 0, [1] * self.size).to(values.device)
+
     def __deepcopy__(self, memo: object) -> "Axis":
         return self
 
 
-@attrs.frozen
-class Usage:
-    """What a built-in injection communicates, as (axis, route name) pairs, and what its route line adds."""
+def _in_mesh_order(transport: Transport, order: Sequence[int], position: int) -> dict[str, Callable[..., Tensor]]:
+    def in_group_order(by_position: Sequence[Any]) -> list[Any]:
+        return [by_position[order.index(rank)] for rank in range(len(order))]
 
-    forward: tuple[tuple[str, str], ...] = ()
-    backward: tuple[tuple[str, str], ...] = ()
-    remarks: tuple[str, ...] = ()
+    def reordered(arrived: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        shards = arrived.split(in_group_order(sizes), dim)
+        return torch.cat([shards[rank] for rank in order], dim)
 
+    def all_gather(shard: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        return reordered(transport.all_gather.run(shard, dim, in_group_order(sizes)), dim, sizes)
 
-class Watcher(Protocol):
-    def communicates(self, wire: "Wire", route: Route, tensor: Tensor, arguments: tuple[Any, ...]) -> None: ...
+    def reduce_scatter(full: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        sent = torch.cat(in_group_order(full.split(list(sizes), dim)), dim)
+        return transport.reduce_scatter.run(sent, dim, in_group_order(sizes))
 
-    def computes(self, wire: "Wire", kind: str, name: str, tensor: Tensor, **details: Any) -> None: ...
+    def all_to_all(rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        sent = torch.cat(in_group_order(rows.split(list(counts[position]))))
+        arrived = transport.all_to_all.run(sent, in_group_order([in_group_order(row) for row in counts]))
+        return reordered(arrived, 0, [row[position] for row in counts])
 
-
-class Wire:
-    """A boundary's routes on one axis. With no watcher, `run` holds the routes' own functions."""
-
-    def __init__(self, axis: Axis, boundary: str) -> None:
-        self.axis, self.boundary = axis, boundary
-        self._traced = Traced(self)
-        self.watch(())
-
-    @property
-    def run(self) -> Any:
-        return self._traced if is_compiling() else self.eager
-
-    def watch(self, watchers: tuple[Watcher, ...]) -> None:
-        self.watchers = watchers
-        routes = self.axis.routes.items()
-        self.eager = {name: self._watched(route) if watchers else route.run for name, route in routes}
-
-    def note(self, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
-        """`details` are fields of the op log's record."""
-        for watcher in () if is_compiling() else self.watchers:
-            watcher.computes(self, kind, name, tensor, **details)
-
-    def expect_equal(self, tensor: Tensor, complaint: str) -> None:
-        """Raise on every rank unless all hold these values. A compiled graph does so when it runs."""
-        if is_compiling():
-            self._traced.expect_equal(tensor, complaint)
-        elif (self.axis.transport.all_gather.run(tensor[None], 0, [1] * self.axis.size) != tensor).any():
-            raise RuntimeError(f"{self.boundary}: {complaint}")
-
-    def __deepcopy__(self, memo: object) -> "Wire":
-        """A copy of a model talks over the same routes."""
-        wire = Wire(self.axis, self.boundary)
-        wire.watch(self.watchers)
-        return wire
-
-    def _watched(self, route: Route) -> Callable[..., Tensor]:
-        def run(tensor: Tensor, *arguments: Any) -> Tensor:
-            for watcher in self.watchers:
-                watcher.communicates(self, route, tensor, arguments)
-            return route.run(tensor, *arguments)
-
-        return run
+    return {"all_gather": all_gather, "reduce_scatter": reduce_scatter, "all_to_all": all_to_all}

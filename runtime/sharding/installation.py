@@ -1,28 +1,104 @@
-"""Each module of an installed model knows where it stands, so that what is added to it later can be fitted in."""
+"""The one record of an installed model, and the one marker by which its modules lead to it."""
 
 import copy
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from codegen.plan import paths
+from codegen.plan import Plan, paths
 from codegen.plan.contracts import Site
-from codegen.runtime.collectives.differentiable import Collectives
-from codegen.runtime.collectives.engine import collectives_for
-from codegen.runtime.sharding.axis import Axis, Wire
+from codegen.plan.errors import InstallError
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.mesh_group import MeshGroup
+from codegen.runtime.sharding.spec import ShardSpec
 
-_PLACE = "_parallel_place"
+_MARKER = "_installed"
+_running: "weakref.WeakSet[Installation]" = weakref.WeakSet()
+
+
+@attrs.frozen
+class Usage:
+    """What a module communicates besides its transitions, as (axis, route name) pairs, and its route line's remarks."""
+
+    forward: tuple[tuple[str, str], ...] = ()
+    backward: tuple[tuple[str, str], ...] = ()
+    on_request: tuple[tuple[str, str], ...] = ()
+    remarks: tuple[str, ...] = ()
 
 
 @attrs.frozen(eq=False)
-class Place:
-    """`site` is the module's own, or else the innermost around it."""
+class Installation:
+    """`group` is None on simulated ranks. `modules` has this rank's modules, with their specs and hook handles.
 
+    The modules own the installation, and not the reverse. So a part of a model may outlive the rest or be copied
+    alone, and a rank need not hold every module that `sites` names.
+    """
+
+    plan: Plan
+    sites: Mapping[str, Site]
+    axes: Mapping[str, Axis]
+    group: MeshGroup | None = None
+    modules: "weakref.WeakValueDictionary[int, InstalledModule]" = attrs.field(
+        init=False, factory=weakref.WeakValueDictionary
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.group is not None:
+            _running.add(self)
+
+    def add_model(self, model: nn.Module) -> None:
+        """A module with several paths goes by the first that the plan names."""
+        held = dict(model.named_modules(remove_duplicate=False))
+        for path in (*filter(held.__contains__, self.sites), *held):
+            self.add(held[path], path)
+
+    def add(self, module: nn.Module, path: str, is_adapter: bool = False) -> "InstalledModule":
+        if (record := installed(module)) is None:
+            site = next((self.sites[at] for at in (path, *paths.ancestors(path)) if at in self.sites), None)
+            record = vars(module)[_MARKER] = InstalledModule(self, module, path, site, is_adapter)
+            self.modules[id(record)] = record
+        return record
+
+    @property
+    def boundaries(self) -> list[tuple[Site, "InstalledModule"]]:
+        """The modules that have an entry in the plan, outer ones first."""
+        return [(site, record) for record in self.modules.values() if (site := record.own_site)]
+
+    @property
+    def all_axes(self) -> list[Axis]:
+        """The plan's axes, and the replicas of a folded one."""
+        return [*self.axes.values(), *(axis.replicas for axis in self.axes.values() if axis.replicas)]
+
+    @property
+    def batch_axes(self) -> list[Axis]:
+        """Those whose ranks take the same inputs."""
+        return [axis for axis in self.axes.values() if not axis.folded]
+
+    def __deepcopy__(self, memo: object) -> "Installation":
+        """It starts empty, and each module that is copied joins it."""
+        return attrs.evolve(self)
+
+
+@attrs.define(eq=False, getstate_setstate=False)
+class InstalledModule:
+    """One module's part of an installation. `site` is its own, or else the innermost around it."""
+
+    installation: Installation
+    module: nn.Module
     path: str
     site: Site | None
-    axes: Mapping[str, Axis]
-    wires: list[Wire]
+    is_adapter: bool = False
+    specs: dict[str, ShardSpec] = attrs.field(factory=dict)  # of its sharded parameters and buffers
+    hooks: dict[Any, RemovableHandle] = attrs.field(factory=dict)
+    collectives: dict[str, Any] = attrs.field(factory=dict)  # by axis, on a boundary
+    usages: list[Usage] = attrs.field(factory=list)
+    ignored_by: tuple[str, ...] = ()  # "ddp" and "fsdp", where these must leave its tensors alone
+    fsdp_parameters: dict[str, Any] = attrs.field(factory=dict)
+    decode_step: Any = None  # after `compile_decode`
 
     @property
     def own_site(self) -> Site | None:
@@ -32,27 +108,49 @@ class Place:
     def rank_local(self) -> tuple[str, ...]:
         return self.site.contract.rank_local if self.site else ()
 
-    def open(self, module: nn.Module) -> dict[str, Collectives]:
-        """New collectives, which the op log and debug mode see."""
-        opened = {name: collectives_for(axis, paths.shown(self.path), module) for name, axis in self.axes.items()}
-        for collectives in opened.values():
-            collectives.wire.watch(self.wires[0].watchers if self.wires else ())
-            self.wires.append(collectives.wire)
-        return opened
+    def add_hook(self, register: Callable[..., RemovableHandle], hook: Any, **options: bool) -> None:
+        if hook not in self.hooks:
+            self.hooks[hook] = register(hook, **options)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "Place":
-        return attrs.evolve(self, wires=copy.deepcopy(self.wires, memo))
-
-
-def mark_places(model: nn.Module, sites: Mapping[str, Site], axes: Mapping[str, Axis], wires: list[Wire]) -> None:
-    for path, module in model.named_modules():
-        site = next((sites[outer] for outer in (path, *paths.ancestors(path)) if outer in sites), None)
-        vars(module)[_PLACE] = Place(path, site, axes, wires)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "InstalledModule":
+        twin = memo[id(self)] = object.__new__(InstalledModule)
+        memo[id(self.site)] = self.site
+        for field in attrs.fields(InstalledModule):
+            setattr(twin, field.name, copy.deepcopy(getattr(self, field.name), memo))
+        twin.installation.modules[id(twin)] = twin
+        return twin
 
 
-def place_of(module: nn.Module | None) -> Place | None:
-    return getattr(module, "__dict__", {}).get(_PLACE)
+def installed(module: nn.Module) -> InstalledModule | None:
+    return vars(module).get(_MARKER)
 
 
-def installation_of(model: nn.Module) -> Place | None:
-    return next(filter(None, map(place_of, model.modules())), None)
+def record_of(module: nn.Module) -> InstalledModule:
+    """For a module that is known to be installed."""
+    record: InstalledModule = vars(module)[_MARKER]
+    return record
+
+
+def installation_of(model: nn.Module) -> Installation | None:
+    """Also for a wrapper around an installed model."""
+    return next((record.installation for record in map(installed, model.modules()) if record), None)
+
+
+def require_installation(model: nn.Module) -> Installation:
+    if installation := installation_of(model):
+        return installation
+    raise InstallError(f"no plan is installed on this {type(model).__name__}")
+
+
+def installed_modules() -> list[InstalledModule]:
+    """Those of all models in this process."""
+    return [record for installation in list(_running) for record in list(installation.modules.values())]
+
+
+def before_forward(module: nn.Module, hook: Callable[..., Any], **options: bool) -> None:
+    """Register a forward pre-hook, once, and keep its handle."""
+    record_of(module).add_hook(module.register_forward_pre_hook, hook, **options)
+
+
+def after_forward(module: nn.Module, hook: Callable[..., Any], **options: bool) -> None:
+    record_of(module).add_hook(module.register_forward_hook, hook, **options)

@@ -1,4 +1,4 @@
-"""The ranks that load or save one model together."""
+"""All the ranks of a mesh as one process group. They install, load and save a model together."""
 
 import contextlib
 import time
@@ -9,7 +9,7 @@ import attrs
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from codegen.plan.errors import CheckpointError, first_line
+from codegen.plan.errors import CheckpointError, InstallError, first_line
 from codegen.runtime.transport.process_group import gathered_over
 
 T = TypeVar("T")
@@ -17,22 +17,24 @@ _POLL_SECONDS = 0.01
 
 
 @attrs.frozen
-class Team:
-    """Gathering over each of the groups in turn reaches all the ranks."""
+class MeshGroup:
+    """A mesh has no process group of all its ranks, but gathering over those of its axes in turn reaches them."""
 
     ranks: tuple[int, ...]
     groups: tuple[Any, ...] = ()
     device_type: str = "cpu"
 
     @classmethod
-    def of(cls, mesh: DeviceMesh) -> "Team":
+    def of(cls, mesh: DeviceMesh) -> "MeshGroup":
+        if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
+            raise InstallError(f"mesh must be a DeviceMesh that holds this rank, not {mesh!r}")
         return cls(tuple(sorted(mesh.mesh.flatten().tolist())), tuple(mesh.get_all_groups()), mesh.device_type)
 
-    def reaching(self, groups: Iterable[Any]) -> "Team":
+    def reaching(self, groups: Iterable[Any]) -> "MeshGroup":
         """The whole job, if one of the groups has other ranks."""
         if all(set(dist.get_process_group_ranks(group)) <= set(self.ranks) for group in set(groups)):
             return self
-        return Team(tuple(range(dist.get_world_size())), (dist.group.WORLD,), self.device_type)
+        return MeshGroup(tuple(range(dist.get_world_size())), (dist.group.WORLD,), self.device_type)
 
     def gather(self, value: T) -> dict[int, T]:
         """Each rank's value."""
@@ -52,10 +54,10 @@ class Team:
             raise CheckpointError(f"cannot {what}{where}: {problem}") from cause
         return result
 
-    def meets_within(self, seconds: float) -> bool:
+    def barrier(self, seconds: float) -> bool:
         """Whether all ranks call this in time. It uses no process group, in which the others may be waiting."""
         store, size = dist.distributed_c10d._get_default_store(), len(self.ranks)
-        key = f"codegen/meeting/{hash(self.ranks)}"
+        key = f"codegen/barrier/{hash(self.ranks)}"
         complete, deadline = -(-store.add(key, 1) // size) * size, time.monotonic() + seconds
         while (count := store.add(key, 0)) < complete:
             # A rank that gives up takes itself off the count, unless another has just come.
@@ -64,14 +66,14 @@ class Team:
             time.sleep(_POLL_SECONDS)
         return True
 
-    def __deepcopy__(self, memo: object) -> "Team":
+    def __deepcopy__(self, memo: object) -> "MeshGroup":
         return self
 
 
 @contextlib.contextmanager
-def alone_at(place: object) -> Iterator[None]:
+def job_lock(place: object) -> Iterator[None]:
     """Replicas that were installed on meshes of their own take turns. This lock ends with the job."""
-    store, key, me = dist.distributed_c10d._get_default_store(), f"codegen/turn/{place}", str(dist.get_rank())
+    store, key, me = dist.distributed_c10d._get_default_store(), f"codegen/lock/{place}", str(dist.get_rank())
     while store.compare_set(key, "", me).decode() != me:
         time.sleep(_POLL_SECONDS)
     try:

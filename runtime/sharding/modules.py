@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -81,3 +82,30 @@ def is_transformer(module: nn.Module) -> bool:
 def requested(module: Any, flag: str, value: object) -> bool:
     """Whether the caller, or else the model's config, asks for an optional output."""
     return bool(getattr(getattr(module, "config", None), flag, False) if value is None else value)
+
+
+def output_dim(layer: nn.Module) -> int:
+    """The dimension of a layer's weight that its result has. GPT-2's Conv1D stores a linear layer transposed."""
+    return int(isinstance(layer, nn.Embedding) or hasattr(layer, "nf") or getattr(layer, "transposed", False) is True)
+
+
+def without_bias(module: nn.Module, *names: str) -> contextlib.AbstractContextManager[None]:
+    return shadowed(module, names, torch.zeros_like)
+
+
+def add_bias(output: Tensor, module: nn.Module, name: str) -> Tensor:
+    bias: Tensor = getattr(*owner_of(module, name))
+    return output + bias.to(output.dtype)
+
+
+def wrapped(
+    module: nn.Module, target: str, wrapper: Callable[..., Any], /, **keywords: Any
+) -> contextlib.AbstractContextManager[None]:
+    """Send the calls of a submodule through `wrapper(submodule, its forward, ...)`."""
+    inner = module.get_submodule(target)
+    return shadowed(inner, ("forward",), lambda forward: functools.partial(wrapper, inner, forward, **keywords))
+
+
+def generates(module: nn.Module) -> bool:
+    """Whether it has transformers' `generate`."""
+    return isinstance(module, getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ()))

@@ -1,76 +1,114 @@
-"""Where the elements that this rank holds lie in the whole tensor, after the plan's cuts and FSDP's."""
+"""How one tensor is sharded. Whatever shards, gathers, saves or counts a tensor asks its `ShardSpec`."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from codegen.plan.placement import Spans, merged
-from codegen.runtime.sharding import boxes
+from codegen.plan.placement import Placement, Shard, Sharded, Spans, merged
+from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.boxes import Box
-from codegen.runtime.sharding.split import Cuts
+from codegen.runtime.sharding.split import Split, select
 
-# Whole indices from a start to a stop, and whether no earlier rank holds a copy of them.
-Run = tuple[int, int, bool]
+# Indices of the full tensor from a start to a stop, and whether this copy counts: no earlier rank holds them too.
+Range = tuple[int, int, bool]
+Splits = tuple[tuple[Axis, Split], ...]
 
 
 @attrs.frozen
-class Layout:
-    """`runs` lists the local indices of each dimension in order. `spec` is that of FSDP's DTensor, if any."""
+class ShardSpec:
+    """`shape` is the full tensor's, and `ranges` lists this rank's indices of each dimension in order.
+
+    `splits` has each rank's ranges on the plan's axes, outermost first. `dtensor` says how FSDP has sharded the result
+    again. Two specs are equal if they select the same elements.
+    """
 
     shape: tuple[int, ...]
-    runs: tuple[tuple[Run, ...], ...]
-    cuts: Cuts | None = attrs.field(default=None, eq=False, repr=False)
-    spec: Any = attrs.field(default=None, eq=False, repr=False)
+    ranges: tuple[tuple[Range, ...], ...]
+    dtype: torch.dtype = attrs.field(eq=False)
+    splits: Splits = attrs.field(default=(), eq=False, repr=False)
+    dtensor: Any = attrs.field(default=None, eq=False, repr=False)
 
     @classmethod
-    def of(cls, tensor: Any, cuts: Cuts) -> "Layout":
-        shape = list(tensor.shape)
-        for pieces, _ in reversed(cuts):
-            shape[pieces.dim] = pieces.extent
-        runs: list[tuple[Run, ...]] = [((0, extent, True),) for extent in shape]
-        for pieces, on_axis in cuts:
-            earlier = merged(itertools.chain(*pieces.spans[: on_axis.rank]))
-            runs[pieces.dim] = tuple(_select(runs[pieces.dim], _marked(pieces.spans[on_axis.rank], earlier)))
-        if not is_distributed(tensor):
-            return cls(tuple(shape), tuple(runs), cuts)
-        (chunk,) = tensor.__create_chunk_list__()
-        for dim, (start, size) in enumerate(zip(chunk.offsets, chunk.sizes, strict=True)):
-            runs[dim] = tuple(_select(runs[dim], [(start, start + size, True)]))
-        return cls(tuple(shape), tuple(runs), cuts, tensor._spec)
+    def planned(cls, full: Tensor, placements: Iterable[tuple[Axis, Placement]]) -> "ShardSpec":
+        shape, splits = list(full.shape), []
+        for axis, placement in placements:
+            if isinstance(placement, Sharded):
+                dim = placement.dim % len(shape)
+                splits.append((axis, split := Split.of(placement, dim, shape[dim], axis.size)))
+                shape[dim] = split.sizes[axis.rank]
+        return cls.of(torch.empty(shape, dtype=full.dtype, device="meta"), tuple(splits))
 
-    def parts(self, first_copies: bool = False) -> Iterator[tuple[Box, Box]]:
-        """Each part's place in the whole and in the local tensor. The ranks' first copies never overlap in part."""
-        by_dim = []
-        for runs in self.runs:
-            ends = itertools.accumulate(stop - start for start, stop, _ in runs)
-            by_dim.append(
-                [
-                    (range(start, stop), range(end - stop + start, end))
-                    for (start, stop, first), end in zip(runs, ends, strict=True)
-                    if first or not first_copies
-                ]
-            )
-        for spans in itertools.product(*by_dim):
-            yield tuple(whole for whole, _ in spans), tuple(local for _, local in spans)
+    @classmethod
+    def of(cls, held: Any, splits: Splits = ()) -> "ShardSpec":
+        """For a tensor as a module holds it: this rank's shard, or FSDP's DTensor of that."""
+        shape, nested = list(held.shape), [(split, axis.rank) for axis, split in splits]
+        for _, split in reversed(splits):
+            shape[split.dim] = split.extent
+        dtensor: Any = held._spec if is_distributed(held) else None
+        local = list(held.shape)
+        for at, dim in _sharded_mesh_dims(dtensor):
+            split, rank = Split.of(Shard(dim), dim, local[dim], dtensor.mesh.size(at)), dtensor.mesh.get_local_rank(at)
+            nested.append((split, rank))
+            local[dim] = split.sizes[rank]
+        return cls(tuple(shape), _ranges(tuple(shape), tuple(nested)), held.dtype, splits, dtensor)
 
-    def take(self, whole: Tensor) -> Tensor:
-        local = whole.new_empty([sum(stop - start for start, stop, _ in runs) for runs in self.runs])
-        for in_whole, in_local in self.parts():
-            boxes.view(local, in_local).copy_(boxes.view(whole, in_whole))
+    def like(self, held: Tensor) -> "ShardSpec":
+        """For the tensor after a cast or FSDP, or for its gradient or optimizer state."""
+        unchanged = self.splits and held.dtype == self.dtype and self.dtensor is None and not is_distributed(held)
+        return self if unchanged else ShardSpec.of(held, self.splits)
+
+    def on(self, axis_name: str) -> Split | None:
+        return next((split for axis, split in self.splits if axis.name == axis_name), None)
+
+    @property
+    def axes(self) -> list[Axis]:
+        """The plan's axes whose ranks hold different shards."""
+        return [axis for axis, _ in self.splits if axis.size > 1]
+
+    @property
+    def fsdp_groups(self) -> list[ProcessGroup]:
+        return [self.dtensor.mesh.get_group(at) for at, _ in _sharded_mesh_dims(self.dtensor)]
+
+    def shard(self, full: Tensor, view: bool = False) -> Tensor:
+        """This rank's elements as a plain tensor. With `view`, it may share the full tensor's memory."""
+        shard = full
+        for dim, ranges in enumerate(self.ranges):
+            shard = select(shard, dim, [(start, stop) for start, stop, _ in ranges])
+        return shard if view else shard.clone(memory_format=torch.contiguous_format)
+
+    def gather(self, held: Any, name: str = "a parameter") -> Tensor:
+        """The full tensor, outside autograd. All ranks must call this."""
+        tensor = held.full_tensor() if is_distributed(held) else held
+        for axis, split in reversed(self.splits):
+            tensor = split.assemble(axis.run("all_gather", name, tensor.detach(), split.dim, split.sizes))
+        return tensor
+
+    def without_copies(self, local: Tensor) -> Tensor:
+        """The elements that this rank answers for, so that a sum over the ranks counts each once."""
+        for dim, ranges in enumerate(self.ranges):
+            if not all(counts for _, _, counts in ranges):
+                local = select(local, dim, [(span.start, span.stop) for _, span in _placed(ranges, True)])
         return local
+
+    def parts(self, without_copies: bool = False) -> Iterator[tuple[Box, Box]]:
+        """Each part's place in the full tensor and in the local one. Parts that count are equal or disjoint."""
+        for spans in itertools.product(*(_placed(ranges, without_copies) for ranges in self.ranges)):
+            yield tuple(full for full, _ in spans), tuple(local for _, local in spans)
 
     def as_held(self, local: Tensor) -> Tensor:
         """The local tensor in the form that the module holds it in."""
-        if self.spec is None:
+        if (spec := self.dtensor) is None:
             return local
-        spec, distributed = self.spec, torch.distributed.tensor.DTensor
-        return distributed.from_local(local, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
+        from_local = torch.distributed.tensor.DTensor.from_local
+        return from_local(local, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
 
-    def __deepcopy__(self, memo: object) -> "Layout":
+    def __deepcopy__(self, memo: object) -> "ShardSpec":
         return self
 
 
@@ -82,22 +120,49 @@ def local_part(tensor: Any) -> Tensor:
     return tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()
 
 
-def _marked(spans: Spans, earlier: Spans) -> list[Run]:
-    runs = []
+def _sharded_mesh_dims(dtensor: Any) -> list[tuple[int, int]]:
+    """Each with the tensor's dimension that it shards."""
+    return [
+        (at, placement.dim)
+        for at, placement in enumerate(dtensor.placements if dtensor else ())
+        if placement.is_shard()
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranges(shape: tuple[int, ...], nested: tuple[tuple[Split, int], ...]) -> tuple[tuple[Range, ...], ...]:
+    ranges: list[tuple[Range, ...]] = [((0, extent, True),) for extent in shape]
+    for split, rank in nested:
+        earlier = merged(itertools.chain(*split.spans[:rank]))
+        ranges[split.dim] = tuple(_within(ranges[split.dim], _marked(split.spans[rank], earlier)))
+    return tuple(ranges)
+
+
+def _placed(ranges: Sequence[Range], without_copies: bool) -> list[tuple[range, range]]:
+    ends = itertools.accumulate(stop - start for start, stop, _ in ranges)
+    return [
+        (range(start, stop), range(end - stop + start, end))
+        for (start, stop, counts), end in zip(ranges, ends, strict=True)
+        if counts or not without_copies
+    ]
+
+
+def _marked(spans: Spans, earlier: Spans) -> list[Range]:
+    ranges = []
     for start, stop in spans:
         for low, high in earlier:
             if low < stop and start < high:
-                runs += [(start, max(start, low), True), (max(start, low), min(stop, high), False)]
+                ranges += [(start, max(start, low), True), (max(start, low), min(stop, high), False)]
                 start = min(stop, high)
-        runs.append((start, stop, True))
-    return runs
+        ranges.append((start, stop, True))
+    return ranges
 
 
-def _select(runs: tuple[Run, ...], wanted: list[Run]) -> Iterator[Run]:
-    """`wanted` counts positions in `runs` put end to end."""
+def _within(ranges: tuple[Range, ...], wanted: list[Range]) -> Iterator[Range]:
+    """`wanted` counts positions in `ranges` put end to end."""
     for low, high, wanted_first in wanted:
         at = 0
-        for start, stop, first in runs:
+        for start, stop, first in ranges:
             begin, end = max(low - at, 0), min(high - at, stop - start)
             if begin < end:
                 yield start + begin, start + end, first and wanted_first

@@ -1,48 +1,67 @@
-"""Which indices of a dimension each rank holds, and moving between those pieces and the whole."""
+"""How one axis divides one dimension. A `ShardSpec` is made of these, and a sharded activation has just one."""
 
-import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import attrs
 import torch
 from torch import Tensor
 
-from codegen.plan.placement import Sharded, Spans, length, merged
-from codegen.runtime.collectives.differentiable import Collectives
+from codegen.plan.placement import Sharded, Span, Spans, length, merged
 
 
-@attrs.frozen(cache_hash=True)
-class Pieces:
+class Split(NamedTuple):
+    """`spans[r]` are the ranges that rank r holds. Ranks may hold copies of a range, or nothing.
+
+    It is a plain tuple, and uses only `narrow`, `split` and `cat`, so that autograd and torch.compile follow it.
+    """
+
     dim: int
     extent: int
     spans: tuple[Spans, ...]
 
-    @classmethod
-    def of(cls, placement: Sharded, dim: int, extent: int, ranks: int) -> "Pieces":
-        return _pieces(placement, dim, extent, ranks)
+    @staticmethod
+    def of(placement: Sharded, dim: int, extent: int, ranks: int) -> "Split":
+        return Split(dim, extent, tuple(map(merged, placement.spans(extent, ranks))))
+
+    def along(self, dim: int) -> "Split":
+        return Split(dim, self.extent, self.spans)
 
     @property
     def sizes(self) -> list[int]:
         return [length(spans) for spans in self.spans]
 
+    @property
+    def has_copies(self) -> bool:
+        return sum(self.sizes) > self.extent
+
     def indices(self, rank: int) -> Tensor:
-        runs = [torch.arange(start, stop, device="cpu") for start, stop in self.spans[rank]]
-        return torch.cat(runs) if runs else torch.zeros(0, dtype=torch.long, device="cpu")
+        return select(torch.arange(self.extent, device="cpu"), 0, self.spans[rank])
 
-    def take(self, whole: Tensor, rank: int) -> Tensor:
-        """This rank's piece: a view where it is one range."""
-        if len(self.spans[rank]) == 1:
-            start, stop = self.spans[rank][0]
-            return whole.narrow(self.dim, start, stop - start)
-        return whole.index_select(self.dim, self.indices(rank).to(whole.device))
+    def shard(self, full: Tensor, rank: int) -> Tensor:
+        """A new contiguous tensor."""
+        shard = select(full, self.dim, self.spans[rank])
+        return shard.contiguous() if len(self.spans[rank]) > 1 else shard.clone(memory_format=torch.contiguous_format)
 
-    def join(self, piece: Tensor, collectives: Collectives) -> Tensor:
-        """The whole tensor. Of several copies the first counts, and gets the gradient."""
-        gathered = collectives.gather(piece, self.dim, self.sizes)
-        position = _positions(self)
-        return gathered if position is None else gathered.index_select(self.dim, position.to(piece.device))
+    def assemble(self, shards: Tensor) -> Tensor:
+        """The full tensor, from all ranks' shards end to end. Of several copies one counts, and gets the gradient."""
+        spans = [span for own in self.spans for span in own]
+        if all(start == reached for (start, _), (_, reached) in zip(spans, [(0, 0), *spans], strict=False)):
+            return shards
+        parts, kept, reached = shards.split([stop - start for start, stop in spans], self.dim), [], 0
+        for start, at, stop in sorted([(start, at, stop) for at, (start, stop) in enumerate(spans)]):
+            if stop > reached:
+                kept.append(parts[at].narrow(self.dim, reached - start, stop - reached))
+                reached = stop
+        return torch.cat(kept, self.dim)
+
+    def in_rank_order(self, full: Tensor) -> Tensor:
+        """All ranks' shards end to end, for a split without copies."""
+        rising = sorted(span for own in self.spans for span in own)
+        parts = dict(zip(rising, full.split([stop - start for start, stop in rising], self.dim), strict=True))
+        return torch.cat([parts[span] for own in self.spans for span in own], self.dim)
 
     def copies(self, rank: int) -> tuple[int, Tensor, Tensor]:
-        """How many indices several ranks hold, and where this rank's lie among those and in its own piece."""
+        """How many indices several ranks hold, and where this rank's lie among those and in its own shard."""
         everything = torch.cat([self.indices(holder) for holder in range(len(self.spans))])
         copied = torch.bincount(everything, minlength=self.extent) > 1
         mine = self.indices(rank)
@@ -50,21 +69,7 @@ class Pieces:
         return int(copied.sum()), (copied.cumsum(0) - 1)[mine[local]], local
 
 
-# Outermost axis first.
-Cuts = tuple[tuple[Pieces, Collectives], ...]
-
-
-@functools.lru_cache(maxsize=1024)
-def _pieces(placement: Sharded, dim: int, extent: int, ranks: int) -> Pieces:
-    return Pieces(dim, extent, tuple(map(merged, placement.spans(extent, ranks))))
-
-
-@functools.lru_cache(maxsize=256)
-def _positions(pieces: Pieces) -> Tensor | None:
-    """Where each index of the whole lies in the pieces put end to end, unless that is the whole already."""
-    with torch.inference_mode(False):
-        order = torch.cat([pieces.indices(rank) for rank in range(len(pieces.spans))])
-        places = torch.arange(len(order), device="cpu")
-        if torch.equal(order, places):
-            return None
-        return places.new_zeros(pieces.extent).scatter_reduce(0, order, places, "amin", include_self=False)
+def select(tensor: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
+    """These ranges of a dimension: a view, where there is at most one."""
+    parts = [tensor.narrow(dim, start, stop - start) for start, stop in spans or [(0, 0)]]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -1,1 +1,1 @@
-"""What a training loop does to an installed model."""
+"""What a training loop needs: clipping, optimizers, replica checks and randomness."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from codegen.runtime.collectives.debug import content_digest
-from codegen.runtime.training.parameters import Installation, from_each_rank
+from codegen.runtime.sharding.installation import Installation
 
 
 class DataRanks:
@@ -19,10 +19,10 @@ class DataRanks:
     """
 
     def __init__(self, installation: Installation) -> None:
-        self._axes = [axis for axis in installation.same_batch if axis.size > 1]
+        self._axes = [axis for axis in installation.batch_axes if axis.size > 1]
         leader = torch.tensor([dist.get_rank()], device="cpu")
         for axis in self._axes:
-            leader = from_each_rank(axis, leader).amin(0)
+            leader = axis.from_each_rank(leader).amin(0)
         mine = tuple(axis.rank for axis in self._axes), int(leader)
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, mine)
@@ -53,7 +53,7 @@ class DataRanks:
         digests = [(name, content_digest(value)) for name, value in sorted(batch.items()) if isinstance(value, Tensor)]
         mine = torch.tensor([zlib.crc32(repr(digests).encode())], device="cpu")
         for axis in self._axes:
-            if (from_each_rank(axis, mine) != mine).any():
+            if (axis.from_each_rank(mine) != mine).any():
                 raise RuntimeError(
                     f"the ranks of axis {axis.name} were given different batches. The dataset, sampler and collator "
                     "must not depend on the rank or on unseeded randomness; pass a data loader of your own through "

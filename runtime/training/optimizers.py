@@ -1,18 +1,14 @@
 """What surrounds the step of an optimizer that holds parameters of an installed model."""
 
-import functools
 import os
 import re
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
-import torch
-from torch import Tensor, optim
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import optim
 
-from codegen.runtime.training.parameters import Held, from_each_rank, held_parameters
+from codegen.runtime.sharding.parameters import InstalledParameter, installed_parameters
 from codegen.runtime.training.replicas import Replicas
 from codegen.runtime.transport import TransportError
 
@@ -26,33 +22,13 @@ _NOT_ELEMENTWISE = re.compile(
 _known: weakref.WeakKeyDictionary[optim.Optimizer, tuple[list[int], Replicas]] = weakref.WeakKeyDictionary()
 
 
-def guard_optimizers() -> None:
-    register_optimizer_step_pre_hook(torch._disable_dynamo(_before_step))
-    unscale = torch.amp.GradScaler._unscale_grads_
-
-    @functools.wraps(unscale)
-    def unscale_together(scaler: Any, optimizer: optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """An overflow in one rank's shard makes all ranks skip the step and lower the scale."""
-        overflows: dict[torch.device, Tensor] = unscale(scaler, optimizer, *args, **kwargs)
-        for axis in _replicas(optimizer).axes:
-            mine = sum((flag.to(scaler._scale) for flag in overflows.values()), torch.zeros_like(scaler._scale))
-            overflows = {mine.device: from_each_rank(axis, mine).amax(0).clamp(max=1)}
-        return overflows
-
-    torch.amp.GradScaler._unscale_grads_ = unscale_together  # type: ignore[method-assign, assignment]
-
-
 def forget_optimizers() -> None:
     """One that has stepped already may hold the parameters that install has just cut."""
     _known.clear()
 
 
-def vet(optimizer: optim.Optimizer) -> None:
-    _replicas(optimizer)
-
-
-def _before_step(optimizer: optim.Optimizer, *_: object) -> None:
-    replicas = _replicas(optimizer)
+def before_step(optimizer: optim.Optimizer, *_: object) -> None:
+    replicas = replicas_of(optimizer)
     if not replicas.axes or os.environ.get("CODEGEN_COMPARE_REPLICAS") == "0":
         return
     rates = {id(p): rate for g in optimizer.param_groups for rate in [float(g.get("lr") or 0)] for p in g["params"]}
@@ -63,18 +39,19 @@ def _before_step(optimizer: optim.Optimizer, *_: object) -> None:
         raise
 
 
-def _replicas(optimizer: optim.Optimizer) -> Replicas:
+def replicas_of(optimizer: optim.Optimizer) -> Replicas:
+    """Refuses an optimizer that cannot work on shards."""
     keys = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
     if optimizer not in _known or _known[optimizer][0] != keys:
-        installed = held_parameters()
-        parameters = [installed[key] for key in keys if key in installed]
+        known = installed_parameters()
+        parameters = [known[key] for key in keys if key in known]
         _require_elementwise(type(optimizer), parameters)
         _known[optimizer] = keys, Replicas(parameters)
     return _known[optimizer][1]
 
 
-def _require_elementwise(kind: type[optim.Optimizer], parameters: Sequence[Held]) -> None:
-    shard = next((held.name for held in parameters if held.cut_axes), None)
+def _require_elementwise(kind: type[optim.Optimizer], parameters: Sequence[InstalledParameter]) -> None:
+    shard = next((held.name for held in parameters if held.spec.axes), None)
     if shard is None:
         return
     if any(_NOT_ELEMENTWISE.search(base.__name__) for base in kind.__mro__):

@@ -3,7 +3,7 @@
 Hooks switch the generator's stream wherever the activations change from one kind to the other.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,29 +13,24 @@ from torch.compiler import is_compiling
 from codegen.plan import paths
 from codegen.plan.contracts import Contract, Port
 from codegen.plan.placement import Sharded
-from codegen.runtime.sharding.axis import Axis, Wire
-from codegen.runtime.sharding.installation import place_of
-from codegen.runtime.sharding.modules import is_transformer
-from codegen.runtime.sharding.parameters import cuts_of
-from codegen.runtime.training.streams import Streams, axis_bits, share_generator
-
-_HOOKED = "_parallel_streams"
-
-
-def output_dim(layer: nn.Module) -> int:
-    """The dimension of a layer's weight that its result has. GPT-2's Conv1D stores a linear layer transposed."""
-    return int(isinstance(layer, nn.Embedding) or hasattr(layer, "nf") or getattr(layer, "transposed", False) is True)
+from codegen.runtime.collectives.communicator import Communicator
+from codegen.runtime.collectives.generators import dropout_rates, share_generator
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.installation import Installation, after_forward, before_forward, installed, record_of
+from codegen.runtime.sharding.modules import is_transformer, output_dim
+from codegen.runtime.sharding.parameters import spec_of
+from codegen.runtime.training.streams import ALL_AXES, Streams, axis_bits
 
 
-def manage_randomness(model: nn.Module, axes: Sequence[Axis]) -> None:
-    manager = _Manager(model, axes)
-    for module in dict.fromkeys([model, *filter(is_transformer, model.modules())]) if axes else ():
-        module.register_forward_pre_hook(manager.begin, prepend=True)
-        module.register_forward_hook(manager.end, always_call=True)
+def manage_randomness(model: nn.Module, installation: Installation) -> None:
+    manager = _Manager(model, list(installation.axes.values()))
+    for module in (model, *filter(is_transformer, model.modules())) if installation.axes else ():
+        before_forward(module, manager.begin, prepend=True)
+        after_forward(module, manager.end, always_call=True)
 
 
 class _Switch:
-    def __init__(self, streams: Streams, own: int, among: int = 0b111) -> None:
+    def __init__(self, streams: Streams, own: int, among: int = ALL_AXES) -> None:
         self._streams, self._own, self._among = streams, own, among
 
     def __call__(self, *_: object) -> None:
@@ -47,9 +42,9 @@ class _Manager:
 
     def __init__(self, model: nn.Module, axes: Sequence[Axis]) -> None:
         self._model, self._axes, self._streams = model, [axis for axis in axes if not axis.folded], Streams(axes)
-        self._wires = [Wire(axis, "random state") for axis in self._axes]
+        self._communicators = [Communicator(axis, "random state") for axis in self._axes]
         self._depth, self._checks, self._was_active = 0, False, False
-        self._rates = list(_rates(model))
+        self._rates = list(dropout_rates(model))
 
     def begin(self, model: nn.Module, _: object) -> None:
         if is_compiling():
@@ -63,7 +58,7 @@ class _Manager:
         if at_rest and not tracks and not hasattr(self._model, "peft_config"):
             streams.active = False
             return
-        self._rates = list(_rates(self._model))  # adapters bring their own
+        self._rates = list(dropout_rates(self._model))  # adapters bring their own
         drops = any(module.training and getattr(owner, name) for module, owner, name in self._rates)
         streams.active = drops or (streams.active and tracks)
         streams.device = next(self._model.parameters(), torch.empty(0)).device
@@ -89,8 +84,8 @@ class _Manager:
             self._check(torch.tensor([self._streams.digest()], device=self._streams.device))
 
     def _check(self, sample: Tensor) -> None:
-        for wire in self._wires:
-            wire.expect_equal(sample, _OUT_OF_STEP)
+        for communicator in self._communicators:
+            communicator.expect_equal(sample, _OUT_OF_STEP)
 
 
 _OUT_OF_STEP = (
@@ -99,51 +94,40 @@ _OUT_OF_STEP = (
 )
 
 
-def _rates(model: nn.Module) -> Iterator[tuple[nn.Module, object, str]]:
-    """Where the modules keep their dropout rates: the module, the object that holds one, and its name."""
-    seen: set[int] = set()
-    for module in model.modules():
-        config = vars(module).get("config")
-        for owner in (module, *([] if id(config) in seen else [config])):
-            drops = "drop" in type(owner).__name__.lower()
-            for name, value in getattr(owner, "__dict__", {}).items():
-                if type(value) is float and (drops or "drop" in name):
-                    yield module, owner, name
-        seen.add(id(config))
-
-
 def _hook_modules(model: nn.Module, streams: Streams) -> None:
     tp = axis_bits(["tp"])
     for path, module in model.named_modules():
         if hasattr(type(module), "get_base_layer"):
             _hook_adapters(module, streams)
-        if _HOOKED in vars(module) or not (place := place_of(module)):
+        if not _needs_hooks(module) or (record := record_of(module)).is_adapter:
             continue
-        vars(module)[_HOOKED] = True
-        if (site := place.own_site) and site.entry.boundary:
+        if (site := record.own_site) and site.entry.boundary:
             contract, outer = site.contract, _around(model, path)
             entering = axis_bits(contract.rank_local) & ~tp | _sharded(contract, contract.inputs, "dst")
             leaving = axis_bits(outer) & ~tp | _sharded(contract, contract.outputs[:1], "dst")
-            module.register_forward_pre_hook(_Switch(streams, entering))
-            module.register_forward_hook(_Switch(streams, leaving))
+            before_forward(module, _Switch(streams, entering))
+            after_forward(module, _Switch(streams, leaving))
         elif sides := _sharded_sides(module):
-            module.register_forward_hook(_Switch(streams, tp * sides[1], tp))
+            after_forward(module, _Switch(streams, tp * sides[1], tp))
+
+
+def _needs_hooks(module: nn.Module) -> bool:
+    return (record := installed(module)) is not None and not any(isinstance(hook, _Switch) for hook in record.hooks)
 
 
 def _hook_adapters(wrapper: Any, streams: Streams) -> None:
     """LoRA drops out of its layer's input after that layer has run."""
     tp = axis_bits(["tp"])
     base = wrapper.get_base_layer()
-    if (place := place_of(base)) and (site := place.own_site) and site.contract.inputs and site.contract.outputs:
+    if (record := installed(base)) and (site := record.own_site) and site.contract.inputs and site.contract.outputs:
         contract = site.contract
         sides = [bool(_sharded(contract, [port], side) & tp) for port, side in _ends(contract)]
     else:
         sides = list(_sharded_sides(base))
     for dropout in getattr(wrapper, "lora_dropout", {}).values() if sides else ():
-        if _HOOKED not in vars(dropout):
-            vars(dropout)[_HOOKED] = True
-            dropout.register_forward_pre_hook(_Switch(streams, tp * sides[0], tp))
-            dropout.register_forward_hook(_Switch(streams, tp * sides[1], tp))
+        if _needs_hooks(dropout):
+            before_forward(dropout, _Switch(streams, tp * sides[0], tp))
+            after_forward(dropout, _Switch(streams, tp * sides[1], tp))
 
 
 def _ends(contract: Contract) -> list[tuple[Port, str]]:
@@ -152,16 +136,16 @@ def _ends(contract: Contract) -> list[tuple[Port, str]]:
 
 def _sharded_sides(layer: nn.Module) -> tuple[bool, ...]:
     """For a layer whose matrix is cut on tp: whether its input, and its result, is a shard."""
-    dims = [pieces.dim for pieces, on_axis in cuts_of(layer, "weight") if on_axis.wire.axis.name == "tp"]
-    if not dims or layer.weight.dim() < 2:  # type: ignore[operator]
+    spec = spec_of(layer, "weight")
+    if not spec or len(spec.shape) < 2 or not (split := spec.on("tp")):
         return ()
-    return dims[0] != output_dim(layer), dims[0] == output_dim(layer)
+    return split.dim != output_dim(layer), split.dim == output_dim(layer)
 
 
 def _around(model: nn.Module, path: str) -> Sequence[str]:
     """The axes on which the code that calls this module is rank-local."""
-    places = (place_of(model.get_submodule(outer)) for outer in paths.ancestors(path))
-    return next((place.rank_local for place in places if place), ())
+    records = (installed(model.get_submodule(outer)) for outer in paths.ancestors(path))
+    return next((record.rank_local for record in records if record), ())
 
 
 def _sharded(contract: Contract, ports: Sequence[Port], side: str) -> int:

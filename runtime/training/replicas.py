@@ -1,4 +1,4 @@
-"""Before an optimizer steps, the ranks that hold the same piece of a parameter compare it."""
+"""Before an optimizer steps, the ranks that hold the same shard of a parameter compare it."""
 
 import zlib
 from collections.abc import Sequence
@@ -7,8 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from codegen.plan.placement import Spans, merged
 from codegen.runtime.sharding.axis import Axis
-from codegen.runtime.training.parameters import Held, axes_of, from_each_rank, local_part, norms_of
+from codegen.runtime.sharding.parameters import InstalledParameter, axes_of
+from codegen.runtime.sharding.spec import ShardSpec, local_part
+from codegen.runtime.training.clipping import norms_of
 
 _GRADIENT = (
     "Give these ranks the same batch, and clip with torch's or codegen's clip_grad_norm_: "
@@ -25,11 +28,13 @@ _NO_GRADIENT, _NOT_FINITE = -1.0, -2.0
 class Replicas:
     """Holds no module, so that an optimizer does not keep a model alive."""
 
-    def __init__(self, parameters: Sequence[Held]) -> None:
+    def __init__(self, parameters: Sequence[InstalledParameter]) -> None:
         self.axes = axes_of(parameters)
         self._names = [held.name for held in parameters]
         self._parameters = [held.parameter for held in parameters]
-        self._pieces = torch.tensor([_piece(held) for held in parameters], device="cpu")
+        self._shards = torch.tensor(
+            [zlib.crc32(repr(_elements(held.spec)).encode()) for held in parameters], device="cpu"
+        )
         self._twins: list[tuple[Axis, list[int], Tensor]] | None = None
 
     def compare(self, rates: dict[int, float]) -> None:
@@ -39,7 +44,7 @@ class Replicas:
         for axis, shared, first_holder in self._twins:
             # Sent even when empty, so that a rank which skips a step is noticed.
             parameters = [self._parameters[at] for at in shared]
-            measures = from_each_rank(axis, _measure(parameters, rates))
+            measures = axis.from_each_rank(_measure(parameters, rates))
             first = measures.gather(0, first_holder[:, :, None].expand_as(measures))
             scale = first.abs() + first.abs().mean(1, keepdim=True)
             apart = (measures - first).abs() > _tolerance(axis, parameters) * scale
@@ -55,26 +60,23 @@ class Replicas:
                 )
 
     def _find_twins(self, axis: Axis) -> tuple[list[int], Tensor]:
-        """The parameters of which two ranks hold the same piece, and the first holder of each rank's piece."""
-        pieces = from_each_rank(axis, self._pieces)
-        same = pieces[:, None] == pieces[None]
+        """The parameters of which two ranks hold the same shard, and the first holder of each rank's shard."""
+        shards = axis.from_each_rank(self._shards)
+        same = shards[:, None] == shards[None]
         shared = (same.sum(1) > 1).any(0).nonzero().flatten()
         return shared.tolist(), same.int().argmax(1)[:, shared]
 
 
-def _piece(held: Held) -> int:
-    cuts = [(pieces.dim, pieces.spans[on_axis.rank]) for pieces, on_axis in held.cuts]
-    with torch.no_grad():
-        chunks = [(chunk.dim, chunk.index) for chunk in local_part(held.parameter)[1]]
-    return zlib.crc32(repr((cuts, chunks)).encode())
+def _elements(spec: ShardSpec) -> list[Spans]:
+    return [merged((start, stop) for start, stop, _ in ranges) for ranges in spec.ranges]
 
 
 @torch.no_grad()
 def _measure(parameters: list[Tensor], rates: dict[int, float]) -> Tensor:
     cpu = torch.device("cpu")
-    gradients = {at: local_part(p.grad)[0] for at, p in enumerate(parameters) if p.grad is not None}
+    gradients = {at: local_part(p.grad) for at, p in enumerate(parameters) if p.grad is not None}
     measures = torch.full((len(parameters), len(_MEASURES)), _NO_GRADIENT, dtype=torch.float64, device=cpu)
-    measures[:, 0] = norms_of([local_part(p)[0] for p in parameters], 2.0, cpu)
+    measures[:, 0] = norms_of([local_part(p) for p in parameters], 2.0, cpu)
     measures[:, 1] = measures.new_tensor([rates[id(p)] for p in parameters])
     measures[list(gradients), 2] = norms_of(list(gradients.values()), 2.0, cpu)
     return measures.nan_to_num(_NOT_FINITE, _NOT_FINITE)

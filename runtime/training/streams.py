@@ -5,30 +5,18 @@ state, replays the same numbers.
 """
 
 import hashlib
-import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch.compiler import is_compiling
 
 from codegen.plan.records import AXES
+from codegen.runtime.collectives.generators import generator_for
 from codegen.runtime.sharding.axis import Axis
 
 # A seed's top byte marks a rank's own stream, and holds a bit for each axis across which it differs.
-_MARK, _BASE_BITS = 0b01011000, 56
-
-
-def generator_for(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-    return torch.default_generator
-
-
-def share_generator(axes: Sequence[Axis], device: torch.device) -> None:
-    """Give all ranks the first one's random state. The CPU's too, on which LayerDrop draws wherever the model is."""
-    for generator, axis in itertools.product(dict.fromkeys([torch.default_generator, generator_for(device)]), axes):
-        state = generator.get_state().to(axis.device_type)
-        generator.set_state(axis.transport.broadcast.run(state, 0).cpu())
+ALL_AXES = 2 ** len(AXES) - 1
+_MARK, _BASE_BITS = 0b01011000 & ~ALL_AXES, 56
 
 
 class Streams:
@@ -36,13 +24,13 @@ class Streams:
         self.active, self.device = False, torch.device("cpu")
         self._ranks = {axis_bits([axis.name]): axis.rank for axis in axes}
 
-    def switch(self, own: int, among: int = 0b111) -> None:
+    def switch(self, own: int, among: int = ALL_AXES) -> None:
         """From here on, draw differently across the axes in `own`. Those outside `among` stay as they are."""
         if is_compiling() or not self.active:
             return
         generator = generator_for(self.device)
         seed = generator.initial_seed()
-        earlier = seed >> _BASE_BITS & 0b111 if seed >> _BASE_BITS & ~0b111 == _MARK else 0
+        earlier = seed >> _BASE_BITS & ALL_AXES if seed >> _BASE_BITS & ~ALL_AXES == _MARK else 0
         own = (own | earlier & ~among) & sum(self._ranks)
         if own == earlier:
             return

@@ -22,10 +22,10 @@ from codegen.runtime.transport.tensors import (
     check_root,
     dense,
     even_sizes,
+    full_bytes,
     ordered_sum,
     require_cpu,
     resized,
-    whole_bytes,
 )
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ def process_group_transport(
         def run(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if device_type == "cpu":
                 require_cpu(tensor)
-            function = only or algorithms[choice.at(tensor.dtype, whole_bytes(collective, tensor, *args, **kwargs))]
+            function = only or algorithms[choice.at(tensor.dtype, full_bytes(collective, tensor, *args, **kwargs))]
             return function(group, tensor.detach(), *args, **kwargs)
 
         return Route(collective, backend, str(offer.default), size, run, choice)

@@ -25,7 +25,7 @@ def even_sizes(total: int, count: int) -> list[int]:
     return [share + (at < extra) for at in range(count)]
 
 
-def whole_bytes(collective: str, tensor: Tensor, dim: Any = 0, sizes: Sequence[int] = ()) -> int:
+def full_bytes(collective: str, tensor: Tensor, dim: Any = 0, sizes: Sequence[int] = ()) -> int:
     """The size by which an algorithm is chosen. It is the same on all ranks, however uneven their pieces are."""
     return (
         prod(resized(tensor.shape, dim, sum(sizes)) if collective == "all_gather" else tensor.shape) * tensor.itemsize

@@ -53,7 +53,7 @@ def unchanged(module, forward, *args, **kwargs):
     return forward(*args, **kwargs)
 
 
-def test_attention_weights_are_guarded_without_a_rehearsal(ranks, data, tmp_path):
+def test_attention_weights_are_guarded_without_a_dry_run(ranks, data, tmp_path):
     data["injections"] = [{"match": "model.layers.0.mlp", "inner_wrapper": {"_target_": f"{__name__}.unchanged"}}]
     ranks(2).run(compare, emitted(data, tmp_path))
 

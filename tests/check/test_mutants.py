@@ -15,8 +15,8 @@ from hand_written import P, assert_same_step, causal_lm, emitted, floats, instal
 import codegen
 from codegen.plan.files import dumps
 from codegen.runtime.install.optional_outputs import FLAGS
-from codegen.runtime.sharding import parameters as shards
 from codegen.runtime.sharding.modules import named_tensors
+from codegen.runtime.sharding.parameters import current_spec
 
 MUTANTS_OF_EACH = 55
 SIDES = ("params", "in_src", "in_dst", "out_src", "out_dst")
@@ -79,7 +79,7 @@ def outcome(name, folder):
     whole = shaken(copy.deepcopy(fresh_model(name)))
     for path, owner, attribute, tensor in named_tensors(model):
         if isinstance(tensor, torch.nn.Parameter):
-            tensor.data = shards.take(whole.get_parameter(path).data, shards.cuts_of(owner, attribute)).clone()
+            tensor.data = current_spec(owner, attribute, tensor).shard(whole.get_parameter(path).data)
     if name == "toy":
         assert_same_step(model, whole, floats(4, 3, 5))
         return "right"

@@ -190,7 +190,7 @@ def _through(region: Region, arguments: Arguments, raw: bool = False) -> Tensor:
 def _region(module: nn.Module, kind: str, settings: Settings, rank: int, ranks: int) -> Region:
     """One rank that talks to nobody, so that the caller has to add up."""
     wire = SimpleNamespace(watchers=(), boundary="the block")
-    group: Any = SimpleNamespace(rank=rank, size=ranks, wire=wire, **vars(wire), sum_grad=_same, all_reduce=_same)
+    group: Any = SimpleNamespace(rank=rank, size=ranks, **vars(wire), sum_grad=_same, all_reduce=_same)
     settings = attrs.evolve(settings, few_tokens=2**62)
     return Region(module, kind, settings, Ranks(group, group, shares(settings.experts, ranks)), Sums(group))
 

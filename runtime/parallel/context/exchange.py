@@ -13,24 +13,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from codegen.plan.placement import Spans
-from codegen.runtime.collectives.differentiable import Collectives, paired
+from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.parallel.context.tiles import Backward, Forward, Terms
-from codegen.runtime.parallel.context.tokens import Deal
+from codegen.runtime.sharding.split import Split
 
 # Adds to its last argument the gradient of one block of keys and values.
 Visit = Callable[[Tensor, Spans, Tensor], None]
-Exchange = Callable[[Tensor, Tensor, Tensor, Terms, Deal, Collectives], Tensor]
+Exchange = Callable[[Tensor, Tensor, Tensor, Terms, Split, Collectives], Tensor]
 
 
-def all_gather(query: Tensor, key: Tensor, value: Tensor, terms: Terms, dealt: Deal, on_axis: Collectives) -> Tensor:
-    return _attend(query, key, value, terms, _Gathered(dealt.spans[on_axis.rank], dealt, on_axis))
+def all_gather(query: Tensor, key: Tensor, value: Tensor, terms: Terms, split: Split, on_axis: Collectives) -> Tensor:
+    return _attend(query, key, value, terms, _Gathered(split.spans[on_axis.rank], split, on_axis))
 
 
-def ring(query: Tensor, key: Tensor, value: Tensor, terms: Terms, dealt: Deal, on_axis: Collectives) -> Tensor:
-    return _attend(query, key, value, terms, _Ring(dealt.spans[on_axis.rank], dealt, on_axis))
+def ring(query: Tensor, key: Tensor, value: Tensor, terms: Terms, split: Split, on_axis: Collectives) -> Tensor:
+    return _attend(query, key, value, terms, _Ring(split.spans[on_axis.rank], split, on_axis))
 
 
-def ulysses(query: Tensor, key: Tensor, value: Tensor, terms: Terms, dealt: Deal, on_axis: Collectives) -> Tensor:
+def ulysses(query: Tensor, key: Tensor, value: Tensor, terms: Terms, split: Split, on_axis: Collectives) -> Tensor:
     """KV heads are copied where the ranks cannot share them evenly. A rank may be left without a head."""
     ranks, rank, batch = on_axis.size, on_axis.rank, len(query)
     copies = math.gcd(query.shape[1] // key.shape[1], ranks // math.gcd(key.shape[1], ranks))
@@ -42,10 +42,10 @@ def ulysses(query: Tensor, key: Tensor, value: Tensor, terms: Terms, dealt: Deal
     # One row for each group and token, so that all three travel in one message.
     queries = query.unflatten(1, (-1, size)).permute(1, 3, 0, 2, 4).flatten(3)
     rows = torch.cat([queries, key.permute(1, 2, 0, 3), value.permute(1, 2, 0, 3)], 3)
-    counts = [[tokens * share for share in groups] for tokens in dealt.sizes]
+    counts = [[tokens * share for share in groups] for tokens in split.sizes]
     arrived = on_axis.all_to_all(rows.flatten(0, 1), counts).split([row[rank] for row in counts])
-    by_rank = torch.cat([part.unflatten(0, (groups[rank], n)) for part, n in zip(arrived, dealt.sizes, strict=True)], 1)
-    whole = paired(by_rank, lambda it: dealt.in_order(it, 1), lambda it: dealt.by_rank(it, 1))
+    by_rank = torch.cat([part.unflatten(0, (groups[rank], n)) for part, n in zip(arrived, split.sizes, strict=True)], 1)
+    whole = split.along(1).assemble(by_rank)
     queries, key, value = whole.permute(2, 0, 1, 3).split([queries.shape[3], key.shape[3], value.shape[3]], 3)
     query = queries.unflatten(3, (size, key.shape[3])).transpose(2, 3).flatten(1, 2)
 
@@ -55,12 +55,12 @@ def ulysses(query: Tensor, key: Tensor, value: Tensor, terms: Terms, dealt: Deal
     output = alone(query, key, value, attrs.evolve(terms, mask=mask, sinks=sinks))
 
     width = value.shape[3]
-    rows = output.reshape(batch, dealt.length, groups[rank], size * width).permute(1, 2, 0, 3)
-    rows = paired(rows, lambda it: dealt.by_rank(it, 0), lambda it: dealt.in_order(it, 0))
+    rows = output.reshape(batch, split.extent, groups[rank], size * width).permute(1, 2, 0, 3)
+    rows = split.in_rank_order(rows)
     back = list(zip(*counts, strict=True))
     arrived = on_axis.all_to_all(rows.flatten(0, 1), back).split(counts[rank])
-    own = torch.cat([part.unflatten(0, (dealt.sizes[rank], n)) for part, n in zip(arrived, groups, strict=True)], 1)
-    return own.permute(2, 0, 1, 3).reshape(batch, dealt.sizes[rank], -1, width).contiguous()
+    own = torch.cat([part.unflatten(0, (split.sizes[rank], n)) for part, n in zip(arrived, groups, strict=True)], 1)
+    return own.permute(2, 0, 1, 3).reshape(batch, split.sizes[rank], -1, width).contiguous()
 
 
 def alone(query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
@@ -94,30 +94,30 @@ class _Blocks:
 class _Gathered(_Blocks):
     """Backward gathers again, so that only one layer at a time holds all keys."""
 
-    dealt: Deal
+    split: Split
     on_axis: Collectives
 
     def forward(self, block: Tensor) -> Iterator[tuple[Tensor, Spans]]:
-        yield self.on_axis.gather(block, 0, self.dealt.sizes), tuple(span for own in self.dealt.spans for span in own)
+        yield self.on_axis.gather(block, 0, self.split.sizes), tuple(span for own in self.split.spans for span in own)
 
     def backward(self, block: Tensor, visit: Visit) -> Tensor:
         ((blocks, spans),) = self.forward(block)
         gradient = _zeros_for(blocks)
         visit(blocks, spans, gradient)
-        return self.on_axis._scatter(gradient, 0, self.dealt.sizes)
+        return self.on_axis.scatter(gradient, 0, self.split.sizes)
 
 
 @attrs.frozen
 class _Ring(_Blocks):
     """A block's gradient travels with it, and takes one more step to get home."""
 
-    dealt: Deal
+    split: Split
     on_axis: Collectives
 
     def forward(self, block: Tensor) -> Iterator[tuple[Tensor, Spans]]:
         for turn in range(self.on_axis.size):
             block = self._pass_on(block, turn - 1) if turn else block
-            yield block, self.dealt.spans[self.on_axis.rank - turn]
+            yield block, self.split.spans[self.on_axis.rank - turn]
 
     def backward(self, block: Tensor, visit: Visit) -> Tensor:
         gradient = _zeros_for(block)
@@ -127,7 +127,7 @@ class _Ring(_Blocks):
         return gradient
 
     def _pass_on(self, block: Tensor, turn: int) -> Tensor:
-        ranks, sizes = range(self.on_axis.size), self.dealt.sizes
+        ranks, sizes = range(self.on_axis.size), self.split.sizes
         counts = [[sizes[sender - turn] * (taker == (sender + 1) % len(ranks)) for taker in ranks] for sender in ranks]
         return self.on_axis.all_to_all(block, counts)
 
@@ -160,14 +160,14 @@ class _Attention(torch.autograd.Function):
         query, key, value, mask, sinks, output, *sums = ctx.saved_tensors
         terms, width = attrs.evolve(ctx.terms, mask=mask, sinks=sinks), key.shape[3]
 
-        def visit(block: Tensor, spans: Spans, of_block: Tensor) -> None:
-            running.add(*_unpacked(block, width), spans, *_unpacked(of_block, width))
+        def visit(block: Tensor, spans: Spans, grad_block: Tensor) -> None:
+            running.add(*_unpacked(block, width), spans, *_unpacked(grad_block, width))
 
         with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False):
             results = output.transpose(1, 2), *sums
             running = Backward(query, ctx.blocks.own, terms, ctx.seed, results, gradient.transpose(1, 2))
-            of_block = ctx.blocks.backward(_packed(key, value), visit)
-        return running.of_query, *_unpacked(of_block, width), running.of_mask, running.of_sinks, None, None
+            grad_block = ctx.blocks.backward(_packed(key, value), visit)
+        return running.grad_query, *_unpacked(grad_block, width), running.grad_mask, running.grad_sinks, None, None
 
 
 def _packed(key: Tensor, value: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class _Tile:
 
 class _Queries:
     def __init__(self, query: Tensor, spans: Spans, terms: Terms, seed: int) -> None:
-        self.query, self.spans, self.terms, self.seed = widened(query), spans, terms, seed
+        self.query, self.spans, self.terms, self.seed = upcast(query), spans, terms, seed
         self._blind: dict[Span, bool] = {}
 
     def tiles(self, key: Tensor, value: Tensor, spans: Spans) -> Iterator[_Tile]:
@@ -51,9 +51,9 @@ class _Queries:
         learned = terms.mask is not None and terms.mask.requires_grad
         fused = key.is_cpu and key.shape[-1] == value.shape[-1] and not (terms.softcap or terms.dropout or learned)
         step = None if fused and terms.mask is None else _TILE
-        for rows, asking in _cut(self.spans, step) if self.query.numel() else ():
+        for rows, asking in _tiled(self.spans, step) if self.query.numel() else ():
             blind = self._has_blind_rows(asking)
-            for columns, asked in _cut(spans, step):
+            for columns, asked in _tiled(spans, step):
                 if terms.causal and asked[0] > asking[0]:
                     continue
                 mask = None if terms.mask is None else _window(terms.mask, asking, asked)
@@ -62,16 +62,16 @@ class _Queries:
                     yield _Tile(rows, columns, (asking, asked), diagonal, mask, fused and not blind)
 
     def scores(self, tile: _Tile, key: Tensor) -> tuple[Tensor, Tensor | None]:
-        """With soft-capping, also its slope."""
-        scores, slope = _grouped(self.query[:, :, tile.rows], key.mT).mul_(self.terms.scale), None
+        """With soft-capping, also its derivative."""
+        scores, derivative = _grouped(self.query[:, :, tile.rows], key.mT).mul_(self.terms.scale), None
         if cap := self.terms.softcap:
-            slope = 1 - scores.div_(cap).tanh_().square()
+            derivative = 1 - scores.div_(cap).tanh_().square()
             scores *= cap
         if tile.mask is not None:
             scores += _additive(tile.mask, scores.dtype)
         if tile.diagonal:
             scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(1), -torch.inf)
-        return scores, slope
+        return scores, derivative
 
     def dropped(self, tile: _Tile, weights: Tensor) -> Tensor:
         """Backward draws the same numbers again."""
@@ -106,7 +106,7 @@ class Forward(_Queries):
 
     def add(self, key: Tensor, value: Tensor, spans: Spans) -> None:
         for tile in self.tiles(key, value, spans):
-            keys, values = widened(key[:, :, tile.columns]), widened(value[:, :, tile.columns])
+            keys, values = upcast(key[:, :, tile.columns]), upcast(value[:, :, tile.columns])
             maximum, total, output = (self._fused if tile.fused else self._plain)(tile, keys, values)
             earlier = self.maximum[:, :, tile.rows]
             highest = torch.maximum(earlier, maximum)
@@ -140,62 +140,71 @@ class Backward(_Queries):
     """`results` are the forward's output, maximum and sum."""
 
     def __init__(
-        self, query: Tensor, spans: Spans, terms: Terms, seed: int, results: tuple[Tensor, ...], gradient: Tensor
+        self, query: Tensor, spans: Spans, terms: Terms, seed: int, results: tuple[Tensor, ...], grad_output: Tensor
     ) -> None:
         super().__init__(query, spans, terms, seed)
-        self._output, self._maximum, self._total = map(widened, results)
-        self._gradient = widened(gradient)
-        self._mean_slope = (self._gradient * self._output).sum(3, keepdim=True)
-        self.of_query = torch.zeros_like(self.query)
+        self._output, self._maximum, self._total = map(upcast, results)
+        self._grad_output = upcast(grad_output)
+        self._mean_grad = (self._grad_output * self._output).sum(3, keepdim=True)
+        self.grad_query = torch.zeros_like(self.query)
         learned = terms.mask is not None and terms.mask.requires_grad
-        self.of_mask = self.query.new_zeros(terms.mask.shape) if learned and terms.mask is not None else None
+        self.grad_mask = self.query.new_zeros(terms.mask.shape) if learned and terms.mask is not None else None
 
     @property
-    def of_sinks(self) -> Tensor | None:
+    def grad_sinks(self) -> Tensor | None:
         if (sinks := self.terms.sinks) is None:
             return None
         weights = (sinks.view(-1, 1, 1) - self._maximum).exp() / self._total
-        return -(weights * self._mean_slope).sum((0, 2, 3)).view_as(sinks)
+        return -(weights * self._mean_grad).sum((0, 2, 3)).view_as(sinks)
 
-    def add(self, key: Tensor, value: Tensor, spans: Spans, of_key: Tensor, of_value: Tensor) -> None:
+    def add(self, key: Tensor, value: Tensor, spans: Spans, grad_key: Tensor, grad_value: Tensor) -> None:
         for tile in self.tiles(key, value, spans):
-            keys, values = widened(key[:, :, tile.columns]), widened(value[:, :, tile.columns])
-            slopes = (self._fused if tile.fused else self._plain)(tile, keys, values)
-            self.of_query[:, :, tile.rows] += slopes[0]
-            of_key[:, :, tile.columns] += slopes[1]
-            of_value[:, :, tile.columns] += slopes[2]
+            keys, values = upcast(key[:, :, tile.columns]), upcast(value[:, :, tile.columns])
+            grads = (self._fused if tile.fused else self._plain)(tile, keys, values)
+            self.grad_query[:, :, tile.rows] += grads[0]
+            grad_key[:, :, tile.columns] += grads[1]
+            grad_value[:, :, tile.columns] += grads[2]
 
     def _plain(self, tile: _Tile, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         rows, groups = (slice(None), slice(None), tile.rows), key.shape[1]
-        scores, cap_slope = self.scores(tile, key)
+        scores, cap_derivative = self.scores(tile, key)
         weights = scores.sub_(self._maximum[rows]).exp_().div_(self._total[rows])
-        kept, gradient = self.dropped(tile, weights), self._gradient[rows]
-        slopes = _grouped(gradient, value.mT).mul_(kept).sub_(weights * self._mean_slope[rows])
-        if self.of_mask is not None:
-            window = _window(self.of_mask, *tile.place)
-            window += slopes.sum_to_size(window.shape)
-        slopes *= self.terms.scale if cap_slope is None else cap_slope.mul_(self.terms.scale)
-        of_key = _folded(slopes, groups).mT @ _folded(self.query[rows], groups)
-        return _grouped(slopes, key), of_key, _folded(kept, groups).mT @ _folded(gradient, groups)
+        kept, grad_output = self.dropped(tile, weights), self._grad_output[rows]
+        grad_scores = _grouped(grad_output, value.mT).mul_(kept).sub_(weights * self._mean_grad[rows])
+        if self.grad_mask is not None:
+            window = _window(self.grad_mask, *tile.place)
+            window += grad_scores.sum_to_size(window.shape)
+        grad_scores *= self.terms.scale if cap_derivative is None else cap_derivative.mul_(self.terms.scale)
+        grad_key = _folded(grad_scores, groups).mT @ _folded(self.query[rows], groups)
+        return _grouped(grad_scores, key), grad_key, _folded(kept, groups).mT @ _folded(grad_output, groups)
 
     def _fused(self, tile: _Tile, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         rows = slice(None), slice(None), tile.rows
         normaliser = (self._maximum[rows] + self._total[rows].log())[..., 0]
-        slopes: tuple[Tensor, ...] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *(self._gradient[rows], self.query[rows], key, value, self._output[rows], normaliser, 0.0, tile.diagonal),
+        grads: tuple[Tensor, ...] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *(
+                self._grad_output[rows],
+                self.query[rows],
+                key,
+                value,
+                self._output[rows],
+                normaliser,
+                0.0,
+                tile.diagonal,
+            ),
             attn_mask=None if tile.mask is None else _additive(tile.mask, key.dtype),
             scale=self.terms.scale,
         )
-        return slopes
+        return grads
 
 
-def widened(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     """In at least fp32, and with each row in one piece, which the fused kernel takes for granted."""
     tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _cut(spans: Spans, step: int | None) -> Iterator[tuple[slice, Span]]:
+def _tiled(spans: Spans, step: int | None) -> Iterator[tuple[slice, Span]]:
     at = 0
     for start, stop in spans:
         for first in range(start, stop, step or max(stop - start, 1)):

@@ -1,5 +1,6 @@
 """`self.cp_attention` in generated code: an attention module's own forward, on a shard of the tokens."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -17,7 +18,8 @@ from codegen.runtime.parallel.context import exchange
 from codegen.runtime.parallel.context.decode import CacheView
 from codegen.runtime.parallel.context.interception import IMPLEMENTATIONS, Attend, implementation_of, intercepted
 from codegen.runtime.parallel.context.tiles import Terms
-from codegen.runtime.parallel.context.tokens import Deal, Tokens, recomputing
+from codegen.runtime.parallel.context.tokens import Tokens, recomputing
+from codegen.runtime.sharding.split import Split
 
 Forward = Callable[..., Any]
 Values = dict[Any, Any]  # a call's arguments, by position or keyword
@@ -54,25 +56,25 @@ class ShardedAttention:
         if torch.compiler.is_compiling():  # its work depends on the masks' contents and on the cache
             return torch.compiler.disable(self._run)(route, merge, forward, values)
         first = next(key for key in self._dims if isinstance(values.get(key), Tensor))
-        dealt = self._tokens.deal_of(values[first], self._dims[first])
+        split = self._tokens.split_of(values[first], self._dims[first])
         holder = next((key for key, value in values.items() if is_cache(value)), None)
         cache, current = values.get(holder), self._tokens.current
         reports = current.reported_with_grad if recomputing() else current.reports_attentions
 
         if reports or values.get("output_attentions") or not self._can_take_over(cache):
-            return self._on_all_tokens(dealt, values, lambda whole: _call(forward, whole))
-        if cache is not None and (current.has_past or (dealt.short and not torch.is_grad_enabled())):
+            return self._on_all_tokens(split, values, lambda whole: _call(forward, whole))
+        if cache is not None and (current.has_past or (split.has_copies and not torch.is_grad_enabled())):
             view = CacheView(cache, self._cp)
             step = self._over_cache(view, merge)
-            return self._on_all_tokens(dealt, values | {holder: view}, lambda it: self._with(step, forward, it))
-        if dealt.short:
+            return self._on_all_tokens(split, values | {holder: view}, lambda it: self._with(step, forward, it))
+        if split.has_copies:
             return _call(forward, values)
         if cache is not None:
-            values[holder] = CacheView(cache, self._cp, [[range(*span) for span in own] for own in dealt.spans])
+            values[holder] = CacheView(cache, self._cp, [[range(*span) for span in own] for own in split.spans])
 
         def attend(query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
-            self._require_fit(query, key, terms.mask, dealt)
-            return route(query, key, value, terms, dealt, self._cp)
+            self._require_fit(query, key, terms.mask, split)
+            return route(query, key, value, terms, split, self._cp)
 
         return self._with(attend, forward, values)
 
@@ -102,33 +104,34 @@ class ShardedAttention:
             raise self._error("it did not call its attention function, so it saw only this rank's tokens")
         return result
 
-    def _on_all_tokens(self, dealt: Deal, values: Values, run: Callable[[Values], Any]) -> Any:
+    def _on_all_tokens(self, split: Split, values: Values, run: Callable[[Values], Any]) -> Any:
         """The work stays rank-local: a rank answers for the gradients of its own tokens."""
-        if dealt.short and not torch.is_grad_enabled():
+        if split.has_copies and not torch.is_grad_enabled():
             return run(values)
-        for key, dim in self._dims.items() if not dealt.short else ():
+        for key, dim in self._dims.items() if not split.has_copies else ():
             if key in values:
-                values[key] = map_tensors(lambda shard, dim=dim: self._joined(shard, dim, dealt), values[key])  # type: ignore[misc]
+                values[key] = map_tensors(lambda shard, dim=dim: self._joined(shard, dim, split), values[key])  # type: ignore[misc]
         outputs = Outputs(run(values), *self._outputs)
         for name, along in self._outputs.items():
             if along is None:
                 outputs[name] = self._cp.share_grad(outputs[name])
-            elif not dealt.short:
-                outputs[name] = map_tensors(lambda it, dim=along: dealt.take(it, dim, self._cp.rank), outputs[name])  # type: ignore[misc]
+            elif not split.has_copies:
+                own = functools.partial(split.along(along).shard, rank=self._cp.rank)
+                outputs[name] = map_tensors(own, outputs[name])
         return outputs.pack()
 
-    def _joined(self, shard: Tensor, dim: int, dealt: Deal) -> Tensor:
-        return shard if shard.shape[dim] == 1 else self._tokens.join(shard, dim, dealt, sum_grad=True)
+    def _joined(self, shard: Tensor, dim: int, split: Split) -> Tensor:
+        return shard if shard.shape[dim] == 1 else self._tokens.join(shard, dim, split, sum_grad=True)
 
-    def _require_fit(self, query: Tensor, key: Tensor, mask: Tensor | None, dealt: Deal) -> None:
-        own = dealt.sizes[self._cp.rank]
+    def _require_fit(self, query: Tensor, key: Tensor, mask: Tensor | None, split: Split) -> None:
+        own = split.sizes[self._cp.rank]
         if (query.shape[2], key.shape[2]) != (own, own):
             raise self._error(f"it has {query.shape[2]} queries and {key.shape[2]} keys for this rank's {own} tokens")
-        if mask is not None and (mask.shape[3] < dealt.length or mask.shape[2] not in (1, dealt.length)):
-            raise self._error(f"its mask of shape {list(mask.shape)} does not cover all {dealt.length} tokens")
+        if mask is not None and (mask.shape[3] < split.extent or mask.shape[2] not in (1, split.extent)):
+            raise self._error(f"its mask of shape {list(mask.shape)} does not cover all {split.extent} tokens")
 
     def _error(self, problem: str) -> RuntimeError:
-        return RuntimeError(f"{self._cp.wire.boundary}: {problem}")
+        return RuntimeError(f"{self._cp.boundary}: {problem}")
 
 
 def _call(forward: Forward, values: Values) -> Any:

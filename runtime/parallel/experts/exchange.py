@@ -17,10 +17,10 @@ from codegen.runtime.collectives.differentiable import Collectives, paired
 
 @attrs.frozen
 class Ranks:
-    """`group` holds one set of experts, of which each rank has its share. `team` is the ranks with the same tokens."""
+    """`group` holds one set of experts, of which each rank has its share. `batch_group` holds the same tokens."""
 
     group: Collectives
-    team: Collectives | None
+    batch_group: Collectives | None
     shares: Sequence[range]
 
     @property
@@ -73,7 +73,7 @@ class AllToAll:
 
     def __init__(self, ranks: Ranks, index: Tensor, asked: Sequence[bool] = (), flags: Sequence[bool] = ()) -> None:
         self._ranks, group, own, device = ranks, ranks.group, ranks.own, index.device
-        self._sizes = chunk_sizes(len(index), ranks.team.size) if ranks.team else [len(index)]
+        self._sizes = chunk_sizes(len(index), ranks.batch_group.size) if ranks.batch_group else [len(index)]
         self._index = self._own_tokens(index)
         ids = self._own_tokens(_with_values(index, ranks.experts)).long().clamp(0, ranks.experts - 1)
         owners = torch.bucketize(ids.contiguous(), ids.new_tensor([share.stop for share in ranks.shares]), right=True)
@@ -107,18 +107,20 @@ class AllToAll:
     def combine(self, results: Tensor) -> Tensor:
         back = list(zip(*self._counts, strict=True))
         returned = self._ranks.group.all_to_all(_summed(results, self._rows, self._received), back)
-        mine, team = _summed(returned, self._sent, len(self._index)), self._ranks.team
-        return team.gather(mine, 0, self._sizes) if team else mine
+        mine, batch_group = _summed(returned, self._sent, len(self._index)), self._ranks.batch_group
+        return batch_group.gather(mine, 0, self._sizes) if batch_group else mine
 
     def _send(self, by_token: Tensor) -> Tensor:
         return self._ranks.group.all_to_all(by_token.index_select(0, self._sent), self._counts)
 
     def _own_tokens(self, tensor: Tensor) -> Tensor:
-        team, sizes = self._ranks.team, self._sizes
-        if team is None:
+        batch_group, sizes = self._ranks.batch_group, self._sizes
+        if batch_group is None:
             return tensor
-        start, count = sum(sizes[: team.rank]), sizes[team.rank]
-        return paired(tensor, lambda whole: whole.narrow(0, start, count), lambda piece: team.gather(piece, 0, sizes))
+        start, count = sum(sizes[: batch_group.rank]), sizes[batch_group.rank]
+        return paired(
+            tensor, lambda whole: whole.narrow(0, start, count), lambda piece: batch_group.gather(piece, 0, sizes)
+        )
 
 
 def _summed(rows: Tensor, targets: Tensor, count: int) -> Tensor:

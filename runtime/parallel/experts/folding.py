@@ -53,7 +53,6 @@ class ExpertAxis(Axis):
 @attrs.frozen(eq=False, kw_only=True)
 class FoldedAxis(ExpertAxis):
     fold: Fold
-    replicas: Axis | None
 
 
 def is_folded(plan: Plan, mesh: DeviceMesh) -> bool:
@@ -61,7 +60,7 @@ def is_folded(plan: Plan, mesh: DeviceMesh) -> bool:
     return EP in plan.mesh_dim_names and names is not None and EP not in names
 
 
-def misfits(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> Iterator[str]:
+def mismatches(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> Iterator[str]:
     """What this rank can tell alone."""
     size, at = plan.parallel_dims.ep_size, plan.mesh_dim_names.index(EP)
     sites = resolve(plan)

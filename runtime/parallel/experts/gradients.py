@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from codegen.plan.experts import EP
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.parallel.experts.folding import ExpertAxis
-from codegen.runtime.parallel.experts.wrappers import is_under_fsdp
-from codegen.runtime.sharding.parameters import cuts_of
+from codegen.runtime.parallel.experts.fsdp import is_under_fsdp
+from codegen.runtime.sharding.parameters import spec_of
+from codegen.runtime.sharding.spec import is_distributed
 
 
 @attrs.frozen
@@ -35,10 +36,10 @@ class Sums:
             for name, parameter in owner._parameters.items()
             if parameter is not None and parameter.requires_grad
         ]
-        if any(hasattr(parameter, "device_mesh") for _, _, parameter in places):
-            raise RuntimeError(f"{self.group.wire.boundary}: give fully_shard the layer or the block, not one expert")
-        whole = [all(on.wire.axis.name != EP for _, on in cuts_of(owner, name)) for owner, name, _ in places]
-        stand_ins = _Entry.apply(self, whole, *(parameter for _, _, parameter in places)) if places else ()
+        if any(is_distributed(parameter) for _, _, parameter in places):
+            raise RuntimeError(f"{self.group.boundary}: give fully_shard the layer or the block, not one expert")
+        replicated = [not (spec := spec_of(owner, name)) or not spec.on(EP) for owner, name, _ in places]
+        stand_ins = _Entry.apply(self, replicated, *(parameter for _, _, parameter in places)) if places else ()
         try:
             for (owner, name, _), stand_in in zip(places, stand_ins, strict=True):
                 vars(owner)[name] = stand_in
@@ -48,7 +49,7 @@ class Sums:
                 vars(owner).pop(name, None)
 
     def complete(
-        self, parameters: Sequence[Tensor], whole: Sequence[bool], gradients: Sequence[Tensor | None]
+        self, parameters: Sequence[Tensor], replicated: Sequence[bool], gradients: Sequence[Tensor | None]
     ) -> Iterator[Tensor | None]:
         used = [True] * len(gradients)
         if self.caller is not None:  # one process leaves None to an expert that it never calls
@@ -56,31 +57,31 @@ class Sums:
             counts = torch.tensor([gradient is not None for gradient in gradients], dtype=torch.int32, device=device)
             for ranks in (self.group, *self.replicas):
                 counts = ranks.all_reduce(counts)
-            axis = self.group.wire.axis
+            axis = self.group.axis
             # FSDP needs its ranks to have gradients for the same parameters.
             for group in axis.data_groups if isinstance(axis, ExpertAxis) and is_under_fsdp(self.caller) else ():
                 dist.all_reduce(counts, group=group)
             used = counts.bool().tolist()
-        for parameter, is_whole, is_used, gradient in zip(parameters, whole, used, gradients, strict=True):
+        for parameter, is_replicated, is_used, gradient in zip(parameters, replicated, used, gradients, strict=True):
             if not is_used:
                 yield None
                 continue
             total = torch.zeros_like(parameter) if gradient is None else gradient
-            for ranks in (*[self.group] * is_whole, *(self.replicas if total.numel() else ())):
+            for ranks in (*[self.group] * is_replicated, *(self.replicas if total.numel() else ())):
                 total = ranks.all_reduce(total)
             yield total / self.divisor if self.divisor > 1 else total
 
 
 class _Entry(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sums: Sums, whole: Sequence[bool], *parameters: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, sums: Sums, replicated: Sequence[bool], *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.sums, ctx.whole, ctx.parameters = sums, whole, parameters
+        ctx.sums, ctx.replicated, ctx.parameters = sums, replicated, parameters
         return tuple(parameter.detach() for parameter in parameters)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.sums.complete(ctx.parameters, ctx.whole, gradients)
+        return None, None, *ctx.sums.complete(ctx.parameters, ctx.replicated, gradients)
 
 
 class _Tie(torch.autograd.Function):

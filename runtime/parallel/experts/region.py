@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from codegen.plan.experts import DENSE, LISTED, PICKED, ROUTED, SORTED, Settings
 from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.collectives.generators import dropout_rates, generator_for
 from codegen.runtime.parallel.experts.exchange import AllToAll, InPlace, Pairs, Ranks
+from codegen.runtime.parallel.experts.fsdp import cast_as_fsdp_would
 from codegen.runtime.parallel.experts.gradients import Sums, tied
 from codegen.runtime.parallel.experts.two_passes import TwoPasses, expert_modules
-from codegen.runtime.parallel.experts.wrappers import cast_as_fsdp_would
 from codegen.runtime.sharding.modules import owner_of
-from codegen.runtime.training.streams import generator_for
 
 REGION = "parallel_experts"
 # Shapes follow the routing, so torch.compile would make a new graph for each batch.
@@ -39,11 +39,11 @@ class Region:
         return list(expert_modules(self.module.get_submodule(self.settings.container)).values())
 
     @_eager
-    def route(self, /, *arguments: Any, **keywords: Any) -> "Route":
-        return _ROUTES[self.kind](self, *arguments, **keywords)
+    def route(self, /, *arguments: Any, **keywords: Any) -> "Routing":
+        return _ROUTINGS[self.kind](self, *arguments, **keywords)
 
 
-class Route:
+class Routing:
     """Subclasses translate between the model's arguments and a list of pairs."""
 
     _pairs: Pairs
@@ -58,7 +58,7 @@ class Route:
         flags: Sequence[bool] = (),
     ) -> None:
         ranks, settings = region.ranks, region.settings
-        few = ranks.team is ranks.group and tokens <= settings.few_tokens
+        few = ranks.batch_group is ranks.group and tokens <= settings.few_tokens
         self._region, self._exchange = region, (InPlace if few else AllToAll)(ranks, index, asked, flags)
         self._shape = rows.shape
         # A rank that gets no token has to know the form of a result too.
@@ -78,9 +78,9 @@ class Route:
 
     def _run(self, work: Callable[[], Tensor], busy: bool) -> Tensor:
         region, pairs = self._region, self._pairs
-        if (wire := region.ranks.group.wire).watchers:
+        if region.ranks.group.watchers:
             for expert, rows in zip(region.ranks.own, pairs.rows.split(self._exchange.loads), strict=False):
-                wire.note("math", "expert", rows, expert=expert, tokens=len(rows))
+                region.ranks.group.note("math", "expert", rows, expert=expert, tokens=len(rows))
 
         def cast_work() -> Tensor:
             with cast_as_fsdp_would(region.experts, region.around):
@@ -99,7 +99,7 @@ class Route:
             return tied(results(), [pairs.rows, *([] if pairs.weights is None else [pairs.weights]), *parameters])
 
 
-class _Routed(Route):
+class _Routed(Routing):
     """forward(rows, index, weights) gives each token's weighted sum. Here it gets pairs, as tokens of one expert."""
 
     def __init__(self, region: Region, rows: Tensor, index: Tensor) -> None:
@@ -115,7 +115,7 @@ class _Routed(Route):
         return _like(pairs.rows, rows), _like(ids, self._index), _like(pairs.weights[:, None], weights)
 
 
-class _Picked(Route):
+class _Picked(Routing):
     """forward(rows, index) gives one result for each pair."""
 
     def __init__(self, region: Region, rows: Tensor, index: Tensor) -> None:
@@ -129,7 +129,7 @@ class _Picked(Route):
         return _like(pairs.rows, rows), _like(pairs.ids[:, None].to(self._index.dtype), self._index)
 
 
-class _Sorted(Route):
+class _Sorted(Routing):
     """forward(rows, sizes) takes rows that are sorted by expert, and how many each expert has."""
 
     def __init__(self, region: Region, rows: Tensor, sizes: Tensor | Sequence[int]) -> None:
@@ -143,7 +143,7 @@ class _Sorted(Route):
         return self._dispatch(rows).rows, self._sizes.new_tensor(loads) if isinstance(self._sizes, Tensor) else loads
 
 
-class _Dense(Route):
+class _Dense(Routing):
     """forward(rows) takes equally many rows for each expert, one expert after another."""
 
     def __init__(self, region: Region, rows: Tensor) -> None:
@@ -158,12 +158,12 @@ class _Dense(Route):
         return mine.view(len(loads), *[1] * (rows.dim() - 3), max(loads, default=0), rows.shape[-1])
 
 
-class _Listed(Route):
+class _Listed(Routing):
     """The block calls expert modules in its own loop. A first pass finds what it gives them, and a second answers."""
 
     def __init__(self, region: Region, forward: Any, /, *arguments: Any, **keywords: Any) -> None:
         self._modules = region.experts
-        self._passes = TwoPasses(region.module, self._modules, region.ranks.group.wire.boundary)
+        self._passes = TwoPasses(region.module, self._modules, region.ranks.group.boundary)
         self._calls = self._passes.first(forward, arguments, keywords, functools.partial(_zeros_for, region.settings))
         given = [value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)]
         self._sources = [tensor for tensor in (*given, *self._passes.earlier_tensors) if tensor.requires_grad]
@@ -209,7 +209,7 @@ class _Listed(Route):
         return tensor + sum(source.flatten()[:0].sum().to(tensor.dtype) for source in self._sources)
 
 
-_ROUTES: dict[str, Callable[..., Route]] = {
+_ROUTINGS: dict[str, Callable[..., Routing]] = {
     ROUTED: _Routed,
     PICKED: _Picked,
     SORTED: _Sorted,
@@ -261,13 +261,7 @@ def _with_values(values: Sequence[tuple[Any, str, int]], work: Callable[[], Tens
 @contextlib.contextmanager
 def _own_randomness(region: Region, device: torch.device) -> Iterator[None]:
     """Dropout in experts draws as many numbers as the rank has rows, which must not part the ranks' random states."""
-    rates = (
-        value
-        for expert in region.experts
-        for module in expert.modules()
-        for name, value in vars(module).items()
-        if type(value) is float and "drop" in f"{type(module).__name__}.{name}".lower()
-    )
+    rates = (getattr(owner, name) for expert in region.experts for _, owner, name in dropout_rates(expert))
     if device.type == "meta" or not (region.settings.draws or any(rates)):
         yield
         return

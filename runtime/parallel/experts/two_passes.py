@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from codegen.plan.paths import natural_key
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
-from codegen.runtime.training.streams import generator_for
+from codegen.runtime.collectives.generators import generator_for
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 

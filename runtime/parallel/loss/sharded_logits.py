@@ -12,9 +12,10 @@ from torch.nn import functional
 
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.differentiable import Collectives, paired
-from codegen.runtime.sharding.parameters import cuts_of
+from codegen.runtime.parallel.loss.cross_entropy import Vocabulary, cross_entropy
+from codegen.runtime.sharding.installation import record_of
 
-_whole = ContextVar("whole_logits", default=False)
+_gathering = ContextVar("full_logits", default=False)
 
 _ELEMENTWISE = {"float", "to", "type", "contiguous", "clone", "detach", "tanh", "neg", "mul", "div", "true_divide"}
 _ELEMENTWISE |= {"add", "sub", "__rmul__", "__mul__", "__truediv__", "__add__", "__sub__"}
@@ -23,32 +24,24 @@ _DESCRIBING = {"size", "dim", "numel", "is_floating_point", "__len__", "shape", 
 _DESCRIBING |= {"requires_grad", "grad_fn"}
 
 
-def keep_logits_sharded(model: Any, head: nn.Module, collectives: Collectives) -> None:
-    ((pieces, _),) = next(cuts for name, _ in head.named_parameters(recurse=False) if (cuts := cuts_of(head, name)))
-    hook = _Head(pieces.sizes, collectives)
-    head.register_forward_hook(hook)
-    model.register_forward_hook(hook.unwrap)
-    if hasattr(model, "generate"):
-        model.generate = _Generate(model, hook)
-
-
 @contextlib.contextmanager
-def whole_logits() -> Iterator[None]:
-    token = _whole.set(True)
+def full_logits() -> Iterator[None]:
+    """Inside, the head gathers its logits."""
+    token = _gathering.set(True)
     try:
         yield
     finally:
-        _whole.reset(token)
+        _gathering.reset(token)
 
 
 class ShardedLogits(Tensor):
     """Has the whole logits' shape and none of their memory. What it cannot do on the shard, it does after a gather."""
 
     local: Tensor
-    head: "_Head"
+    head: "ShardedHead"
 
     @classmethod
-    def of(cls, local: Tensor, head: "_Head") -> "ShardedLogits":
+    def of(cls, local: Tensor, head: "ShardedHead") -> "ShardedLogits":
         # NaN, so that code which gets past __torch_function__ cannot pass for right.
         # A custom autograd function does, and its gradient must find the way back to the shard.
         stand_in = paired(
@@ -69,7 +62,7 @@ class ShardedLogits(Tensor):
             if args and isinstance(args[0], cls):
                 if (
                     func is functional.cross_entropy
-                    and (loss := args[0]._cross_entropy(*args[1:], **kwargs)) is not None
+                    and (loss := cross_entropy(args[0].head.vocabulary, args[0].local, *args[1:], **kwargs)) is not None
                 ):
                     return loss
                 if (local := args[0]._on_shard(name, func, args[1:], kwargs)) is not None:
@@ -100,64 +93,16 @@ class ShardedLogits(Tensor):
                 return self.local[others[0]] if used <= self.dim() or index[-1] is not ... else None
         return None
 
-    def _cross_entropy(
-        self,
-        target: Tensor,
-        ignore_index: int = -100,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
-        **rare: Any,
-    ) -> Tensor | None:
-        if self.dim() != 2 or target.is_floating_point() or any(value is not None for value in rare.values()):
-            return None
-        counted = target != ignore_index
-        if not target.is_meta and (counted & ((target < 0) | (target >= self.shape[1]))).any():
-            raise IndexError(f"a label lies outside the vocabulary of {self.shape[1]}")
-        losses = _CrossEntropy.apply(self.local, target, counted, label_smoothing, self.head)
-        losses = losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)
-        cast = not losses.is_meta and torch.is_autocast_enabled(losses.device.type)
-        result: Tensor = losses if cast else losses.to(self.dtype)
-        return result
 
-
-class _CrossEntropy(torch.autograd.Function):
-    """Keeps nothing of the vocabulary's size but the shard itself."""
-
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, target: Tensor, counted: Tensor, smoothing: float, head: "_Head") -> Tensor:
-        scores = local.to(torch.promote_types(local.dtype, torch.float32))
-        column = target - sum(head.sizes[: head.collectives.rank])
-        mine = (column >= 0) & (column < local.shape[1])
-        column = column.where(mine, 0)[:, None]
-        chosen = scores.gather(1, column)[:, 0].where(mine, 0.0)
-        everything = scores.sum(1) if smoothing else torch.zeros_like(chosen)
-        summary = torch.stack([scores.logsumexp(1), chosen, everything])[None]
-        normaliser, chosen, everything = head.collectives.gather(summary, 0, [1] * len(head.sizes)).unbind(1)
-        normaliser = normaliser.logsumexp(0)
-        ctx.save_for_backward(local, normaliser, column, mine, counted)
-        ctx.smoothing, ctx.spread = smoothing, smoothing / sum(head.sizes)
-        return (normaliser - (1 - smoothing) * chosen.sum(0) - ctx.spread * everything.sum(0)).where(counted, 0.0)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
-        local, normaliser, column, mine, counted = ctx.saved_tensors
-        slopes = (local - normaliser[:, None]).exp_()
-        slopes.scatter_add_(1, column, (mine[:, None] * (ctx.smoothing - 1)).to(slopes.dtype))
-        if ctx.spread:
-            slopes.sub_(ctx.spread)
-        return slopes.mul_(gradient.where(counted, 0.0)[:, None]).to(local.dtype), None, None, None, None
-
-
-class _Head:
+class ShardedHead:
     def __init__(self, sizes: Sequence[int], collectives: Collectives) -> None:
-        self.sizes, self.collectives = sizes, collectives
+        self.sizes, self.collectives = self.vocabulary = Vocabulary(sizes, collectives)
         self.generating = self._gathered = False
 
     def __call__(self, _: nn.Module, args: object, local: Tensor) -> Tensor:
         # A compiled graph cannot hold the stand-in, so it takes the loss on whole logits, and cuts them afterwards.
         self._gathered = compiling = torch.compiler.is_compiling()
-        return self.gather(local) if compiling or _whole.get() else ShardedLogits.of(local, self)
+        return self.gather(local) if compiling or _gathering.get() else ShardedLogits.of(local, self)
 
     def unwrap(self, _: nn.Module, args: object, result: Any) -> Any:
         def own(tensor: Tensor) -> Tensor:
@@ -167,20 +112,21 @@ class _Head:
 
         return map_tensors(own, result)
 
+    @contextlib.contextmanager
+    def choosing_tokens(self) -> Iterator[None]:
+        """That takes all of the vocabulary."""
+        self.generating = True
+        try:
+            with full_logits():
+                yield
+        finally:
+            self.generating = False
+
     def gather(self, local: Tensor) -> Tensor:
         return self.collectives.gather(local, local.dim() - 1, self.sizes)
 
 
-class _Generate:
-    """Choosing a token takes all of the vocabulary."""
-
-    def __init__(self, model: nn.Module, head: _Head) -> None:
-        self._model, self._head = model, head
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._head.generating = True
-        try:
-            with whole_logits():
-                return type(self._model).generate(self._model, *args, **kwargs)  # type: ignore[attr-defined]
-        finally:
-            self._head.generating = False
+def sharded_head(model: nn.Module) -> ShardedHead | None:
+    """For the module that install was given."""
+    owners = (getattr(hook, "__self__", None) for hook in record_of(model).hooks)
+    return next((owner for owner in owners if isinstance(owner, ShardedHead)), None)

@@ -14,9 +14,9 @@ from codegen.plan.contracts import Site
 from codegen.plan.placement import Shard, Zigzag
 from codegen.plan.records import placement_on
 from codegen.runtime.collectives.containers import map_tensors
-from codegen.runtime.collectives.differentiable import Collectives
+from codegen.runtime.sharding.installation import after_forward, before_forward
 
-_SHARD = "_parallel_sequence_shard"
+_SHARD = "_sequence_shard"
 
 
 def stream_dim(site: Site, sites: Mapping[str, Site], axis: str = "tp") -> int | None:
@@ -32,12 +32,12 @@ def guard_layer_order(model: nn.Module, sites: Mapping[str, Site], axis: str = "
     for path, site in sites.items():
         if inside := _inner_stream(site, sites, axis):
             takes = inside in [placement_on(layout, axis) for layout in site.entry.in_src.values()]
-            step = _Step(order, path, takes, stream_dim(site, sites, axis) is not None)
-            model.get_submodule(path).register_forward_pre_hook(step)
+            check = _CheckLayer(order, path, takes, stream_dim(site, sites, axis) is not None)
+            before_forward(model.get_submodule(path), check)
             outer.update(paths.ancestors(path))
     for module in map(model.get_submodule, outer):
-        module.register_forward_pre_hook(order.begin)
-        module.register_forward_hook(order.end)
+        before_forward(module, order.begin)
+        after_forward(module, order.end)
 
 
 def _inner_stream(site: Site, sites: Mapping[str, Site], axis: str) -> Shard | Zigzag | None:
@@ -70,7 +70,7 @@ class _Order:
             )
 
 
-class _Step:
+class _CheckLayer:
     def __init__(self, order: _Order, path: str, takes_shard: bool, gives_shard: bool) -> None:
         self._order, self._path, self._takes, self._gives = order, path, takes_shard, gives_shard
 
@@ -82,33 +82,15 @@ class _Step:
             self._order.sharded = self._gives
 
 
-def report_whole_activations(model: nn.Module, layer: str, dim: int, collectives: Collectives) -> None:
-    model.get_submodule(layer).register_forward_hook(_Mark(dim, collectives))
-    gather_marks_around(model, layer)
-
-
 def gather_marks_around(model: nn.Module, layer: str) -> None:
     for outer in map(model.get_submodule, paths.ancestors(layer)):
-        if _gather_marked not in outer._forward_hooks.values():
-            outer.register_forward_hook(_gather_marked, prepend=True)
+        after_forward(outer, _gather_marked, prepend=True)
 
 
 def mark(shard: Tensor, axis: str, gather: Callable[[Tensor], Tensor]) -> Tensor:
     """Marks are undone in the order in which they were made."""
     setattr(shard, _SHARD, {**getattr(shard, _SHARD, {}), axis: gather})
     return shard
-
-
-class _Mark:
-    def __init__(self, dim: int, collectives: Collectives) -> None:
-        self._dim, self._collectives = dim, collectives
-
-    def __call__(self, _: nn.Module, args: object, result: Any) -> None:
-        mark(result if isinstance(result, Tensor) else result[0], "tp", self._gather)
-
-    def _gather(self, shard: Tensor) -> Tensor:
-        whole: Tensor = self._collectives.all_gather(shard, self._dim)
-        return whole
 
 
 def _gather_marked(_: nn.Module, args: object, result: Any) -> Any:

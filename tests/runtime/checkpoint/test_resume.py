@@ -2,10 +2,7 @@
 
 import copy
 import io
-import itertools
-import random
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,11 +17,6 @@ from torch.distributed.fsdp import fully_shard
 
 import codegen
 from codegen.plan.errors import CodegenError
-from codegen.plan.placement import merged
-from codegen.runtime.sharding import boxes
-from codegen.runtime.sharding import parameters as shards
-from codegen.runtime.sharding.spec import Layout
-from codegen.runtime.sharding.split import Pieces
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -230,26 +222,3 @@ def _state_dict_habits(folder):
 
 def test_a_state_dict_never_passes_a_shard_for_the_whole(ranks, tmp_path):
     ranks(2).run(_state_dict_habits, tmp_path)
-
-
-def _random_pieces(choose, dim, extent):
-    """Two ranks' ranges, which may overlap or be empty."""
-    holders = [choose.choice([(0,), (1,), (0, 1)]) for _ in range(extent)]
-    spans = [[(at, at + 1) for at in range(extent) if rank in holders[at]] for rank in range(2)]
-    return Pieces(dim, extent, tuple(map(merged, spans)))
-
-
-@pytest.mark.parametrize("inner_dim", [0, 1])
-def test_the_first_copies_of_nested_cuts_tile_the_whole(inner_dim):
-    choose, whole = random.Random(0), torch.arange(63).view(9, 7)
-    for _ in range(30):
-        outer, written = _random_pieces(choose, 0, 9), torch.zeros_like(whole)
-        inners = [_random_pieces(choose, inner_dim, 7 if inner_dim else size) for size in outer.sizes]
-        for first, second in itertools.product(range(2), repeat=2):
-            cuts = ((outer, SimpleNamespace(rank=first)), (inners[first], SimpleNamespace(rank=second)))
-            local = shards.take(whole, cuts)
-            layout = Layout.of(local, cuts)
-            assert torch.equal(layout.take(whole), local)
-            for box, in_local in layout.parts(first_copies=True):
-                boxes.view(written, box).add_(boxes.view(local, in_local))
-        assert torch.equal(written, whole)

@@ -18,6 +18,8 @@ from training_jobs import awkward, backward, loss_of, mesh_of, pair
 import codegen
 from codegen.runtime.collectives import overlap
 from codegen.runtime.install import mesh
+from codegen.runtime.kernels import matmul
+from codegen.runtime.sharding.installation import record_of
 from codegen.runtime.transport.profile.decisions import BySize, Overlap
 
 PAYS = BySize((Overlap(False, 0.5), Overlap(True, 0.5)), (1023,))
@@ -43,19 +45,19 @@ def overlapped_pair(folder, **options):
 
 @contextlib.contextmanager
 def overlapping(sums):
-    """Gives the number of products that ran beside each sum."""
-    products, real = [], overlap._sum
+    """Gives the number of matmuls that ran beside each sum."""
+    matmuls, real = [], overlap._sum
 
     def counted(tp, pending, gradient):
-        waiting = [product for product in pending if product.operands]
+        waiting = [each for each in pending if each.operands]
         total = real(tp, pending, gradient)
-        assert all(product.result is not None for product in waiting)
-        products.extend([len(waiting)] if waiting else [])
+        assert all(each.result is not None for each in waiting)
+        matmuls.extend([len(waiting)] if waiting else [])
         return total
 
     with mock.patch.object(overlap, "_sum", counted):
-        yield products
-    assert len(products) == sums
+        yield matmuls
+    assert len(matmuls) == sums
 
 
 def only_where_it_pays(folder):
@@ -63,17 +65,17 @@ def only_where_it_pays(folder):
         with context:
             plain, _ = pair(folder)
         block = plain.model.layers[0].mlp
-        assert not (overlap.overlaps(block) or block._forward_hooks or block._forward_pre_hooks)
+        assert not (record_of(block).usages or block._forward_hooks or block._forward_pre_hooks)
     parallel, model = overlapped_pair(folder)
     with overlapping(0):
         assert_same_step(parallel, model, input_ids=tokens(1, 2), use_cache=False)
-    with overlapping(BLOCKS) as products:
+    with overlapping(BLOCKS) as matmuls:
         assert_same_step(parallel, model, input_ids=tokens(2, 7), use_cache=False)
-    assert products == [3, 2] * 2  # the copied key and value weights keep their turn
+    assert matmuls == [3, 2] * 2  # the copied key and value weights are not deferred
     with codegen.record(plain) as want, codegen.record(parallel) as got, overlapping(BLOCKS):
         backward(plain, parallel)
     assert got == want
-    assert not any(getattr(layer.forward, "func", None) is overlap._forward for layer in parallel.modules())
+    assert not any(isinstance(layer, matmul.Linear) or "matmul" in vars(layer) for layer in parallel.modules())
 
 
 def route_line(folder):
@@ -164,9 +166,9 @@ def odd_block(folder):
         parallel = installed(model, folder / "odd", example_inputs=(x,))
     for reentrant, count in ((None, 3), (False, 2), (True, 2)):
         parallel[1].reentrant = reentrant
-        with overlapping(1) as products:
+        with overlapping(1) as matmuls:
             assert_same_step(parallel, model, x)
-        assert products == [count]
+        assert matmuls == [count]
 
 
 def lora(folder):

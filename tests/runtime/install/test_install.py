@@ -27,7 +27,7 @@ from hand_written_models import block, stack
 from torch import nn
 
 import codegen
-from codegen.check import dry_run as rehearsal
+from codegen.check import dry_run
 
 
 @pytest.fixture(scope="module")
@@ -158,17 +158,17 @@ def with_zeros(folder, name, dtype):
 
 
 @pytest.mark.parametrize(("zero", "dtype"), [("first.down.weight", torch.float32), ("norm.weight", torch.bfloat16)])
-def test_zeros_hide_nothing_from_the_rehearsal(ranks, tmp_path, zero, dtype):
+def test_zeros_hide_nothing_from_the_dry_run(ranks, tmp_path, zero, dtype):
     unfused = "C(0,0:8|8:14)"  # the right sizes, but gate and value lie one after the other
     cuts = {"up.weight": unfused, "up.bias": unfused, "down.weight": "S(1)"}
     gated = entry(cuts, {"x": ("R", "R")}, {"output": (P, "R")}, deferred_bias_params=["down.bias"])
     message = alike(ranks(2).run(with_zeros, emitted(plan({"first": ("Gated", gated)}), tmp_path), zero, dtype))
-    assert "in a rehearsal, output differs" in message
+    assert "in a dry run, output differs" in message
 
 
-def test_shards_between_boundaries_are_rehearsed_on_guessed_inputs(ranks, tmp_path):
+def test_shards_between_boundaries_have_a_dry_run_on_guessed_inputs(ranks, tmp_path):
     entries = stack() | {"second": ("Block", block(x=("S(0)", "R")))}
-    assert "in a rehearsal" in alike(ranks(2).run(on_mesh, emitted(plan(entries), tmp_path), {}))
+    assert "in a dry run" in alike(ranks(2).run(on_mesh, emitted(plan(entries), tmp_path), {}))
 
 
 @pytest.mark.parametrize(
@@ -184,13 +184,13 @@ def test_work_that_needs_a_forward_on_an_identity_boundary(tmp_path, first):
 
 
 def deep_in_half_precision(folder):
-    with mock.patch.multiple(rehearsal, _SMALL_MODEL=0, _SMALL_PARAMETER=64):
+    with mock.patch.multiple(dry_run, _SMALL_MODEL=0, _SMALL_PARAMETER=64):
         return installed(causal_lm("qwen3", noise=0.5).bfloat16(), folder)[1].notes
 
 
 def test_rounding_in_a_large_half_precision_model_is_no_fault(ranks, tmp_path):
     generated = codegen.emit(DATA / "hyperparallel_qwen3_tp2.json", tmp_path / "generated")
-    assert "a rehearsal equalled" in ranks(2).run(deep_in_half_precision, generated)[0][0]
+    assert "a dry run equalled" in ranks(2).run(deep_in_half_precision, generated)[0][0]
 
 
 def with_other_heads(folder):
@@ -203,7 +203,7 @@ def test_a_frozen_plan_on_other_settings_of_equal_shapes(ranks, tmp_path):
     frozen = codegen.freeze(causal_lm("bloom", n_head=4), tp=2)
     message, same, switched = alike(ranks(2).run(with_other_heads, codegen.emit(frozen, tmp_path / "generated")))
     assert "num_heads is 2, and the plan is for 4" in message
-    assert "rehearsal" not in same and "a rehearsal equalled" in switched
+    assert "dry run" not in same and "a dry run equalled" in switched
 
 
 def on_other_mesh(folder, order, sizes):

@@ -12,8 +12,8 @@ from hand_written_models import block, stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import codegen
-from codegen.runtime.install.bind import wires_of
 from codegen.runtime.install.routes import route_text
+from codegen.runtime.sharding.installation import installation_of
 from codegen.runtime.transport.channel import Channel
 
 OPERATORS = {
@@ -124,7 +124,7 @@ def unwatched(folder):
     model, _ = installed(seeded(toys.Stack), folder)
 
     def bare():
-        return all(run is wire.axis.routes[name].run for wire in wires_of(model) for name, run in wire.run.items())
+        return not any(axis.watchers for axis in installation_of(model).all_axes)
 
     states = [bare()]
     with pytest.raises(KeyError), codegen.record(model) as log:

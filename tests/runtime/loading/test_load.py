@@ -219,11 +219,11 @@ def _edited_plan(folder):
     on_first_rank(edit)
     parallel = codegen.from_pretrained(folder / "plain", folder / "right", tp_mesh())
     assert_same_outputs(*(side(tokens(2, 5), use_cache=False) for side in (parallel, model)))
-    with pytest.raises(CodegenError, match="in a rehearsal"):
+    with pytest.raises(CodegenError, match="in a dry run"):
         codegen.from_pretrained(folder / "plain", folder / "wrong", tp_mesh())
 
 
-def test_an_edited_plan_is_rehearsed(ranks, tmp_path):
+def test_an_edited_plan_has_a_dry_run(ranks, tmp_path):
     ranks(2).run(_edited_plan, tmp_path)
 
 

@@ -2,6 +2,7 @@ import contextlib
 import math
 from unittest import mock
 
+import attrs
 import pytest
 import torch
 from equality import assert_same_outputs, installed, tiny, tokens
@@ -9,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import codegen
-from codegen.runtime.install.bind import wires_of
 from codegen.runtime.kernels import decode as kernels
+from codegen.runtime.sharding.installation import installation_of
 from codegen.runtime.transport import TransportError
 
 
@@ -145,14 +146,15 @@ def builds_once(name, folder):
 def keeps_errors(parallel):
     for error in (TransportError("rank 1 died"), KeyboardInterrupt()):
         with contextlib.ExitStack() as patches, pytest.raises(type(error)) as raised:
-            for wire in wires_of(parallel):
+            for axis in installation_of(parallel).all_axes:
+                route = axis.routes["all_reduce"]
 
-                def fail_on_a_token(tensor, real=wire.eager["all_reduce"], error=error):
+                def fail_on_a_token(tensor, real=route.run, error=error):
                     if tensor.shape[1] == 1:
                         raise error
                     return real(tensor)
 
-                patches.enter_context(mock.patch.dict(wire.eager, all_reduce=fail_on_a_token))
+                patches.enter_context(mock.patch.dict(axis.routes, all_reduce=attrs.evolve(route, run=fail_on_a_token)))
             parallel.generate(tokens(2, 5), max_new_tokens=3, min_new_tokens=3)
         assert raised.value is error
 

@@ -10,8 +10,6 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm  # imported before an
 from training_jobs import assert_same_norm, assert_same_weights, backward, loss_of, pair, tokens
 
 import codegen
-from codegen.runtime.sharding.split import Pieces
-from codegen.runtime.training.clipping import _counted
 from codegen.runtime.transport import TransportError
 
 
@@ -71,17 +69,6 @@ def other_callers(folder):
 
 def test_copies_subsets_and_gradients_that_only_some_ranks_have(ranks, folder):
     ranks(2).run(other_callers, folder)
-
-
-def test_nested_cuts_with_copies_count_each_index_once():
-    outer = Pieces(0, 7, (((0, 4),), ((3, 7),)))
-    inner = Pieces(0, 4, (((0, 3),), ((0, 1), (2, 4))))
-    counted = []
-    for first in range(2):
-        for second in range(2):
-            held = outer.indices(first)[inner.indices(second)]
-            counted += held[_counted(((outer, first), (inner, second))).get(0, slice(None))].tolist()
-    assert sorted(counted) == list(range(7))
 
 
 def drift(folder):

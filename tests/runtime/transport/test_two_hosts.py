@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from folders import HELPERS, ROOT
 
+from codegen.runtime.sharding.installation import installation_of
+
 ADDRESSES = ("10.0.0.1", "10.0.0.2")
 HOLD = ["sh", "-c", "echo ready; exec cat"]
 
@@ -59,13 +61,11 @@ def rank_main(folder):
     from torch.distributed.device_mesh import init_device_mesh
     from training_jobs import mesh_of, pair
 
-    from codegen.runtime.install.bind import wires_of
-
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=int(sys.argv[2]), world_size=4)
     across = init_device_mesh("cpu", (2, 2), mesh_dim_names=("tp", "dp"))
     for mesh, transport in ((mesh_of(2), "shared_memory"), (across, "gloo")):
         parallel, _ = pair(folder, mesh=mesh)
-        assert {wire.axis.transport.all_reduce.transport for wire in wires_of(parallel)} == {transport}
+        assert {axis.transport.all_reduce.transport for axis in installation_of(parallel).all_axes} == {transport}
         for wrapper in ("ddp", "fsdp"):
             train(folder, wrapper, mesh=mesh)
     dist.barrier()

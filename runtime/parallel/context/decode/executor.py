@@ -16,11 +16,13 @@ from torch import Tensor
 from codegen.plan.schedules import Program, check, default_kind, schedule_of
 from codegen.plan.schedules.checker import MESSAGES, Action
 from codegen.plan.schedules.records import LOCAL_SPACES, PAYLOAD_SHAPES, Step, payloads
+from codegen.runtime.collectives.communicator import Communicator
 from codegen.runtime.parallel.context.decode import partials
 from codegen.runtime.parallel.context.decode.arenas import Arenas, Request
 from codegen.runtime.parallel.context.decode.partials import Partial
 from codegen.runtime.parallel.context.decode.tiles import Problem, Tiles, Tiling
-from codegen.runtime.sharding.axis import Axis, Usage, Wire
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.installation import Usage
 
 _KEPT_EXECUTORS = 64
 # The executor's own scratch buffers. A schedule cannot declare such names.
@@ -34,9 +36,9 @@ def usage(decode_merge: Any, axis: Axis) -> Usage:
     return Usage(forward=tuple((axis.name, route) for route in routes), remarks=(f"decoding merges by {name}",))
 
 
-def run(wire: Wire, decode_merge: Any, problem: Problem) -> Tensor:
+def run(cp: Communicator, decode_merge: Any, problem: Problem) -> Tensor:
     """The attention over all ranks' keys, as [rows, width]. Outside autograd."""
-    return workspace_of(wire.axis).executor(wire.axis, decode_merge, problem).run(wire, problem)
+    return workspace_of(cp.axis).executor(cp.axis, decode_merge, problem).run(cp, problem)
 
 
 class Workspace:
@@ -67,8 +69,7 @@ class Workspace:
         if self._hosts is None:
             # torchrun numbers its nodes, which tells apart containers that have one name.
             own = hashlib.sha256(f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}".encode()).digest()
-            row = torch.tensor([list(own)], dtype=torch.uint8, device=axis.device_type)
-            rows = axis.transport.all_gather.run(row, 0, [1] * axis.size).tolist()
+            rows = axis.from_each_rank(torch.tensor(list(own), dtype=torch.uint8, device="cpu")).tolist()
             self._hosts = tuple(bytes(rows[member]) for member in axis.order or range(axis.size))
         return self._hosts
 
@@ -97,22 +98,24 @@ class _Executor:
         self._lay_out(problem, arenas)
         self._calls = [self._bound(action) for action in program.actions[axis.rank]]
         self._round = 0
-        self._wire: Any = None
+        self._cp: Any = None
         self._problem: Any = None
         self._output: Any = None
 
-    def run(self, wire: Wire, problem: Problem) -> Tensor:
+    def run(self, cp: Communicator, problem: Problem) -> Tensor:
         output = problem.query.new_empty(self._shape)
-        self._wire, self._problem, self._output, self._round = wire, problem, output, 0
+        self._cp, self._problem, self._output, self._round = cp, problem, output, 0
         try:
-            for watcher in wire.watchers if self._program.rounds else ():
-                watcher.communicates(wire, self._route, self._partials[_TILE].packed, (self._program.rounds,))
+            for watcher in cp.watchers if self._program.rounds else ():
+                watcher.communicates(
+                    cp.axis, cp.boundary, self._route, self._partials[_TILE].packed, (self._program.rounds,)
+                )
             for call in self._calls:
                 call()
             result: Tensor = self._output
             return result
         finally:
-            self._wire = self._problem = self._output = None  # or the cache would live as long as the axis
+            self._cp = self._problem = self._output = None  # or the cache would live as long as the axis
 
     def _lay_out(self, problem: Problem, arenas: Arenas) -> None:
         (rows, width), declared = self._shape, self._program.schedule.buffers
@@ -130,14 +133,14 @@ class _Executor:
                 requests[name] = buffer.space, count, dtypes[buffer.dtype]
             self._spaces[name] = buffer.space
         tiling = Tiling.of(problem, exact)
-        work = {"<query>": tiling.query, "<scores>": tiling.scores, "<widened>": tiling.widened, "<weight>": rows}
+        work = {"<query>": tiling.query, "<scores>": tiling.scores, "<upcast>": tiling.upcast, "<weight>": rows}
         requests |= {name: ("scratch", count, exact) for name, count in work.items()}
 
         self._buffers = buffers = arenas.carve(requests, problem.query.device)
         self._partials = {name: Partial.over(buffers[name], rows) for name in packed}
         for name, partial in self._partials.items():
             buffers |= {member: part.view(-1) for member, part in zip(payloads(name), partial[1:], strict=True)}
-        self._tiles = Tiles(tiling.length, buffers["<query>"], buffers["<scores>"], buffers["<widened>"])
+        self._tiles = Tiles(tiling.length, buffers["<query>"], buffers["<scores>"], buffers["<upcast>"])
         self._weight = buffers["<weight>"].view(rows, 1)
 
     def _bound(self, action: Action) -> Callable[[], None]:
@@ -153,7 +156,7 @@ class _Executor:
     def _load(self, running: str, cache: str) -> None:
         tile = self._partials[_TILE]
         for later, size in enumerate(self._tiles.attend(self._problem, tile)):
-            if self._wire.watchers:
+            if self._cp.watchers:
                 self._note("memory", "load", _TILE, (cache,), bytes=size, values=tile[1:])
             if later:
                 self._merge(_JOINED, running, _TILE)
@@ -162,7 +165,7 @@ class _Executor:
     def _merge(self, dst: str, *sources: str) -> None:
         result = _JOINED if dst in sources else dst
         partials.merge(self._partials[result], [self._partials[name] for name in sources], self._weight)
-        if self._wire.watchers:
+        if self._cp.watchers:
             self._note("math", "merge", result, sources)
         if result != dst:
             self._copy_to(dst, result)
@@ -171,7 +174,7 @@ class _Executor:
         packed = dst in self._partials and src in self._partials
         if packed:
             self._buffers[dst].copy_(self._buffers[src])
-        if not packed or self._wire.watchers:
+        if not packed or self._cp.watchers:
             members = self._program.schedule.members
             for target, source in zip(members(dst), members(src), strict=True):
                 if not packed:
@@ -180,7 +183,7 @@ class _Executor:
 
     def _send_receive(self, action: Action, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
         self._route.run(sends, receives)
-        if self._wire.watchers:
+        if self._cp.watchers:
             for index in action:
                 step, self._round = self._steps[index], self._program.round_of[index]
                 count = len(PAYLOAD_SHAPES) if step.op == "send" else None
@@ -189,11 +192,11 @@ class _Executor:
 
     def _write(self, output: str, src: str) -> None:
         partials.normalise(self._output, self._partials[src], self._weight)
-        if self._wire.watchers:
+        if self._cp.watchers:
             self._note("memory", "write", output, (src,), bytes=self._output.nbytes, values=(self._output,))
 
     def _broadcast(self, step: Step) -> None:
-        self._output = self._wire.run["broadcast"](self._output, self._members[step.peer or 0])
+        self._output = self._cp.run("broadcast", self._output, self._members[step.peer or 0])
 
     def _note(self, kind: str, name: str, dst: str | None, sources: tuple[str, ...], **details: Any) -> None:
         def shown(buffer: str) -> str:
@@ -201,4 +204,4 @@ class _Executor:
 
         ends = {"source": " + ".join(map(shown, sources)) or None, "destination": dst and shown(dst)}
         operand = self._buffers[dst if dst in self._buffers else sources[0]]
-        self._wire.note(kind, name, operand, rounds_ago=self._program.rounds - self._round, **ends, **details)
+        self._cp.note(kind, name, operand, rounds_ago=self._program.rounds - self._round, **ends, **details)

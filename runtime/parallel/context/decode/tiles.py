@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
     length: int
     query: int
     scores: int
-    widened: int
+    upcast: int
 
     @classmethod
     def of(cls, problem: Problem, dtype: torch.dtype) -> "Tiling":
@@ -46,8 +46,8 @@ class Tiling(NamedTuple):
 
 
 class Tiles:
-    def __init__(self, length: int, query: Tensor, scores: Tensor, widened: Tensor) -> None:
-        self._length, self._query, self._scores, self._widened = length, query, scores, widened
+    def __init__(self, length: int, query: Tensor, scores: Tensor, upcast: Tensor) -> None:
+        self._length, self._query, self._scores, self._upcast = length, query, scores, upcast
 
     def attend(self, problem: Problem, tile: Partial) -> Iterator[int]:
         """Fills `tile` at least once. Yields each time, with the bytes of cache that it read."""
@@ -94,8 +94,8 @@ class Tiles:
         torch.bmm(scores.view(groups, -1, length), values, out=tile.o.view(groups, -1, width))
 
     def _wide(self, states: Tensor) -> Tensor:
-        if states.dtype != self._widened.dtype:
-            states = self._widened[: states.numel()].view(states.shape).copy_(states)
+        if states.dtype != self._upcast.dtype:
+            states = self._upcast[: states.numel()].view(states.shape).copy_(states)
         return states.flatten(0, 1)
 
 

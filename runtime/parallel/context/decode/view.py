@@ -104,7 +104,7 @@ class CacheView:
                     masks += _hidden(range(length - queries, length)[rows], positions, causal, window, query.device)
                 factor = depth**-0.5 if scale is None else scale
                 problem = Problem(query[:, :, rows], key, value, factor, softcap, tuple(masks), sinks)
-                merged = executor.run(self._cp.wire, decode_merge, problem)
+                merged = executor.run(self._cp, decode_merge, problem)
                 results.append(merged.view(batch, heads, -1, width).transpose(1, 2))
         output = torch.cat(results, 1) if len(results) > 1 else results[0]
         return _without_backward(output.contiguous(), query, key, value, sinks, bias)
@@ -152,7 +152,7 @@ class CacheView:
         return own
 
     def _error(self, problem: str) -> ShardedCacheError:
-        return ShardedCacheError(f"{self._cp.wire.boundary}: attention over a sharded cache {problem}")
+        return ShardedCacheError(f"{self._cp.boundary}: attention over a sharded cache {problem}")
 
 
 def _placeholder(states: Tensor) -> Tensor:

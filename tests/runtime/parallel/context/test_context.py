@@ -235,12 +235,12 @@ def unshard_positions(plan):
 def install_edited(folder):
     warnings.simplefilter("ignore")
     report = codegen.install(tiny("llama", **TWO), folder / "right", mesh_of(("cp", 2)))
-    assert "a rehearsal equalled" in str(report) and "ring attention" in str(report)
-    with pytest.raises(InstallError, match="in a rehearsal"):
+    assert "a dry run equalled" in str(report) and "ring attention" in str(report)
+    with pytest.raises(InstallError, match="in a dry run"):
         codegen.install(tiny("llama", **TWO), folder / "wrong", mesh_of(("cp", 2)))
 
 
-def test_an_edited_plan_is_rehearsed(ranks, tmp_path):
+def test_an_edited_plan_has_a_dry_run(ranks, tmp_path):
     ring = edited(lambda plan: plan["injections"][0]["inner_wrapper"].update(_target_="ring_attention"))
     codegen.emit(ring, tmp_path / "right")
     codegen.emit(edited(unshard_positions), tmp_path / "wrong")

@@ -11,31 +11,31 @@ from hypothesis import strategies as st
 
 from codegen.harness.comparison import relative_error
 from codegen.plan.placement import Zigzag, length
-from codegen.runtime.collectives.engine import collectives_for
+from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.install.mesh import open_axis
 from codegen.runtime.parallel.context import exchange, tiles
 from codegen.runtime.parallel.context.tiles import Terms
-from codegen.runtime.parallel.context.tokens import _deal_with, deal
+from codegen.runtime.parallel.context.tokens import _split_with, zigzag
 
 LENGTH = 17
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.integers(1, 400), st.integers(2, 9))
-def test_the_sizes_of_the_pieces_tell_the_length(extent, ranks):
-    dealt = deal(extent, ranks)
-    assert _deal_with(dealt.sizes) == dealt
-    held = sorted(at for own in dealt.spans for span in own for at in range(*span))
-    assert held == sorted([*range(extent)] * (ranks if dealt.short else 1))
-    assert dealt.short or min(dealt.sizes) >= 2
+def test_the_sizes_of_the_shards_tell_the_length(extent, ranks):
+    split = zigzag(extent, ranks)
+    assert _split_with(split.sizes) == split
+    held = sorted(at for own in split.spans for span in own for at in range(*span))
+    assert held == sorted([*range(extent)] * (ranks if split.has_copies else 1))
+    assert split.has_copies or min(split.sizes) >= 2
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_causal_work_is_balanced(ranks):
-    pieces = Zigzag(1).spans(8191, ranks)
-    work = [sum(at + 1 for span in own for at in range(*span)) for own in pieces]
+    shards = Zigzag(1).spans(8191, ranks)
+    work = [sum(at + 1 for span in own for at in range(*span)) for own in shards]
     assert max(work) / min(work) < 1.003
-    assert max(map(length, pieces)) - min(map(length, pieces)) <= 1
+    assert max(map(length, shards)) - min(map(length, shards)) <= 1
 
 
 def written_out(query, key, value, terms):
@@ -70,26 +70,28 @@ def all_terms(heads):
 
 
 def cp_collectives():
-    return collectives_for(open_axis(mesh_of(("cp", dist.get_world_size())), "cp", None), "test", torch.nn.Module())
+    return Collectives(open_axis(mesh_of(("cp", dist.get_world_size())), "cp", None), "test", torch.nn.Module())
 
 
 def compare_exchanges():
     torch.manual_seed(0)
     cp = cp_collectives()
-    dealt, routes = deal(LENGTH, cp.size), (exchange.all_gather, exchange.ulysses, exchange.ring)
+    split, routes = zigzag(LENGTH, cp.size), (exchange.all_gather, exchange.ulysses, exchange.ring)
     tile, tiles._TILE = tiles._TILE, 3
     try:
         for heads, groups, width in ((6, 2, 8), (2, 1, 5)):
             for (name, terms), route in itertools.product(all_terms(heads).items(), routes):
                 shapes = (heads, LENGTH, 8), (groups, LENGTH, 8), (groups, LENGTH, width)
-                whole = [torch.randn(2, *shape, requires_grad=True) for shape in shapes]
-                leaves = whole + [each for each in (terms.mask, terms.sinks) if each is not None and each.requires_grad]
-                want = written_out(*whole, terms)
-                got = route(*(dealt.take(each, 2, cp.rank) for each in whole), terms, dealt, cp)
-                case, slope = f"{route.__name__}, {name}, {heads} heads", torch.randn_like(want)
-                assert relative_error(got, dealt.take(want, 1, cp.rank)) < 1e-5, case
-                own = torch.autograd.grad(got, leaves, dealt.take(slope, 1, cp.rank), materialize_grads=True)
-                for share, wanted in zip(own, torch.autograd.grad(want, leaves, slope), strict=True):
+                full = [torch.randn(2, *shape, requires_grad=True) for shape in shapes]
+                leaves = full + [each for each in (terms.mask, terms.sinks) if each is not None and each.requires_grad]
+                want = written_out(*full, terms)
+                got = route(*(split.along(2).shard(each, cp.rank) for each in full), terms, split, cp)
+                case, grad_output = f"{route.__name__}, {name}, {heads} heads", torch.randn_like(want)
+                assert relative_error(got, split.along(1).shard(want, cp.rank)) < 1e-5, case
+                own = torch.autograd.grad(
+                    got, leaves, split.along(1).shard(grad_output, cp.rank), materialize_grads=True
+                )
+                for share, wanted in zip(own, torch.autograd.grad(want, leaves, grad_output), strict=True):
                     assert relative_error(cp.all_reduce(share), wanted) < 1e-4, case
     finally:
         tiles._TILE = tile
@@ -103,10 +105,10 @@ def test_every_exchange_equals_attention_written_out(ranks, size):
 def half_precision_errors():
     torch.manual_seed(0)
     cp = cp_collectives()
-    dealt, terms = deal(300, cp.size), Terms(0.4, causal=True)
-    whole = [torch.randn(1, 2, 300, 8).bfloat16() for _ in range(3)]
-    want = dealt.take(written_out(*(each.float() for each in whole), terms), 1, cp.rank).bfloat16()
-    got = exchange.ring(*(dealt.take(each, 2, cp.rank) for each in whole), terms, dealt, cp)
+    split, terms = zigzag(300, cp.size), Terms(0.4, causal=True)
+    full = [torch.randn(1, 2, 300, 8).bfloat16() for _ in range(3)]
+    want = split.along(1).shard(written_out(*(each.float() for each in full), terms), cp.rank).bfloat16()
+    got = exchange.ring(*(split.along(2).shard(each, cp.rank) for each in full), terms, split, cp)
     return got.dtype, (got != want).float().mean().item()
 
 

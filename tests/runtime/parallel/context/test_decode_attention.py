@@ -15,15 +15,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 import codegen
+from codegen.plan import Plan
 from codegen.plan.convert import unstructure
 from codegen.plan.errors import ReplayError, ShardedCacheError
 from codegen.plan.schedules import KINDS, schedule_of
-from codegen.runtime.collectives.engine import collectives_for
+from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.install.mesh import open_axis
-from codegen.runtime.install.model_checks import INSTALLED
 from codegen.runtime.parallel.context.decode import CacheView, tiles, view
 from codegen.runtime.parallel.context.decode.executor import workspace_of
 from codegen.runtime.parallel.context.decode.replay import replay
+from codegen.runtime.sharding.installation import Installation
 
 
 @functools.cache
@@ -36,8 +37,8 @@ def opened(shared_memory=True, backwards=False):
     """A module that can be recorded, and its collectives."""
     torch.manual_seed(0)
     module = nn.Module()
-    cp = collectives_for(open_axis(mesh(backwards), "cp", shared_memory), "attention", module)
-    vars(module)[INSTALLED] = [cp.wire]
+    cp = Collectives(open_axis(mesh(backwards), "cp", shared_memory), "attention", module)
+    Installation(Plan(), {}, {"cp": cp.axis}).add_model(module)
     return module, cp
 
 
@@ -227,7 +228,7 @@ def check_memory():
         assert layer.keys.shape[2] == len(range(cp.rank, length, 2))
         assert layer.keys.untyped_storage().nbytes() <= 0.55 * length * 2 * 5 * 4
         addresses.add(layer.keys.data_ptr())
-    arenas = workspace_of(cp.wire.axis).arenas
+    arenas = workspace_of(cp.axis).arenas
     assert (set(arenas.memory), arenas.allocations) == ({"scratch", "persistent"}, 2)
     assert len(addresses) < 12
 

@@ -11,56 +11,50 @@ from codegen.plan import paths
 from codegen.plan.contracts import Site
 from codegen.plan.experts import EP, LISTED, kind_of, settings_of, shares
 from codegen.plan.placement import R
-from codegen.runtime.collectives.engine import collectives_for
-from codegen.runtime.install.model_checks import INSTALLED
+from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.parallel.experts.exchange import Ranks
 from codegen.runtime.parallel.experts.folding import REPLICAS, FoldedAxis
 from codegen.runtime.parallel.experts.gradients import Sums
 from codegen.runtime.parallel.experts.region import REGION, Region
-from codegen.runtime.parallel.experts.wrappers import hide_from_ddp, hide_from_fsdp
-from codegen.runtime.sharding.axis import Axis, Usage
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.installation import Installation, Usage, record_of
 
 
 @attrs.frozen
 class _Roles:
     """By axis: the ranks that split one batch of tokens, and those over which the experts' gradients are summed."""
 
-    team: str | None
+    batch_group: str | None
     replicas: tuple[str, ...]
     divisor: int = 1
 
 
-def bind(model: nn.Module, sites: Mapping[str, Site], axes: Mapping[str, Axis]) -> None:
-    """Called once all sites are bound, if the plan has this axis."""
-    folded = axis if isinstance(axis := axes[EP], FoldedAxis) else None
-    experts = []
-    for path, site in sites.items():
-        module = model.get_submodule(path)
-        if (kind := kind_of(site.contract.injection)) is None or REGION in vars(module):
+def apply_expert_parallel(model: nn.Module, installation: Installation) -> None:
+    axes = installation.axes
+    for site, record in installation.boundaries if EP in axes else ():
+        if (kind := kind_of(site.contract.injection)) is None:
             continue
+        axis, module, on = axes[EP], record.module, dict(record.collectives)
         settings, roles = settings_of(site.contract.injection), _roles(site, axes)
-        on = {name: vars(module)[name] for name in axes}
-        if folded and folded.replicas:
-            on[REPLICAS] = collectives_for(folded.replicas, paths.shown(path), module)
-            vars(model)[INSTALLED].append(on[REPLICAS].wire)
-        ranks = Ranks(on[EP], on[roles.team] if roles.team else None, shares(settings.experts, axis.size))
+        if axis.replicas:
+            on[REPLICAS] = Collectives(axis.replicas, paths.shown(site.path), module)
+        ranks = Ranks(on[EP], on[roles.batch_group] if roles.batch_group else None, shares(settings.experts, axis.size))
         sums = Sums(on[EP], [on[name] for name in roles.replicas], roles.divisor, module if kind == LISTED else None)
         region = vars(module)[REGION] = Region(module, kind, settings, ranks, sums)
-        experts += region.experts
-        if folded and folded.fold.averaged > 1:
-            region.around = [model.get_submodule(outer) for outer in (path, *paths.ancestors(path))]
-    if folded and folded.fold.averaged > 1:
-        hide_from_ddp(model, experts)
-        hide_from_fsdp(experts)
-    else:  # it cannot reduce the gradient of an empty parameter
-        hide_from_fsdp([expert for expert in experts if not all(map(torch.numel, expert.parameters()))])
+        record.usages.append(_usage(site, axes))
+        averages = isinstance(axis, FoldedAxis) and axis.fold.averaged > 1
+        if averages:
+            region.around = [model.get_submodule(outer) for outer in (site.path, *paths.ancestors(site.path))]
+        for expert in region.experts:
+            is_empty = not all(map(torch.numel, expert.parameters()))  # FSDP cannot reduce such a gradient
+            for inner in expert.modules():
+                record_of(inner).ignored_by = ("ddp", "fsdp") if averages else ("fsdp",) * is_empty
 
 
-def usage(site: Site, axes: Mapping[str, Axis]) -> Usage:
-    """For a site with one of this axis's built-in injections."""
+def _usage(site: Site, axes: Mapping[str, Axis]) -> Usage:
     settings, roles, axis = settings_of(site.contract.injection), _roles(site, axes), axes[EP]
-    gathers = [(roles.team, "all_gather")] if roles.team else []
-    few = roles.team == EP and settings.few_tokens > 0
+    gathers = [(roles.batch_group, "all_gather")] if roles.batch_group else []
+    few = roles.batch_group == EP and settings.few_tokens > 0
     reduces = [(EP, "all_reduce")] * few
     forward = [(EP, "all_gather"), (EP, "all_to_all"), *gathers, *reduces]
     backward = [(EP, "all_to_all"), *gathers, *reduces, *((a, "all_reduce") for a in roles.replicas if a in axes)]
@@ -76,7 +70,7 @@ def usage(site: Site, axes: Mapping[str, Axis]) -> Usage:
             remarks.append(f"expert gradients are summed over {len(axis.fold.replicas)} replicas")
         if axis.fold.averaged > 1:
             remarks.append("the experts average their own gradients, and DDP and FSDP leave them alone")
-    return Usage(tuple(forward), tuple(backward), tuple(remarks))
+    return Usage(tuple(forward), tuple(backward), remarks=tuple(remarks))
 
 
 def without_sums(sites: Mapping[str, Site]) -> Mapping[str, Site]:
@@ -103,10 +97,10 @@ def _roles(site: Site, axes: Mapping[str, Axis]) -> _Roles:
         return _Roles(EP, apart)
     fold, alike = axis.fold, [name for name in others if name not in apart]
     if math.prod(fold.spans[name] for name in alike) == axis.size:
-        team: str | None = EP
+        batch_group: str | None = EP
     else:
-        team = next((name for name in alike if fold.spans[name] == fold.sizes[name] > 1), None)
-    if team == EP and not apart:
-        return _Roles(team, ())
-    copies = math.prod(fold.sizes[name] for name in alike) // (axes[team].size if team else 1)
-    return _Roles(team, (REPLICAS,) if axis.replicas else (), copies * fold.averaged)
+        batch_group = next((name for name in alike if fold.spans[name] == fold.sizes[name] > 1), None)
+    if batch_group == EP and not apart:
+        return _Roles(batch_group, ())
+    copies = math.prod(fold.sizes[name] for name in alike) // (axes[batch_group].size if batch_group else 1)
+    return _Roles(batch_group, (REPLICAS,) if axis.replicas else (), copies * fold.averaged)

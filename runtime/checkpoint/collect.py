@@ -12,36 +12,34 @@ from codegen.plan.errors import CheckpointError
 from codegen.runtime.checkpoint.deferred import Deferred
 from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.boxes import Box
-from codegen.runtime.sharding.mesh_group import Team
-from codegen.runtime.sharding.spec import Layout, local_part
-from codegen.runtime.sharding.split import Cuts
+from codegen.runtime.sharding.mesh_group import MeshGroup
+from codegen.runtime.sharding.spec import ShardSpec, local_part
 
 
-def spread(held: Mapping[str, tuple[Tensor, Cuts]], team: Team) -> tuple[int, dict[str, Tensor]]:
+def collect(held: Mapping[str, tuple[Tensor, ShardSpec]], group: MeshGroup) -> tuple[int, dict[str, Tensor]]:
     """The rank that gets the values, and the whole tensors. All ranks must then fetch the same parts in turn."""
-    layouts = {name: Layout.of(tensor, cuts) for name, (tensor, cuts) in held.items()}
-    own = {name: dict(layout.parts(first_copies=True)) for name, layout in layouts.items()}
-    offers = team.gather({name: (layouts[name].shape, str(held[name][0].dtype), list(own[name])) for name in held})
+    own = {name: dict(spec.parts(without_copies=True)) for name, (_, spec) in held.items()}
+    offers = group.gather({name: (spec.shape, str(spec.dtype), list(own[name])) for name, (_, spec) in held.items()})
     receiver = min(offers)
     for rank, offer in offers.items():
         for name in sorted(offer.keys() | offers[receiver].keys()):
             if offer.get(name, ())[:2] != offers[receiver].get(name, ())[:2]:
                 raise CheckpointError(f"ranks {receiver} and {rank} do not hold the same {name}")
 
-    wholes: dict[str, Tensor] = {}
-    for name, (tensor, _) in held.items():
+    full_tensors: dict[str, Tensor] = {}
+    for name, (tensor, spec) in held.items():
         holders: dict[Box, int] = {}
         for rank, offer in offers.items():
             for box in offer[name][2]:
                 holders.setdefault(box, rank)
-        if sum(math.prod(boxes.sizes(box)) for box in holders) != math.prod(layouts[name].shape):
+        if sum(math.prod(boxes.sizes(box)) for box in holders) != math.prod(spec.shape):
             raise CheckpointError(f"the shards of {name} on ranks {list(offers)} do not make up the whole")
-        source = functools.partial(_collect, local_part(tensor), own[name], holders, receiver, team.device_type)
-        wholes[name] = Deferred(layouts[name].shape, tensor.dtype, source)
-    return receiver, wholes
+        source = functools.partial(_fetch, local_part(tensor), own[name], holders, receiver, group.device_type)
+        full_tensors[name] = Deferred(spec.shape, spec.dtype, source)
+    return receiver, full_tensors
 
 
-def _collect(
+def _fetch(
     local: Tensor, own: Mapping[Box, Box], holders: Mapping[Box, int], receiver: int, device: str, box: Box, out: Tensor
 ) -> None:
     me = dist.get_rank()

@@ -1,0 +1,82 @@
+"""Installing a plan: the steps of the runtime, in the order in which they are applied."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from codegen.runtime.checkpoint.module_state import register_state_dict_hooks
+from codegen.runtime.collectives.debug import compare_ranks
+from codegen.runtime.install.bind import bind_boundaries
+from codegen.runtime.install.mesh import open_axes
+from codegen.runtime.install.optional_outputs import refuse_flags
+from codegen.runtime.install.routes import Report, log_first_uses, report
+from codegen.runtime.install.shard import release_memory, shard_parameters
+from codegen.runtime.install.validation import Checks, Prepared, validate
+from codegen.runtime.integrations import peft
+from codegen.runtime.integrations.patches import apply_patches, override_methods
+from codegen.runtime.integrations.torch_optim import adopt_optimizers
+from codegen.runtime.kernels.upcast import upcast_matmuls
+from codegen.runtime.parallel.context.apply import apply_context_parallel
+from codegen.runtime.parallel.experts.apply import apply_expert_parallel, without_sums
+from codegen.runtime.parallel.loss.apply import apply_loss_parallel
+from codegen.runtime.parallel.sequence.apply import apply_sequence_parallel
+from codegen.runtime.parallel.tensor.apply import apply_tensor_parallel
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.installation import Installation
+from codegen.runtime.sharding.mesh_group import MeshGroup
+from codegen.runtime.training.randomness import manage_randomness
+
+
+def install(
+    model: nn.Module,
+    folder: Path,
+    mesh: DeviceMesh,
+    checks: Checks,
+    expert_mesh: DeviceMesh | None = None,
+    shared_memory: bool | None = None,
+    debug: bool | None = None,
+) -> Report:
+    with peft.set_aside(model) as base:
+        prepared = validate(base, folder, mesh, expert_mesh, checks, debug)
+        axes = open_axes(prepared.generated.plan, mesh, shared_memory, expert_mesh)
+        installation = parallelize(base, prepared, axes, MeshGroup.of(mesh))
+        return report(base, installation, prepared.dry_run)
+
+
+def parallelize(
+    model: nn.Module, prepared: Prepared, axes: Mapping[str, Axis], group: MeshGroup | None = None
+) -> Installation:
+    """Changes a model that has been found to fit. Without a `group`, the ranks are simulated in this process."""
+    if group is not None:
+        apply_patches()  # first, as it may refuse
+    installation = Installation(prepared.generated.plan, without_sums(prepared.sites), axes, group)
+    installation.add_model(model)
+    with torch.inference_mode(False):
+        shard_parameters(installation, view=group is None)
+        bind_boundaries(installation, prepared.classes)
+
+        apply_tensor_parallel(installation)
+        apply_sequence_parallel(model, installation)
+        apply_loss_parallel(model, installation)
+        apply_expert_parallel(model, installation)
+        apply_context_parallel(model, installation)
+        if group is None:  # the rest serves a running job
+            return installation
+
+        release_memory(model)
+    if group.device_type == "cpu":
+        upcast_matmuls(model)
+    manage_randomness(model, installation)
+    register_state_dict_hooks(model)
+    refuse_flags(model, prepared.dry_run.refused_flags)
+
+    override_methods(model)
+    adopt_optimizers()
+
+    log_first_uses(installation)
+    if prepared.debug:
+        compare_ranks(model, installation)
+    return installation

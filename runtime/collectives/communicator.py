@@ -1,0 +1,123 @@
+"""A boundary's calls on one axis. Under torch.compile they are operators with an ordered effect, so that none is
+dropped or reordered."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+from torch.compiler import is_compiling
+
+from codegen.runtime.sharding.axis import Axis, Watcher
+from codegen.runtime.transport.tensors import resized
+
+# An operator takes numbers, and no objects.
+_communicators: "weakref.WeakValueDictionary[int, Communicator]" = weakref.WeakValueDictionary()
+_keys = itertools.count()
+_library = torch.library.Library("codegen", "FRAGMENT")
+_thread = threading.local()
+
+
+class Communicator:
+    def __init__(self, axis: Axis, boundary: str) -> None:
+        self.axis, self.boundary, self.rank, self.size = axis, boundary, axis.rank, axis.size
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
+
+    @property
+    def watchers(self) -> list[Watcher]:
+        return self.axis.watchers
+
+    def _register(self) -> None:
+        self._key = next(_keys)
+        _communicators[self._key] = self
+
+    def run(self, name: str, tensor: Tensor, *args: Any) -> Tensor:
+        """One collective, outside autograd. The arguments are those of the transport."""
+        if not is_compiling():
+            return self.axis.run(name, self.boundary, tensor, *args)
+        if name == "all_reduce":
+            return _ALL_REDUCE(tensor.detach(), self._key)
+        if name == "all_to_all":
+            dim, sizes, extent = 0, [n for row in args[0] for n in row], sum([row[self.rank] for row in args[0]])
+        else:
+            dim, sizes, extent = args[0], list(args[1]), sum(args[1]) if name == "all_gather" else args[1][self.rank]
+        return _COLLECTIVE(tensor.detach(), self._key, name, dim, sizes, list(resized(tensor.shape, dim, extent)))
+
+    def note(self, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
+        """Local work, for the op log."""
+        for watcher in () if is_compiling() else self.watchers:
+            watcher.computes(self.axis, self.boundary, kind, name, tensor, **details)
+
+    def expect_equal(self, tensor: Tensor, complaint: str) -> None:
+        """Raise on every rank unless all hold these values. A compiled graph does so when it runs."""
+        if is_compiling():
+            _EXPECT_EQUAL(tensor.detach(), self._key, complaint)
+        elif (self.axis.from_each_rank(tensor) != tensor).any():
+            raise RuntimeError(f"{self.boundary}: {complaint}")
+
+
+@contextmanager
+def original_errors() -> Iterator[None]:
+    """Inductor's C++ wrapper turns whatever an operator raises into "API call failed"."""
+    errors: list[BaseException] = []
+    _thread.errors = errors
+    try:
+        yield
+    except RuntimeError as error:
+        if errors:
+            raise errors[0] from None
+        if 'call_dispatcher("codegen::' in str(error):  # it failed on entry, where Python handles a waiting signal
+            raise KeyboardInterrupt from error
+        raise
+    finally:
+        del _thread.errors
+
+
+def _operator(function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """`torch.library.custom_op` would add layers of Python that cost as much as a small sum does."""
+
+    def run(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except BaseException as error:
+            getattr(_thread, "errors", []).append(error)
+            raise
+
+    name = function.__name__.lstrip("_")
+    _library.define(name + torch.library.infer_schema(function, mutates_args=()))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"codegen::{name}", fake, lib=_library)
+    _library._register_effectful_op(f"codegen::{name}", EffectType.ORDERED)
+    return getattr(torch.ops.codegen, name).default
+
+
+def _all_reduce(tensor: Tensor, key: int) -> Tensor:
+    """On its own, as it is by far the most frequent, and each argument takes time to convert."""
+    caller = _communicators[key]
+    return caller.axis.run("all_reduce", caller.boundary, tensor)
+
+
+def _collective(tensor: Tensor, key: int, name: str, dim: int, sizes: list[int], shape: list[int]) -> Tensor:
+    caller = _communicators[key]
+    if name == "all_to_all":
+        counts = [sizes[at : at + caller.size] for at in range(0, len(sizes), caller.size)]
+        return caller.axis.run(name, caller.boundary, tensor, counts)
+    return caller.axis.run(name, caller.boundary, tensor, dim, sizes)
+
+
+def _expect_equal(tensor: Tensor, key: int, complaint: str) -> None:
+    _communicators[key].expect_equal(tensor, complaint)
+
+
+_ALL_REDUCE = _operator(_all_reduce, lambda tensor, key: tensor.new_empty(tensor.shape))
+_COLLECTIVE = _operator(_collective, lambda tensor, key, name, dim, sizes, shape: tensor.new_empty(shape))
+_EXPECT_EQUAL = _operator(_expect_equal, lambda tensor, key, complaint: None)

@@ -1,0 +1,113 @@
+"""How an entry of the table in `patches.py` is checked, applied and undone."""
+
+import functools
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+import attrs
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from codegen.plan.errors import InstallError
+
+
+@attrs.frozen
+class Library:
+    """Its patches wait until `module` is imported: importing it for the user would cost every job seconds."""
+
+    name: str
+    module: str
+    versions_tried: str
+
+
+@attrs.frozen(eq=False)
+class Patch:
+    """`target` is written as `module:Class.name`. `replacement` is called with the original, and then its arguments.
+
+    `expects` lists the original's leading parameters. `relies_on` names other things, each with the attributes that it
+    must have, or for a function the names that its code must use.
+    """
+
+    library: Library
+    target: str
+    replacement: Callable[..., Any]
+    why: str
+    expects: str = ""
+    relies_on: Mapping[str, str] = attrs.field(factory=dict)
+
+    def check(self) -> None:
+        if change := next(self._changes(), None):
+            version = getattr(sys.modules.get(self.library.name), "__version__", "")
+            raise InstallError(
+                f"cannot patch {self.target}: in {self.library.name} {version}, {change}. "
+                f"Without the patch, {self.why}. "
+                f"Use a version that was tried ({self.library.versions_tried}), or upgrade parallel-codegen"
+            )
+
+    def _changes(self) -> Iterator[str]:
+        for target, names in {self.target: "", **self.relies_on}.items():
+            try:
+                found = inspect.unwrap(pkgutil.resolve_name(target))
+            except (ImportError, AttributeError):
+                yield f"{target} is gone"
+                return
+            known = _names_in(found.__code__) if inspect.isfunction(found) else dir(found)
+            yield from (f"{target} no longer has {name}" for name in names.split() if name not in known)
+        parameters = list(inspect.signature(pkgutil.resolve_name(self.target)).parameters)
+        expected = self.expects.split()
+        if "args" in parameters:  # another library's wrapper hides the rest
+            expected = expected[: parameters.index("args")]
+        if parameters[: len(expected)] != expected:
+            yield f"it takes ({', '.join(parameters)})"
+
+    @property
+    def name(self) -> str:
+        return self.target.replace(":", ".").rpartition(".")[2]
+
+    def apply(self) -> Callable[[], None]:
+        """For the whole process. Returns what undoes it."""
+        self.check()
+        owner = pkgutil.resolve_name(self.target.removesuffix(self.name).rstrip("."))
+        stored, original = inspect.getattr_static(owner, self.name), getattr(owner, self.name)
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return self.replacement(original, *args, **kwargs)
+
+        setattr(owner, self.name, staticmethod(patched) if isinstance(stored, staticmethod) else patched)
+        return lambda: setattr(owner, self.name, stored)
+
+
+@attrs.frozen(eq=False)
+class Hook(Patch):
+    """Needs no patching: `target` is torch's public function that registers `replacement` for all objects."""
+
+    def apply(self) -> Callable[[], None]:
+        self.check()
+        handle: RemovableHandle = pkgutil.resolve_name(self.target)(self.replacement)
+        return handle.remove
+
+
+@attrs.frozen(eq=False)
+class Override(Patch):
+    """Set on the modules of an installed model for which `applies` holds, so it ends with them."""
+
+    applies: Callable[[nn.Module], object] = attrs.field(kw_only=True)
+
+    def set_on(self, module: nn.Module) -> None:
+        own = vars(module).get(self.name)
+        original = functools.partial(_without_self, own) if own else getattr(type(module), self.name)
+        vars(module)[self.name] = functools.partial(self.replacement, original, module)
+
+
+def _without_self(function: Callable[..., Any], _: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return {*code.co_names, *code.co_varnames}.union(*inner)

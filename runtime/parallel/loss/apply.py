@@ -1,0 +1,30 @@
+"""What install does for the loss: on logits that stay sharded under loss parallelism, and otherwise on full ones."""
+
+from typing import Any
+
+from torch import nn
+
+from codegen.plan.placement import R
+from codegen.runtime.parallel.loss.gathered_logits import tile_the_loss
+from codegen.runtime.parallel.loss.sharded_logits import ShardedHead
+from codegen.runtime.sharding.installation import Installation, Usage, after_forward
+
+
+def apply_loss_parallel(model: Any, installation: Installation) -> None:
+    axes, widths = installation.axes, dict[nn.Module, int]()
+    for site, record in installation.boundaries:
+        tp, outputs = record.collectives.get("tp"), site.contract.outputs
+        if site.entry.holds_logits:
+            ((_, split),) = next(
+                record.specs[name] for name in record.module._parameters if name in record.specs
+            ).splits
+            head = ShardedHead(split.sizes, record.collectives["tp"])
+            after_forward(record.module, head)
+            after_forward(model, head.unwrap)
+            record.usages.append(Usage(forward=(("tp", "all_gather"),)))
+        elif tp and tp.output_widths and outputs and all(placement == R for placement in outputs[0].dst):
+            widths[record.module] = sum(tp.output_widths)
+    if widths:  # the head is the widest linear layer whose result is gathered
+        tile_the_loss(model, max(widths, key=widths.__getitem__))
+    elif "cp" in axes and "tp" not in axes and (own := getattr(model, "get_output_embeddings", bool)()):
+        tile_the_loss(model, own)
