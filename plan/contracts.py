@@ -145,7 +145,7 @@ def _contract(entry: Entry, class_name: str | None, injection: Injection | None,
         before, after = _placements(src, axes), _placements(dst, axes)
         left, entered = (around, inside) if entering else (inside, around)
         if not entering and name in entry.out_reported:
-            left = entered = ()  # only the caller sees it, so its gradient arrives whole
+            left = entered = ()  # only the caller sees it, so its gradient arrives complete
         shared, summed = gradients.crossing(before, after, axes, left, entered)
         request = None if entering else entry.out_on_request.get(name)
         return Port(name, before, after, None if form.form == Form.GENERIC else op, shared, summed, request)
@@ -176,13 +176,13 @@ def _contract(entry: Entry, class_name: str | None, injection: Injection | None,
 
 
 def _lookup_axis(entry: Entry, axes: Axes) -> str | None:
-    """Whole inputs, a table cut by rows and a partial sum: only an embedding does that."""
+    """Replicated inputs, a table sharded by rows and a partial sum: only an embedding does that."""
     for axis in axes if entry.output_names else ():
         table = placement_on(entry.params.get("weight"), axis)
-        whole_inputs = all(placement_on(layout, axis) == R for layout in entry.in_dst.values())
+        replicated = all(placement_on(layout, axis) == R for layout in entry.in_dst.values())
         partial = placement_on(entry.out_src.get(entry.output_names[0]), axis) == P
         alone = all(placement_on(layout, axis) == R for name, layout in entry.params.items() if name != "weight")
-        if isinstance(table, Sharded) and table.dim in (0, -2) and whole_inputs and partial and alone:
+        if isinstance(table, Sharded) and table.dim in (0, -2) and replicated and partial and alone:
             return axis
     return None
 

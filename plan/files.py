@@ -36,7 +36,7 @@ def load(plan: PlanLike) -> Plan:
 
 
 def save(plan: Plan, path: str | os.PathLike[str]) -> None:
-    """Write the plan, leaving an earlier file whole if that fails."""
+    """Write the plan, leaving an earlier file intact if that fails."""
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -97,7 +97,7 @@ class PathTable(Generic[T]):
 
 
 def compress(paths: Iterable[str], among: Mapping[str, int] | None = None) -> list[str]:
-    """Few patterns for these paths. With `among`, from `census`, a whole family is written with `*`."""
+    """Few patterns for these paths. With `among`, from `census`, a complete family is written with `*`."""
     families: dict[str, list[list[str]]] = defaultdict(list)
     for path in dict.fromkeys(paths):
         families[family(path)].append(path.split("."))

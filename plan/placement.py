@@ -29,7 +29,7 @@ class Partial:
 
 @attrs.frozen
 class Shard:
-    """Consecutive pieces in rank order, cut like `torch.chunk`."""
+    """Consecutive shards in rank order, with the sizes that `torch.chunk` gives."""
 
     dim: int
 
@@ -37,8 +37,8 @@ class Shard:
         return f"S({self.dim})"
 
     def spans(self, extent: int, ranks: int) -> tuple[Spans, ...]:
-        step = -(-extent // ranks)
-        return tuple(((min(rank * step, extent), min((rank + 1) * step, extent)),) for rank in range(ranks))
+        chunk = -(-extent // ranks)
+        return tuple(((min(rank * chunk, extent), min((rank + 1) * chunk, extent)),) for rank in range(ranks))
 
 
 @attrs.frozen
@@ -53,7 +53,7 @@ class StridedShard:
 
     def spans(self, extent: int, ranks: int) -> tuple[Spans, ...]:
         if extent % self.factor:
-            raise PlanError(f"{self} cannot cut {extent} into {self.factor} equal parts")
+            raise PlanError(f"{self} cannot split {extent} into {self.factor} equal parts")
         return _repeated(Shard(self.dim).spans(extent // self.factor, ranks), extent // self.factor, self.factor)
 
 
@@ -69,12 +69,12 @@ class RangeShard:
     ranges: tuple[Spans, ...]
 
     def __str__(self) -> str:
-        ranks = ("+".join(f"{start}:{stop}" for start, stop in piece) for piece in self.ranges)
+        ranks = ("+".join(f"{start}:{stop}" for start, stop in shard) for shard in self.ranges)
         return f"C({self.dim},{'|'.join(ranks)})"
 
     @property
     def period(self) -> int:
-        return max(stop for piece in self.ranges for _, stop in piece)
+        return max(stop for shard in self.ranges for _, stop in shard)
 
     def spans(self, extent: int, ranks: int) -> tuple[Spans, ...]:
         if ranks != len(self.ranges):
@@ -86,9 +86,9 @@ class RangeShard:
 
 @attrs.frozen
 class Zigzag:
-    """A piece from the front of a sequence and its mirror image from the back, which balances causal work.
+    """A range from the front of a sequence and its mirror image from the back, which balances causal work.
 
-    Every rank holds all of a sequence of up to two tokens a rank. The pieces' sizes alone tell the two cases apart.
+    Every rank holds all of a sequence of up to two tokens a rank. The shards' sizes alone tell the two cases apart.
     """
 
     dim: int
@@ -102,11 +102,11 @@ class Zigzag:
         sizes = [extent // ranks + (rank < extent % ranks) for rank in range(ranks)]
         if sizes[0] == sizes[-1] <= 2 * ranks:  # these would look like copies of a short sequence
             sizes[0], sizes[-1] = sizes[0] + 1, sizes[-1] - 1
-        pieces, front, back = [], 0, extent
+        shards, front, back = [], 0, extent
         for size in sizes:
-            pieces.append(merged([(front, front + size - size // 2), (back - size // 2, back)]))
+            shards.append(merged([(front, front + size - size // 2), (back - size // 2, back)]))
             front, back = front + size - size // 2, back - size // 2
-        return tuple(pieces)
+        return tuple(shards)
 
 
 Sharded = Shard | StridedShard | RangeShard | Zigzag
@@ -115,8 +115,8 @@ R = Replicate()
 P = Partial()
 
 _DIM = r"(-?[0-9]{1,2})"
-_PIECE = r"(?:[0-9]{1,12}:[0-9]{1,12}(?:\+[0-9]{1,12}:[0-9]{1,12})*)?"
-SYNTAX = rf"R|P\((sum|avg|max|min)\)|S\({_DIM}\)|SS\({_DIM},([1-9][0-9]{{0,3}})\)|C\({_DIM},({_PIECE}(?:\|{_PIECE})*)\)"
+_SPANS = r"(?:[0-9]{1,12}:[0-9]{1,12}(?:\+[0-9]{1,12}:[0-9]{1,12})*)?"
+SYNTAX = rf"R|P\((sum|avg|max|min)\)|S\({_DIM}\)|SS\({_DIM},([1-9][0-9]{{0,3}})\)|C\({_DIM},({_SPANS}(?:\|{_SPANS})*)\)"
 SYNTAX += rf"|Z\({_DIM}\)"
 
 
@@ -125,7 +125,7 @@ def parse_placement(text: str) -> Placement:
     match = re.fullmatch(SYNTAX, "".join(text.split()))
     if not match:
         raise PlanError(f"{text[:80]!r} is no placement; write R, S(d), P(sum), SS(d,factor) or C(d,0:4|4:6)")
-    reduction, dim, strided_dim, factor, cut_dim, ranks, zigzag_dim = match.groups()
+    reduction, dim, strided_dim, factor, range_dim, ranks, zigzag_dim = match.groups()
     if zigzag_dim:
         return Zigzag(int(zigzag_dim))
     if reduction:
@@ -136,26 +136,26 @@ def parse_placement(text: str) -> Placement:
         return StridedShard(int(strided_dim), int(factor))
     if ranks is None:
         return R
-    pieces = tuple(
+    shards = tuple(
         tuple((int(start), int(stop)) for start, stop in re.findall(r"(\d+):(\d+)", rank)) for rank in ranks.split("|")
     )
-    for piece in pieces:
-        if any(start >= stop for start, stop in piece) or any(a[1] > b[0] for a, b in pairwise(piece)):
+    for shard in shards:
+        if any(start >= stop for start, stop in shard) or any(a[1] > b[0] for a, b in pairwise(shard)):
             raise PlanError(f"the ranges of one rank in {text[:80]!r} must rise, and none may be empty")
-    covered = merged(span for piece in pieces for span in piece)
+    covered = merged(span for shard in shards for span in shard)
     if len(covered) != 1 or covered[0][0]:
         raise PlanError(f"{text[:80]!r} leaves indices that no rank holds")
-    return RangeShard(int(cut_dim), pieces)
+    return RangeShard(int(range_dim), shards)
 
 
-def simplest_placement(dim: int, pieces: Sequence[Spans]) -> Sharded:
+def simplest_placement(dim: int, shards: Sequence[Spans]) -> Sharded:
     """The shortest spelling of these ranges."""
-    cut = RangeShard(dim, tuple(map(merged, pieces)))
-    factor = len(cut.ranges[0])
+    listed = RangeShard(dim, tuple(map(merged, shards)))
+    factor = len(listed.ranges[0])
     for short in (Shard(dim), StridedShard(dim, factor)):
-        if cut.period % factor == 0 and short.spans(cut.period, len(pieces)) == cut.ranges:
+        if listed.period % factor == 0 and short.spans(listed.period, len(shards)) == listed.ranges:
             return short
-    return cut
+    return listed
 
 
 def merged(spans: Iterable[Span]) -> Spans:
@@ -177,12 +177,12 @@ def has_copies(placement: Placement) -> bool:
     return isinstance(placement, RangeShard) and sum(map(length, placement.ranges)) > placement.period
 
 
-def _repeated(pieces: Sequence[Spans], period: int, times: int) -> tuple[Spans, ...]:
+def _repeated(shards: Sequence[Spans], period: int, times: int) -> tuple[Spans, ...]:
     offsets = [period * turn for turn in range(times)]
-    return tuple(tuple((at + start, at + stop) for at in offsets for start, stop in piece) for piece in pieces)
+    return tuple(tuple((at + start, at + stop) for at in offsets for start, stop in shard) for shard in shards)
 
 
 def chunk_sizes(extent: int, ranks: int) -> list[int]:
     """As `Shard.spans`, in arithmetic that a symbolic extent can take."""
-    step = (extent + ranks - 1) // ranks
-    return [max(0, min(step, extent - rank * step)) for rank in range(ranks)]
+    chunk = (extent + ranks - 1) // ranks
+    return [max(0, min(chunk, extent - rank * chunk)) for rank in range(ranks)]

@@ -13,6 +13,7 @@ from codegen.plan.contracts import Parameter, Port, Site, group_sites
 from codegen.plan.findings import Finding
 from codegen.plan.placement import Placement, R
 from codegen.plan.records import Pattern, Plan
+from codegen.plan.transitions import collective
 
 
 @attrs.frozen
@@ -118,7 +119,7 @@ def build_report(plan: Plan) -> Report:
         boundaries=groups,
         parameter_bytes_outside_boundaries=by_site[None] if held else None,
         parameter_bytes_per_rank=sum(local for _, local in held.values()) if held else None,
-        parameter_bytes=sum(whole for whole, _ in held.values()) if held else None,
+        parameter_bytes=sum(full for full, _ in held.values()) if held else None,
         bytes_per_token=sizes.total(group.bytes_per_token for group in groups),
         replicated=dict(replicated),
         findings=find_unsound(plan),
@@ -144,7 +145,7 @@ def _transitions(subject: Subject, site: Site) -> Iterator[Transition]:
             for axis, src, dst in zip(subject.axes, port.src, port.dst, strict=True):
                 if src != dst:
                     moved = sizes.bytes_per_token(subject, site, port, side == "entry", axis)
-                    kind = sizes.collective(src, dst)
+                    kind = collective(src, dst)
                     yield Transition(side, port.name, axis, str(src), str(dst), kind, port.on_request, moved)
 
 
@@ -160,6 +161,8 @@ def _gradient_sums(site: Site) -> Iterator[str]:
     """One line for each set of axes, naming the tensors and parameters whose gradients are summed over it."""
     names: dict[tuple[str, ...], list[str]] = defaultdict(list)
     tensors: list[Port | Parameter] = [*site.contract.ports, *site.parameters]
+    if site.contract.lookup_axis:  # token ids have no gradient
+        tensors = tensors[len(site.contract.inputs) :]
     for tensor in tensors:
         if tensor.summed:
             names[tensor.summed].append(tensor.name)

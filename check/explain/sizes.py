@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable
 
-from codegen.check.soundness.cuts import one_period
+from codegen.check.soundness.shards import one_period
 from codegen.check.soundness.subject import OUTPUT_DIM, Subject
 from codegen.plan import paths
 from codegen.plan.contracts import Port, Site
 from codegen.plan.errors import PlanError
-from codegen.plan.placement import Partial, Placement, R, Sharded, length
+from codegen.plan.placement import Partial, Sharded, length
+from codegen.plan.transitions import collective
 
 METHOD = (
     "Parameter bytes count the largest shard of each parameter, and tied weights once. Bytes per token are what one "
@@ -66,19 +67,11 @@ def _local_shape(subject: Subject, name: str) -> list[int]:
     for axis in subject.axes:
         if isinstance(placement := subject.placement(name, axis), Sharded):
             try:
-                pieces, repeats = one_period(placement, shape[placement.dim], subject.sizes[axis])
+                shards, repeats = one_period(placement, shape[placement.dim], subject.sizes[axis])
             except (IndexError, PlanError):
                 continue  # the report lists this among its findings
-            shape[placement.dim] = max(map(length, pieces)) * repeats
+            shape[placement.dim] = max(map(length, shards)) * repeats
     return shape
-
-
-def collective(src: Placement, dst: Placement) -> str:
-    if isinstance(src, Partial):
-        return "all_reduce" if dst == R else "reduce_scatter"
-    if isinstance(dst, Partial):
-        return "local"
-    return "slice" if src == R else "all_gather" if dst == R else "all_to_all"
 
 
 def bytes_per_token(subject: Subject, site: Site, port: Port, entering: bool, axis: str) -> int | None:

@@ -9,12 +9,12 @@ from codegen.check.soundness import (
     biases,
     blocks,
     context,
-    cuts,
     experts,
     flow,
     layers,
     names,
     schedules,
+    shards,
     support,
 )
 from codegen.check.soundness.subject import Subject
@@ -25,7 +25,7 @@ from codegen.plan.records import Plan
 
 __all__ = ["find_unsound"]
 
-_RULES = (support, names, cuts, attributes, attention, biases, layers, blocks, flow, experts, context, schedules)
+_RULES = (support, names, shards, attributes, attention, biases, layers, blocks, flow, experts, context, schedules)
 
 
 def find_unsound(plan: Plan, inventory: Inventory | None = None, signatures: Mapping[str, str] = {}) -> list[Finding]:

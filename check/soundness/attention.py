@@ -1,4 +1,4 @@
-"""Attention mixes positions and is made of heads, so it cannot be cut like any other block."""
+"""Attention mixes positions and is made of heads, so it cannot be sharded like any other block."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _ADD_WRAPPER = f"add an inner_wrapper that exchanges keys and values over cp; Z 
 def find(subject: Subject) -> Iterator[Finding]:
     if subject.sizes.get("cp", 1) > 1:
         yield from _context(subject)
-    # A frozen plan's units say exactly where a cut may fall.
+    # A frozen plan's units say exactly where a shard may end.
     if subject.is_transformer and not subject.plan.source.derived and "tp" in subject.axes:
         yield from _heads(subject)
 
@@ -34,7 +34,7 @@ def _context(subject: Subject) -> Iterator[Finding]:
         cause = "attention gets only this rank's part of the sequence on cp, and has no wrapper"
         yield Finding("cp-without-wrapper", site.path, cause, _ADD_WRAPPER)
     wrapped = any(rule.inner_wrapper for rule in subject.plan.injections)
-    # Freeze gives the whole sequence to what it cannot wrap. Other plans count on the caller to cut it.
+    # Freeze gives the full sequence to what it cannot wrap. Other plans count on the caller to shard it.
     foreign = subject.is_transformer and not subject.plan.source.derived
     if foreign and not (bare or wrapped or any(site.contract.injection for site in attention)):
         cause = f"cp_size is {subject.sizes['cp']}, but no attention has a wrapper"
@@ -64,5 +64,5 @@ def _heads(subject: Subject) -> Iterator[Finding]:
         heads = structure.get(key) or structure.get("num_attention_heads")
         exempt = subject.is_self_contained(f"{module}.weight", "tp") or subject.is_injected(name)
         if type(heads) is int and heads % ranks and not exempt and "norm" not in module.lower():
-            cause = f"{ranks} equal shards cut a head: {key} is {heads}"
-            yield Finding("cut-head", name, cause, "use a tp_size that divides it, or whole heads with C(...)")
+            cause = f"{ranks} equal shards split a head: {key} is {heads}"
+            yield Finding("cut-head", name, cause, "use a tp_size that divides it, or uneven shards: C(...)")

@@ -1,8 +1,8 @@
-"""A bias is added exactly once: cut like its weight's outputs, or kept out of a partial sum."""
+"""A bias is added exactly once: sharded like its weight's outputs, or kept out of a partial sum."""
 
 from collections.abc import Iterator
 
-from codegen.check.soundness.cuts import alike
+from codegen.check.soundness.shards import alike
 from codegen.check.soundness.subject import Subject
 from codegen.plan import paths
 from codegen.plan.contracts import Site
@@ -24,8 +24,8 @@ def find(subject: Subject) -> Iterator[Finding]:
             elif problem := _why_not_deferred(subject, site) if deferred else _why_not_split(subject, site):
                 cause = f"it is {'deferred' if deferred else 'split'}, but {problem}"
                 yield Finding("misplaced-bias", bias, cause, "take it off the list, or correct the boundary's output")
-            elif any(placement != R for placement in subject.declared.get(bias, ())) and _is_cut(subject, site, bias):
-                yield Finding("misplaced-bias", bias, "it is sharded, but is added to a whole sum", "make it R")
+            elif _is_sharded(subject, site, bias):
+                yield Finding("misplaced-bias", bias, "it is sharded, but is added to a reduced sum", "make it R")
             handled.add(bias)
     for bias in {**subject.declared, **subject.shapes}:
         if bias.endswith("bias") and (weight := _weight_of(bias)) and not subject.is_injected(bias):
@@ -39,8 +39,8 @@ def _weight_of(bias: str) -> str | None:
     return paths.join(module, "weight") if name == "bias" else bias[:-5] if name.endswith("_bias") else None
 
 
-def _is_cut(subject: Subject, site: Site, bias: str) -> bool:
-    """A split bias is shared out over tp alone, so another axis may still cut it."""
+def _is_sharded(subject: Subject, site: Site, bias: str) -> bool:
+    """A split bias is shared out over tp alone, so another axis may still shard it."""
     deferred = paths.relative(bias, site.path) in site.entry.deferred_bias_params
     return any(subject.placement(bias, axis) != R for axis in subject.axes if deferred or axis == "tp")
 
@@ -82,8 +82,8 @@ def _beside_weight(subject: Subject, weight: str, bias: str, axis: str, handled:
     elif linear:
         if not alike(of_weight, of_bias, shape[0] if shape else None, subject.sizes[axis]):
             cause = f"it is {of_bias} on {axis}, but its weight is {of_weight}"
-            yield Finding("column-bias", bias, cause, "cut it on dimension 0 as the weight's outputs are cut")
+            yield Finding("column-bias", bias, cause, "shard it on dimension 0, like the weight's outputs")
     elif of_bias == R and not handled and shape not in ((), (1,)):
-        # Whichever way a layer of unknown class uses its cut weight, a whole bias does not fit.
-        cause = f"it is whole on {axis} and neither deferred nor split, but its weight is {of_weight}"
-        yield Finding("row-bias", bias, cause, f"cut it like the weight's outputs; or {_DEFER}")
+        # Whichever way a layer of unknown class uses its sharded weight, a replicated bias does not fit.
+        cause = f"it is replicated on {axis} and neither deferred nor split, but its weight is {of_weight}"
+        yield Finding("row-bias", bias, cause, f"shard it like the weight's outputs; or {_DEFER}")

@@ -56,7 +56,7 @@ def _goes_along(subject: Subject, site: Site, axis: str) -> bool:
 
 
 def _taken(subject: Subject, sites: list[Site], axis: str) -> set[Placement]:
-    """What these boundaries can make whole again. An injected function may do it to anything."""
+    """What these boundaries can gather or reduce. An injected function may do it to anything."""
     taken = {placement for site in sites for placement in subject.sources(site.contract.inputs, axis)}
     return taken | {P} if any(map(is_opaque, sites)) else taken
 
@@ -71,7 +71,7 @@ def _block(subject: Subject, site: Site, shards: list[str], axis: str) -> Iterat
     rows = [name for name in shards if subject.role(name, axis) == "row"]
     columns = {name.rpartition(".")[0] for name in shards if subject.role(name, axis) == "column"}
     only_columns = all(name.rpartition(".")[0] in columns for name in shards)
-    # Masks and position biases may be cut by heads; the activations that feed the layers may not.
+    # Masks and position biases may be sharded by heads; the activations that feed the layers may not.
     activations = [port for port in site.contract.inputs if port.name in ("hidden_states", "x")]
     resized = axis == "tp" and (site.entry.tp_divide_attrs or site.entry.tp_local_attrs)
     declared = " and ".join(sorted(map(str, results))) or "R"
@@ -86,19 +86,19 @@ def _block(subject: Subject, site: Site, shards: list[str], axis: str) -> Iterat
         yield impossible(f"{named(rows[0])}, which leaves a partial sum", "declare out_src P(sum)", "unreduced-partial")
     elif not results and not taken and shards:
         yield impossible(f"{named(shards[0])} and nothing gathers its work", "correct out_src, or make it R")
-    elif not results and not taken and given | passed_up and (site.contract.outputs or subject.is_whole_model):
+    elif not results and not taken and given | passed_up and (site.contract.outputs or subject.covers_model):
         origin = "its input" if given else "a boundary inside it"
         yield impossible(f"{origin} gives it only this rank's part", "correct out_src, or keep that tensor R")
     elif results and not (shards or given or passed_up or nested or resized):
-        yield impossible("its inputs and parameters are all whole", "declare out_src R, or shard its parameters")
+        yield impossible("its inputs and parameters are all replicated", "declare out_src R, or shard its parameters")
     elif rows and len(rows) == len(shards) and not (given or passed_up or nested):
-        yield impossible(f"{named(rows[0])} and nothing shards that layer's input", "cut the layer before it as well")
+        yield impossible(f"{named(rows[0])} and nothing shards that layer's input", "shard the layer before it too")
     elif P in given and shards and P not in taken:
         yield impossible(f"a partial input meets a shard: {named(shards[0])}", "reduce the input first: in_dst R")
     elif columns and subject.is_transformer and subject.targets(activations, axis) and not taken:
         yield impossible("its column-parallel layers get only a part of their input", "set in_dst to R")
-    elif P in results and only_columns and subject.is_whole_model and not (P in given | passed_up or nested):
-        yield impossible("no weight in it is cut along its inputs", "cut the last linear layer along its inputs")
+    elif P in results and only_columns and subject.covers_model and not (P in given | passed_up or nested):
+        yield impossible("no weight in it is row-parallel", "shard the last linear layer along its inputs")
     else:
         for name in shards:
             yield from _unsummed(subject, name, axis)

@@ -17,7 +17,7 @@ _KEYWORDS = (CALLS, schedules.KEYWORD)
 def find(subject: Subject) -> Iterator[Finding]:
     for name, placements in subject.declared.items():
         if any(isinstance(placement, Zigzag) for placement in placements):
-            yield Finding("unsupported", name, "Z deals out tokens, and this is a parameter", "make it R on cp")
+            yield Finding("unsupported", name, "Z shards tokens, and this is a parameter", "make it R on cp")
     for site in subject.boundaries:
         yield from _shards(subject, site)
         if kind_of(site.contract.injection):

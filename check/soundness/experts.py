@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from codegen.check.soundness.cuts import alike
+from codegen.check.soundness.shards import alike
 from codegen.check.soundness.subject import Subject
 from codegen.plan import paths
 from codegen.plan.builtins import builtin_axis
@@ -46,7 +46,7 @@ def _ports(subject: Subject, site: Site) -> Iterator[Finding]:
 def _stacked(subject: Subject, path: str, settings: Settings, names: list[str]) -> Iterator[Finding]:
     count = settings.experts
     if all(subject.placement(name, EP) == R for name in names):
-        yield Finding("bad-cut", path, "its injection spreads experts, but no parameter is cut on ep", _AGAIN)
+        yield Finding("bad-cut", path, "its injection spreads experts, but no parameter is sharded on ep", _AGAIN)
     for name in names:
         shape, found = subject.shapes.get(name, ()), subject.placement(name, EP)
         extent = shape[0] if shape else count
@@ -55,7 +55,7 @@ def _stacked(subject: Subject, path: str, settings: Settings, names: list[str]) 
             yield Finding("bad-cut", name, cause, "correct the injection's count of experts, or " + _AGAIN)
         elif found != R or (len(shape) > 1 and extent == count):
             yield from _placed(subject, name, stacked_placement(count, subject.sizes[EP], extent), extent)
-        yield from _whole_elsewhere(subject, name)
+        yield from _replicated_elsewhere(subject, name)
 
 
 def _listed(subject: Subject, path: str, settings: Settings, names: list[str]) -> Iterator[Finding]:
@@ -65,7 +65,7 @@ def _listed(subject: Subject, path: str, settings: Settings, names: list[str]) -
         if paths.is_under(name, container) and "." in (relative := paths.relative(name, container)):
             members.setdefault(relative.partition(".")[0], []).append(name)
         elif subject.placement(name, EP) != R:
-            yield Finding("bad-cut", name, "it is cut on ep, but belongs to no expert", "make it R on ep")
+            yield Finding("bad-cut", name, "it is sharded on ep, but belongs to no expert", "make it R on ep")
     if len(members) != settings.experts:
         cause = f"its injection is for {settings.experts} experts, and {paths.shown(container)} has {len(members)}"
         yield Finding("bad-cut", path, cause, _AGAIN)
@@ -74,7 +74,7 @@ def _listed(subject: Subject, path: str, settings: Settings, names: list[str]) -
     for member, owner in zip(sorted(members, key=paths.natural_key), owners, strict=True):
         for name in members[member]:
             yield from _placed(subject, name, held_by(owner, ranks), 1)
-            yield from _whole_elsewhere(subject, name)
+            yield from _replicated_elsewhere(subject, name)
 
 
 def _placed(subject: Subject, name: str, wanted: Placement, extent: int) -> Iterator[Finding]:
@@ -84,7 +84,7 @@ def _placed(subject: Subject, name: str, wanted: Placement, extent: int) -> Iter
         yield Finding("bad-cut", name, f"it is {found} on ep, but its injection needs {wanted}", f"make it {wanted}")
 
 
-def _whole_elsewhere(subject: Subject, name: str) -> Iterator[Finding]:
+def _replicated_elsewhere(subject: Subject, name: str) -> Iterator[Finding]:
     for axis in (axis for axis in subject.axes if axis != EP and subject.placement(name, axis) != R):
-        cause = f"it is {subject.placement(name, axis)} on {axis}, but an expert that ep spreads is computed whole"
+        cause = f"it is {subject.placement(name, axis)} on {axis}, but under ep each expert runs on one rank"
         yield Finding("bad-cut", name, cause, f"make it R on {axis}")

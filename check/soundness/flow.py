@@ -18,7 +18,7 @@ def find(subject: Subject) -> Iterator[Finding]:
     checked: set[End] = set()
     for edge in subject.plan.dataflow:
         for producer, consumer in dataflow.pairs(edge):
-            # With both entries gone, the code between them runs whole again and needs nothing.
+            # With both entries gone, the code between them is replicated again and needs nothing.
             if producer in subject.sites or consumer in subject.sites:
                 yield from _edge(subject, producer, consumer, edge, checked)
     for axis in subject.axes:
@@ -80,10 +80,10 @@ def _loose_ends(subject: Subject, axis: str, checked: set[End]) -> Iterator[Find
             if left == P and P not in outside:
                 cause = f"out_dst of {port.name!r} is P(sum) on {axis}, and no boundary reduces it"
                 yield Finding("unreduced-partial", site.path, cause, "set this out_dst to R")
-            elif subject.is_whole_model and not outside:
+            elif subject.covers_model and not outside:
                 cause = f"out_dst of {port.name!r} is {left} on {axis}, and no other boundary takes a shard"
                 yield Finding("mismatch", site.path, cause, "set this out_dst to R")
-        for port in site.contract.inputs if subject.is_whole_model else ():
+        for port in site.contract.inputs if subject.covers_model else ():
             wanted = port.src[at]
             if wanted == R or (site.path, "in", port.name) in checked or elsewhere(makers, site, wanted):
                 continue

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from codegen.check.soundness.cuts import alike
+from codegen.check.soundness.shards import alike
 from codegen.check.soundness.subject import OUTPUT_DIM, Subject
 from codegen.plan import paths
 from codegen.plan.contracts import Site
@@ -14,7 +14,7 @@ from codegen.plan.placement import P, Placement, R, Sharded
 def find(subject: Subject) -> Iterator[Finding]:
     for site in subject.boundaries:
         if site.contract.lookup_axis and site.contract.form == Form.IDENTITY:
-            why = "its table is cut by rows, but nothing moves here, so it gets no forward that could look them up"
+            why = "its table is sharded by rows, but nothing moves here, so it gets no forward that could look them up"
             yield Finding("impossible-output", site.path, why, "reduce its output at this boundary")
         for axis in subject.axes if is_layer(subject, site) else ():
             if cause := _problem(subject, site, axis):

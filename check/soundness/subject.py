@@ -33,7 +33,7 @@ class Subject:
         self.boundaries = [site for site in self.sites.values() if site.entry.boundary or site.contract.injection]
         self.is_transformer = plan.source.model_type is not None
         # Only the caller of a hand-written plan's model may pass shards in or take shards out.
-        self.is_whole_model = self.is_transformer or bool(plan.dataflow)
+        self.covers_model = self.is_transformer or bool(plan.dataflow)
         self.declared: dict[str, Placements] = {
             paths.join(path, name): tuple(placement_on(layout, axis) for axis in self.axes)
             for path, site in self.sites.items()
@@ -77,7 +77,7 @@ class Subject:
         return {"weight": 2, "bias": 1}.get(name) if self.class_of(module) in OUTPUT_DIM else None
 
     def role(self, parameter: str, axis: str) -> Literal["column", "row"] | None:
-        """How the weight of a linear layer is cut. None for any other parameter."""
+        """How the weight of a linear layer is sharded. None for any other parameter."""
         module, _, name = parameter.rpartition(".")
         layer, placement = self.class_of(module), self.placement(parameter, axis)
         if name != "weight" or layer not in ("Linear", "Conv1D") or not isinstance(placement, Sharded):
@@ -85,7 +85,7 @@ class Subject:
         return "column" if placement.dim % 2 == OUTPUT_DIM[layer] else "row"
 
     def is_self_contained(self, parameter: str, axis: str) -> bool:
-        """Whether its layer takes and gives whole tensors, so that no other code sees the cut."""
+        """Whether its layer takes and gives full tensors, so that no other code sees its shards."""
         site = self.sites.get(parameter.rpartition(".")[0])
         if site is None or self.role(parameter, axis) is None:
             return False

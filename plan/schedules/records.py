@@ -17,7 +17,7 @@ Space = Literal["scratch", "persistent", "cache", "output"]
 
 
 class ScheduleError(PlanError):
-    """A schedule cannot be read, or would not give every rank the whole attention."""
+    """A schedule cannot be read, or would not give every rank the full attention."""
 
     def __init__(self, cause: str, fix: str = "correct the schedule, or name a built-in one") -> None:
         super().__init__(cause)

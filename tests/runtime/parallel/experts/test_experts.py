@@ -202,7 +202,7 @@ def test_an_override_keeps_one_block_whole():
     [
         (plain.Routed, '"experts": 5', '"experts": 4', "does not run over 4 experts"),
         (plain.Routed, '"S(0)"', '"S(1)"', "its injection needs S(0)"),
-        (plain.Routed, '"S(0)"', '"R"', "no parameter is cut on ep"),
+        (plain.Routed, '"S(0)"', '"R"', "no parameter is sharded on ep"),
         (plain.Routed, '"counters"', '"counter"', "has no keyword 'counter'"),
         (plain.Routed, '"rows": "x"', '"rows": "x); print(1"', "has no argument"),
         (plain.Listed, "C(0,0:1|)", "C(0,|0:1)", "its injection needs C(0,0:1|)"),

@@ -1,4 +1,4 @@
-"""Each shard must fit its tensor: a dimension that exists, something for every rank, and whole heads."""
+"""Each shard must fit its tensor: a dimension that exists, something for every rank, and no split head."""
 
 import functools
 from collections.abc import Iterator
@@ -44,9 +44,9 @@ def alike(first: Placement, second: Placement, extent: int | None, ranks: int) -
         return first == second
     if attrs.evolve(first, dim=second.dim) == second or ranks == 1:
         return True
-    extent = extent or max((cut.period for cut in (first, second) if isinstance(cut, RangeShard)), default=0)
+    extent = extent or max((side.period for side in (first, second) if isinstance(side, RangeShard)), default=0)
     try:
-        if not extent or max(one_period(cut, extent, ranks)[1] for cut in (first, second)) > _MOST_REPEATS:
+        if not extent or max(one_period(side, extent, ranks)[1] for side in (first, second)) > _MOST_REPEATS:
             return False
         return [*map(merged, first.spans(extent, ranks))] == [*map(merged, second.spans(extent, ranks))]
     except PlanError:
@@ -55,31 +55,31 @@ def alike(first: Placement, second: Placement, extent: int | None, ranks: int) -
 
 def _parameter(subject: Subject, name: str, units: tuple[int, ...]) -> Iterator[Finding]:
     rank = subject.rank_of(name)
-    # A second axis on the same dimension cuts what the first has left.
+    # A second axis on the same dimension shards what the first has left.
     extents = [{extent} for extent in subject.shapes.get(name, ())]
     for axis, placement in zip(subject.axes, subject.declared[name], strict=True):
         if not isinstance(placement, Sharded):
             continue
         ranks, dim = subject.sizes[axis], placement.dim
-        if misfit := _misfit(placement, axis, ranks, rank):
-            yield Finding(misfit[0], name, f"it is {misfit[1]}", misfit[2])
+        if mismatch := _mismatch(placement, axis, ranks, rank):
+            yield Finding(mismatch[0], name, f"it is {mismatch[1]}", mismatch[2])
             continue
         if not extents:
             continue
         try:
-            cuts = [one_period(placement, extent, ranks) for extent in sorted(extents[dim])]
+            periods = [one_period(placement, extent, ranks) for extent in sorted(extents[dim])]
         except PlanError as error:
             yield Finding("bad-cut", name, str(error), "give it a placement that fits its shape")
             continue
         unit = units[dim] if len(units) == rank and not subject.is_self_contained(name, axis) else 1
-        ends = {end for pieces, _ in cuts for piece in pieces for span in merged(piece) for end in span}
-        left = {length(piece) * repeats for pieces, repeats in cuts for piece in pieces}
+        ends = {end for shards, _ in periods for shard in shards for span in merged(shard) for end in span}
+        left = {length(shard) * repeats for shards, repeats in periods for shard in shards}
         if min(left) <= 0 and axis != "ep":  # a rank may hold no expert
             cause = f"{placement} leaves some of the {ranks} ranks of {axis} none of its {min(extents[dim])} indices"
             yield Finding("empty-shard", name, cause, "use fewer ranks, share indices with C(...), or make it R")
         elif unit > 1 and ranks > 1 and any(end % unit for end in ends):
-            cause = f"{placement} over {ranks} ranks of {axis} cuts a head, or another unit of {unit} indices"
-            yield Finding("cut-head", name, cause, f"cut at multiples of {unit} with C(...), or freeze again")
+            cause = f"{placement} over {ranks} ranks of {axis} splits a head, or another unit of {unit} indices"
+            yield Finding("cut-head", name, cause, f"use C(...) with multiples of {unit}, or freeze again")
         extents[dim] = left
 
 
@@ -87,18 +87,18 @@ def _ports(subject: Subject, site: Site) -> Iterator[Finding]:
     most = _MOST_TRANSFORMER_DIMS if subject.is_transformer else None
     for port in (*site.contract.inputs, *site.contract.outputs):
         for axis, placement in zip(subject.axes * 2, port.src + port.dst, strict=True):
-            if isinstance(placement, Sharded) and (misfit := _misfit(placement, axis, subject.sizes[axis], most)):
-                yield Finding(misfit[0], site.path, f"{port.name!r} is {misfit[1]}", misfit[2])
+            if isinstance(placement, Sharded) and (mismatch := _mismatch(placement, axis, subject.sizes[axis], most)):
+                yield Finding(mismatch[0], site.path, f"{port.name!r} is {mismatch[1]}", mismatch[2])
 
 
-def _misfit(placement: Sharded, axis: str, ranks: int, dims: int | None) -> tuple[str, str, str] | None:
+def _mismatch(placement: Sharded, axis: str, ranks: int, dims: int | None) -> tuple[str, str, str] | None:
     """The kind, cause and fix of what is wrong whatever the extents are."""
     if dims is not None and not -dims <= placement.dim < dims:
         cause = f"{placement} on {axis}, but has no more than {dims} dimensions"
         return "dim-out-of-range", cause, "shard a dimension that exists"
     if isinstance(placement, RangeShard) and len(placement.ranges) != ranks:
         cause = f"{placement}, which lists {len(placement.ranges)} ranks, but {axis} has {ranks}"
-        return "bad-cut", cause, "list one piece for each rank, or freeze again for this size"
+        return "bad-cut", cause, "list each rank's ranges, or freeze again for this size"
     return None
 
 
