@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import attrs
+
 from codegen.emitter import render
 from codegen.emitter.writer import is_ours
 from codegen.plan import files
@@ -47,21 +49,17 @@ def _removal(paths: list[Path]) -> str:
     return shlex.join(["rm", *(["-r"] if any(path.is_dir() for path in paths) else []), "--", *map(str, paths)])
 
 
+@attrs.define
 class _Comparison:
     """Three states of each file: as found, as the manifest says it was emitted, and as it would be now."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        classes: Mapping[str, ClassRecord],
-        expected: Mapping[str, str],
-        found: Mapping[str, str],
-        folder: Path,
-        command: str,
-    ) -> None:
-        self._plan, self._classes, self._expected = plan, classes, expected
-        self._found, self._folder, self._command = found, folder, command
-        self._shown: set[str] = set()
+    _plan: Plan
+    _classes: Mapping[str, ClassRecord]
+    _expected: Mapping[str, str]
+    _found: Mapping[str, str]
+    _folder: Path
+    _command: str
+    _shown: set[str] = attrs.field(factory=set)
 
     def findings(self) -> list[Finding]:
         manifest = stored_manifest(self._folder)
@@ -95,7 +93,7 @@ class _Comparison:
                 yield self._finding("changed-source", CODE, _source_change(was, now), CODE, MANIFEST)
 
         if stored is not None and _digests_today(stored, manifest) != manifest.files:
-            cause = "this release of parallel-codegen emits other text for the same plan and source"
+            cause = "another version of parallel-codegen emitted this; run emit to bring it up to date"
             yield self._finding("changed-generator", CODE, cause, CODE, PLAN)
 
     def _stored_plan(self) -> Plan | None:

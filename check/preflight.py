@@ -79,8 +79,8 @@ def _classes(plan: Plan, folder: Path) -> tuple[dict[str, ClassRecord], list[str
     # If the folder was emitted from this very plan, it saw the source more recently than freeze did.
     if unread and manifest and manifest.files.get(PLAN) == files.digest(files.dumps(plan)):
         for name in manifest.classes.keys() & unread:
-            seen = manifest.classes[name]
-            classes[name] = attrs.evolve(classes[name], signature=seen.signature, fingerprint=seen.fingerprint)
+            known = classes[name]
+            classes[name] = attrs.evolve(manifest.classes[name], module=known.module, qualname=known.qualname)
     return classes, unread
 
 

@@ -15,3 +15,8 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.where}: {self.cause} [{self.kind}]\n  fix: {self.fix}"
+
+
+def escaped(text: str, keep: str = "") -> str:
+    """Plan text with its control characters spelt out, so that it cannot drive a terminal."""
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)

@@ -109,12 +109,18 @@ class ParallelDims:
 
 @attrs.frozen
 class ClassRecord:
-    """Where a class lives, and what its source looked like."""
+    """Where a class lives, and what its source looked like.
+
+    `without_grad` names the forward's flags and ids, and `takes_none` the arguments that no decorator fills in.
+    Both follow from the fingerprinted source, and a record may lack them, so they do not count in comparisons.
+    """
 
     module: str
     qualname: str
     signature: str
     fingerprint: str | None = None
+    without_grad: tuple[str, ...] = attrs.field(default=(), eq=False)
+    takes_none: tuple[str, ...] = attrs.field(default=(), eq=False)
 
 
 @attrs.frozen

@@ -110,12 +110,12 @@ def _fold(plan: Plan, report: Report) -> tuple[list[int], dict[tuple[int, int], 
     import networkx
 
     sites, axes = resolve(plan), plan.mesh_dim_names
-    steps = networkx.DiGraph()
+    flow = networkx.DiGraph()
     labels: dict[tuple[int, int], set[str]] = defaultdict(set)
     for producer, consumer, edge in dataflow.build_graph(plan).edges(data="edge"):
         # A null port is the code of an enclosing module: it sends after its entry, and receives before its exit.
-        steps.add_edges_from([((path, "in"), (path, "out")) for path in (producer, consumer)])
-        steps.add_edge(
+        flow.add_edges_from([((path, "in"), (path, "out")) for path in (producer, consumer)])
+        flow.add_edge(
             (producer, "in" if edge.output is None else "out"), (consumer, "out" if edge.input is None else "in")
         )
         start = _INPUT if not producer and edge.output is None else group_of.get(producer)
@@ -125,7 +125,7 @@ def _fold(plan: Plan, report: Report) -> tuple[list[int], dict[tuple[int, int], 
             labels[start, stop].add(layout_text(axes, [placement_on(sent, axis) for axis in axes]))
 
     # A module that is called twice closes a cycle, whose members then go by name.
-    acyclic = networkx.condensation(steps)
+    acyclic = networkx.condensation(flow)
     members = {n: sorted(found, key=lambda s: paths.natural_key(s[0])) for n, found in acyclic.nodes(data="members")}
     walk = networkx.lexicographical_topological_sort(acyclic, key=lambda n: paths.natural_key(members[n][0][0]))
     entered = [group_of[path] for n in walk for path, _ in members[n] if path in group_of]

@@ -9,7 +9,7 @@ import jinja2
 from codegen.check.explain import drawing
 from codegen.check.explain.report import Report
 from codegen.check.explain.sizes import shown
-from codegen.check.explain.table import printable
+from codegen.plan.findings import escaped
 from codegen.plan.records import Plan
 
 _TOKEN = re.compile(
@@ -26,7 +26,7 @@ def render_page(plan: Plan, report: Report, code: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"size": shown, "printable": printable}
+    environment.filters |= {"size": shown, "printable": escaped}
     # One section for each class, so that a card can link to the one that names its modules.
     sections = re.split(r"(?<=\n\n\n)", code)
 

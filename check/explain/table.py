@@ -7,6 +7,7 @@ from rich.text import Text
 
 from codegen.check.explain.report import Group, Report
 from codegen.check.explain.sizes import shown
+from codegen.plan.findings import escaped
 
 _WIDE = 130
 
@@ -50,10 +51,5 @@ def _cells(group: Group, narrow: bool) -> list[Text]:
     return [name, _text(group.form), _text(*moves), _text(*group.gradient_sums)]
 
 
-def printable(text: str) -> str:
-    """Plan text with its control characters spelt out, so that it cannot drive a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def _text(*lines: str, style: str = "") -> Text:
-    return Text().append("\n".join(map(printable, lines)), style)
+    return Text().append("\n".join(map(escaped, lines)), style)

@@ -11,7 +11,7 @@ import attrs
 
 from codegen.check.preflight import Report, check_plan
 from codegen.plan.errors import PlanError
-from codegen.plan.findings import Finding
+from codegen.plan.findings import Finding, escaped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,8 +67,7 @@ def _text(report: Report, strict: bool) -> Iterator[str]:
 
 def printable(line: str) -> str:
     """A plan's text must not start a line of its own, or steer a terminal or a CI runner."""
-    shown = "".join(char if char.isprintable() or char == "\t" else ascii(char)[1:-1] for char in line)
-    return re.sub(r"^(\s*):(?=:)", r"\1\\:", shown).replace("##[", "##\\[")
+    return re.sub(r"^(\s*):(?=:)", r"\1\\:", escaped(line, keep="\t")).replace("##[", "##\\[")
 
 
 def _annotations(report: Report, strict: bool) -> Iterator[str]:
@@ -89,10 +88,10 @@ def _first_change(finding: Finding) -> int:
 
 
 def _annotation(level: str, file: str, title: str, message: str, line: int = 1) -> str:
-    file, title = (_escaped(text, "%\r\n:,") for text in (file, f"codegen check: {title}"))
-    data = _escaped("\n".join(map(printable, message.split("\n"))), "%\r\n")
+    file, title = (_percent_encoded(text, "%\r\n:,") for text in (file, f"codegen check: {title}"))
+    data = _percent_encoded("\n".join(map(printable, message.split("\n"))), "%\r\n")
     return f"::{level} file={file},line={line},title={title}::{data}"
 
 
-def _escaped(text: str, special: str) -> str:
+def _percent_encoded(text: str, special: str) -> str:
     return text.translate({ord(char): f"%{ord(char):02X}" for char in special})

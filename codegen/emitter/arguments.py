@@ -5,9 +5,10 @@ from inspect import Parameter
 
 from codegen.emitter.layout import Code, Names, around, call, literal, string
 from codegen.emitter.namespace import Namespace
-from codegen.emitter.signatures import POSITIONAL, VARIADIC
+from codegen.emitter.signatures import POSITIONAL, VARIADIC, parse_signature
 from codegen.plan.contracts import Contract
 from codegen.plan.errors import PlanError, suggestion
+from codegen.plan.records import ClassRecord
 
 
 def declaration(parameters: Sequence[Parameter], parent: str, namespace: Namespace) -> Code:
@@ -31,8 +32,8 @@ def declaration(parameters: Sequence[Parameter], parent: str, namespace: Namespa
 class Inputs:
     """The expression that holds each declared input, and those that hold all the others."""
 
-    def __init__(self, parameters: Sequence[Parameter], contract: Contract, names: Names, namespace: Namespace) -> None:
-        self._namespace = namespace
+    def __init__(self, record: ClassRecord, contract: Contract, names: Names, namespace: Namespace) -> None:
+        self._namespace, self._record, parameters = namespace, record, parse_signature(record.signature)
         self._named = [parameter for parameter in parameters if parameter.kind not in VARIADIC]
         self._args, self._kwargs = (next((p.name for p in parameters if p.kind == kind), None) for kind in VARIADIC)
         self._extra = names.claim("extra")
@@ -44,6 +45,7 @@ class Inputs:
         first = self.names[0] if self._named and self._named[0].kind in POSITIONAL else "0"
         first = contract.inputs[0].name if alone and not self._named else first
         self.first = self._find(first, True) if contract.lookup_axis else None
+        self.without_grad = {*record.without_grad, self.first}  # a lookup takes token ids
 
     @property
     def names(self) -> list[str]:
@@ -52,7 +54,12 @@ class Inputs:
     @property
     def others(self) -> list[str]:
         variadic = [f"{self._extra}.rest"] if self._extra_keys else filter(None, (self._args, self._kwargs))
-        return [*(name for name in self.names if name not in self.declared.values()), *variadic]
+        holders = [*(name for name in self.names if name not in self.declared.values()), *variadic]
+        return [holder for holder in holders if holder not in self.without_grad]
+
+    def require(self, name: str | None) -> None:
+        if name not in self.names:
+            raise PlanError(f"its forward has no argument {str(name)[:80]!r}{suggestion(str(name), self.names)}")
 
     def opening(self) -> list[Code]:
         if not self._extra_keys:
@@ -65,7 +72,9 @@ class Inputs:
             return name
         return call(f"{self._kwargs}.get", string(name)) if self._kwargs else "None"
 
-    def passed(self, keywords: Sequence[Code] = ()) -> list[Code]:
+    def passed(self, keywords: Sequence[Code] = (), to_parent: bool = True) -> list[Code]:
+        """A user's function gets no None that it did not ask for, whatever the parent's forward takes."""
+        takes_none = self._record.takes_none if to_parent else ()
         by_position: list[Code] = []
         by_keyword: list[Code] = []
         optional: list[Code] = []
@@ -76,7 +85,8 @@ class Inputs:
             if kind == Parameter.POSITIONAL_ONLY or (kind in POSITIONAL and not as_keyword):
                 by_position.append(name)
             else:
-                (optional if default is None and self._kwargs else by_keyword).append(f"{name}={name}")
+                omitted = default is None and self._kwargs and name not in takes_none
+                (optional if omitted else by_keyword).append(f"{name}={name}")
         if self._args:
             by_position.append(f"*{self._extra}.args" if self._extra_keys else f"*{self._args}")
         by_keyword += keywords
@@ -98,7 +108,7 @@ class Inputs:
         elif alone and (positional or (self._named and not self._args)):
             return self.names[0]
         elif not self._args and not self._kwargs:
-            raise PlanError(f"its forward has no argument {name[:80]!r}{suggestion(name, self.names)}")
+            self.require(name)
         if name not in self._extra_keys:
             self._extra_keys.append(name)
         return f"{self._extra}[{string(name)}]"

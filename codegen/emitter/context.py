@@ -1,31 +1,42 @@
-"""The generated steps of context parallelism's built-in injections."""
+"""The generated statements of context parallelism's built-in injections."""
 
 from codegen.emitter import schedules
 from codegen.emitter.layout import around, call
-from codegen.emitter.steps import Scope, Step
+from codegen.emitter.statements import Scope, Statement, note
 from codegen.plan.context import kind_of
 from codegen.plan.schedules import KEYWORD
 
-_COMMUNICATION = {
+_ATTENTION = {
     "all_gather": (
-        "Attention: all_gather of K and V on cp; this rank's queries attend to all of them.",
-        "backward: all_gather of K and V, reduce_scatter of their gradients",
+        "K and V, Z -> R: all_gather. Q stays Z.",
+        "backward: all_gather of K and V; reduce_scatter of their gradients",
     ),
     "ulysses": (
-        "Attention: all_to_all of Q, K and V on cp, from tokens to heads; all_to_all of the result, back to tokens.",
-        "backward: the same two, reversed",
+        "Q, K and V, Z -> S(heads): all_to_all. The result, S(heads) -> Z: all_to_all.",
+        "backward: all_to_all of both gradients, the other way",
     ),
     "ring": (
-        "Attention: K and V go round the cp ranks, in {steps}; partial results merge in fp32.",
-        "backward: K and V go round again, with their gradients",
+        "K and V go round the cp ranks, one all_to_all per shift. Q stays Z.",
+        "backward: all_to_all shifts of K and V, and of their gradients",
     ),
 }
+_EVERY_KIND = (
+    "  recomputed by activation checkpointing: all_gather of the shards' lengths",
+    "For output_attentions, or an unsupported attention function or cache:",
+    "  inputs, Z -> R: all_gather; backward: reduce_scatter",
+    "Filling the KV cache:",
+    "  K and V, Z -> striped over cp: all_to_all; Z -> R: all_gather, if the cache cannot be sharded",
+    "Decoding over the striped cache:",
+    "  inputs that are long enough to be sharded, Z -> R: all_gather",
+)
 
 
-def steps(scope: Scope) -> list[Step]:
-    kind, shifts = kind_of(scope.contract.injection) or "", scope.sizes.get("cp", 1) - 1
-    remarks = [text.format(steps=f"{shifts} all_to_all shift" + "s" * (shifts != 1)) for text in _COMMUNICATION[kind]]
-    decoding, merge = schedules.rendered(scope)
+def statements(scope: Scope) -> list[Statement]:
+    kind = kind_of(scope.contract.injection) or ""
+    rounds, merge = schedules.rendered(scope)
+    notes = ["Attention over cp:", *(f"  {line}" for line in _ATTENTION[kind]), *_EVERY_KIND, *rounds]
     arguments = scope.inputs.passed([around(f"{KEYWORD}=", merge)])
-    invocation = call(f"self.cp_attention.{kind}", "super().forward", *arguments)
-    return [*(Step(None, None, remark) for remark in remarks), *decoding, Step(scope.result, invocation)]
+    return [
+        *map(note, notes),
+        Statement(scope.result, call(f"self.cp_attention.{kind}", "super().forward", *arguments)),
+    ]

@@ -66,7 +66,7 @@ def _references(statement: ast.stmt) -> set[tuple[str, ...]]:
     chains = {tuple(dotted(node)) for node in ast.walk(statement)} - {()}
     try:
         outer = set(_global_names(symtable.symtable(ast.unparse(statement), "<source>", "exec")))
-    except SyntaxError:  # `nonlocal`, cut off from its function
+    except SyntaxError:  # `nonlocal`, apart from its function
         return chains
     return {chain for chain in chains if chain[0] in outer}
 
@@ -81,7 +81,7 @@ def _global_names(table: symtable.SymbolTable) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _digest(statement: ast.stmt) -> str:
-    # Unparsing cuts the statement out of its file, whatever its indentation. Its text differs between
+    # Unparsing takes the statement out of its file, whatever its indentation. Its text differs between
     # Python versions, so it is libcst's tree that is hashed.
     return digest("\0".join(_tokens(cst.parse_statement(ast.unparse(statement)))))
 

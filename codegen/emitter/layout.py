@@ -13,6 +13,7 @@ import attrs
 
 WIDTH = 88
 INDENT = "    "
+_LISTED = 8
 
 
 @attrs.frozen
@@ -57,17 +58,26 @@ def lines(code: Code, depth: int, remark: str = "") -> list[str]:
 
 
 def comment(text: str, depth: int) -> list[str]:
-    return wrap(text, INDENT * depth + "# ")
+    """Leading spaces indent all of its lines."""
+    return wrap(text.lstrip(), INDENT * depth + "# " + " " * (len(text) - len(text.lstrip())))
 
 
-def wrap(text: str, margin: str, hang: int = 0, width: int = WIDTH) -> list[str]:
-    hanging = margin + " " * hang
-    return textwrap.wrap(text, width, initial_indent=margin, subsequent_indent=hanging, break_on_hyphens=False)
+def wrap(text: str, margin: str, under: str = "", width: int = WIDTH) -> list[str]:
+    """Lines break after a semicolon if that will do, and never inside a word. Later ones start with `under`."""
+    hanging = under or margin
+    clauses = [c.replace(" ", "\0") if len(hanging + c) < width else c for c in text.split("; ")]
+    wrapper = textwrap.TextWrapper(width, margin, hanging, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in wrapper.wrap("; ".join(clauses))]
+
+
+def shortened(items: list[str]) -> list[str]:
+    return items if len(items) <= _LISTED else [*items[: _LISTED - 2], "...", items[-1]]
 
 
 def table(rows: Sequence[tuple[str, str]], margin: str) -> list[str]:
     column = min(max((len(name) for name, _ in rows), default=0), 40) + 2
-    return [line for name, text in rows for line in wrap(f"{name}  ".ljust(column) + text, margin, column)]
+    under = margin + " " * column
+    return [line for name, text in rows for line in wrap(text, margin + f"{name}  ".ljust(column), under)]
 
 
 def prose(text: str) -> str:

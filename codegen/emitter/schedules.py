@@ -3,28 +3,30 @@
 import json
 from collections import defaultdict
 
-from codegen.emitter.layout import Code, literal, string
-from codegen.emitter.steps import Scope, Step
+from codegen.emitter.layout import Code, literal, shortened, string
+from codegen.emitter.statements import Scope
+from codegen.plan.records import Injection
 from codegen.plan.schedules import KEYWORD, Program, check, default_kind, schedule_of
 
-_LISTED = 8
 
-
-def rendered(scope: Scope) -> tuple[list[Step], Code]:
-    """The remarks to put before the wrapper's call, and the value of its `decode_merge` argument."""
-    injection, size = scope.contract.injection, scope.sizes.get("cp", 1)
+def merge_of(injection: Injection | None, size: int) -> object:
     value = injection.inner_wrapper.keywords.get(KEYWORD) if injection and injection.inner_wrapper else None
-    value = default_kind(size) if value is None else value
+    return default_kind(size) if value is None else value
+
+
+def rendered(scope: Scope) -> tuple[list[str], Code]:
+    """The remarks to put before the wrapper's call, and the value of its `decode_merge` argument."""
+    size = scope.sizes.get("cp", 1)
+    value = merge_of(scope.contract.injection, size)
     program = check(schedule_of(value, size), size)
-    if isinstance(value, str):
-        name, code = value, string(value)
-    else:
-        name = code = scope.namespace.constant(literal(json.loads(json.dumps(value))), KEYWORD.upper())
-    remarks = [f"Decoding: each rank attends over its 1/{size} of the cache; merged by {name}."]
+    remarks = ["The ranks send and receive partial results (maximum m, sum l, output O):"]
     if value == "two_level" and size > 1:
-        remarks.append("A tree within each host, then one between hosts. On a single host:")
-    remarks += [*_rounds(program, size), _ending(program)]
-    return [Step(None, None, remark) for remark in remarks], code
+        remarks.append("a tree in each host, then one across hosts, which one all_gather finds; on a single host:")
+    last = program.schedule.steps[-1]
+    ending = f"rank {last.peer} writes O / l, and broadcasts it" if last.op == "broadcast" else "each rank writes O / l"
+    written = literal(json.loads(json.dumps(value)))
+    code = string(value) if isinstance(value, str) else scope.namespace.constant(written, KEYWORD.upper())
+    return [*remarks, *_rounds(program, size), ending], code
 
 
 def _rounds(program: Program, size: int) -> list[str]:
@@ -35,17 +37,6 @@ def _rounds(program: Program, size: int) -> list[str]:
     rounds = []
     for turn, pairs in sorted(sends.items()):
         everyone = size > 2 and len(pairs) == size * (size - 1)
-        routes = "from each rank to every other" if everyone else ", ".join(_shortened(pairs))
+        routes = "from each rank to every other" if everyone else ", ".join(shortened(pairs))
         rounds.append(f"round {turn}: send (m, l, O) {routes}")
-    return _shortened(rounds)
-
-
-def _ending(program: Program) -> str:
-    last = program.schedule.steps[-1]
-    if last.op == "broadcast":
-        return f"rank {last.peer} writes O / l, and broadcasts it"
-    return "each rank writes O / l"
-
-
-def _shortened(items: list[str]) -> list[str]:
-    return items if len(items) <= _LISTED else [*items[: _LISTED - 2], "...", items[-1]]
+    return shortened(rounds)

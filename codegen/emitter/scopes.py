@@ -113,9 +113,9 @@ def find(path: str, hops: int = 0) -> Found:
 
 def find_in_files(path: str, hops: int = 0) -> Found:
     parts = path.split(".")
-    for cut in range(min(len(parts) - 1, _MAX_HOPS), 0, -1):
-        if scope := read_module(".".join(parts[:cut])):
-            return lookup(scope, parts[cut:], hops)
+    for end in range(min(len(parts) - 1, _MAX_HOPS), 0, -1):
+        if scope := read_module(".".join(parts[:end])):
+            return lookup(scope, parts[end:], hops)
     return None
 
 

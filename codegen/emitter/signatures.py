@@ -1,27 +1,40 @@
 """A forward's parameters as one canonical string: `x, mask=None, *, scale=..., **kwargs`."""
 
 import ast
+import functools
 import inspect
 import math
 import tokenize
 import types
+import warnings
 from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature
 from typing import Any
-
-import libcst as cst
 
 from codegen.plan.errors import PlanError
 
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _MAX_LENGTH = 10_000
-_EMPTY_MODULE = cst.Module([])
 
 
-def signature_in(definition: str) -> str:
-    """The signature of the method that this source text defines."""
-    return _without_self(_parameters(definition))
+def signature_in(method: ast.FunctionDef) -> str:
+    return _without_self(_parameters(method))
+
+
+def arguments_of(method: ast.FunctionDef) -> list[tuple[ast.arg, Any, ast.expr | None]]:
+    """Each argument's node, with its kind and its default."""
+    listed = method.args
+    kinds = (
+        (Parameter.POSITIONAL_ONLY, listed.posonlyargs),
+        (Parameter.POSITIONAL_OR_KEYWORD, listed.args),
+        (Parameter.VAR_POSITIONAL, [listed.vararg]),
+        (Parameter.KEYWORD_ONLY, listed.kwonlyargs),
+        (Parameter.VAR_KEYWORD, [listed.kwarg]),
+    )
+    defaults = dict(zip(listed.kwonlyargs, listed.kw_defaults, strict=True))
+    defaults.update(zip(reversed([*listed.posonlyargs, *listed.args]), reversed(listed.defaults), strict=False))
+    return [(node, kind, defaults.get(node)) for kind, nodes in kinds for node in nodes if node]
 
 
 def signature_of(function: Callable[..., Any]) -> str:
@@ -39,48 +52,34 @@ def signature_of(function: Callable[..., Any]) -> str:
     )
 
 
-def parse_signature(text: str) -> list[Parameter]:
+@functools.lru_cache(maxsize=256)
+def parse_signature(text: str) -> tuple[Parameter, ...]:
     """Read a signature that came from a file. Only names and literals get through; `...` stays Ellipsis."""
     try:
         if len(text) > _MAX_LENGTH or text.count("(") > 100:
             raise ValueError(text)
-        parameters = _parameters(f"def forward({text}): pass")
+        with warnings.catch_warnings(action="ignore"):
+            function = ast.parse(f"def forward({text}): pass").body[0]
+        parameters = _parameters(function) if isinstance(function, ast.FunctionDef) else []
         canonical = _text(parameters) == text
-    except (cst.ParserSyntaxError, cst.CSTValidationError, SyntaxError, ValueError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         canonical = False
     if not canonical:
         raise PlanError(f"{text[:80]!r} is no signature; write it like 'x, mask=None, *, scale=..., **kwargs'")
     if taken := [p.name for p in parameters if p.name in ("self", "super", "__class__", "__debug__")]:
         raise PlanError(f"a forward with an argument named {taken[0]!r} cannot be subclassed")
-    return parameters
+    return tuple(parameters)
 
 
-def _parameters(definition: str) -> list[Parameter]:
-    ast.parse(definition)  # Its nesting is bounded; libcst's native parser would overflow the stack.
-    function = cst.parse_statement(definition)
-    if not isinstance(function, cst.FunctionDef):
-        raise ValueError(definition)
-    listed = function.params
-    kinds = (
-        (Parameter.POSITIONAL_ONLY, listed.posonly_params),
-        (Parameter.POSITIONAL_OR_KEYWORD, listed.params),
-        (Parameter.VAR_POSITIONAL, [listed.star_arg]),
-        (Parameter.KEYWORD_ONLY, listed.kwonly_params),
-        (Parameter.VAR_KEYWORD, [listed.star_kwarg]),
-    )
-    return [
-        Parameter(node.name.value, kind, default=_default(node.default))
-        for kind, nodes in kinds
-        for node in nodes
-        if isinstance(node, cst.Param)
-    ]
+def _parameters(method: ast.FunctionDef) -> list[Parameter]:
+    return [Parameter(node.arg, kind, default=_default(default)) for node, kind, default in arguments_of(method)]
 
 
-def _default(node: cst.BaseExpression | None) -> Any:
+def _default(node: ast.expr | None) -> Any:
     if node is None:
         return Parameter.empty
     try:
-        value = ast.literal_eval(f"({_EMPTY_MODULE.code_for_node(node)})")
+        value = ast.literal_eval(node)
     except (ValueError, TypeError, SyntaxError):
         return ...
     return value if _is_literal(value) else ...
@@ -110,9 +109,8 @@ def _computed_defaults(function: types.FunctionType) -> set[str]:
         tree = ast.parse(f"if 1:\n{text}" if text[0].isspace() else text)
     except (OSError, SyntaxError, tokenize.TokenError):
         return set()
-    headers = (node.args for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    header = ast.unparse(next(headers, ast.Name("")))
-    return {p.name for p in _parameters(f"def forward({header}): pass") if p.default is ...}
+    method = next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
+    return {p.name for p in _parameters(method) if p.default is ...} if method else set()
 
 
 def _without_self(parameters: Iterable[Parameter]) -> str:

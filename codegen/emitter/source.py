@@ -3,6 +3,9 @@
 import ast
 from collections.abc import Mapping
 
+import attrs
+
+from codegen.emitter import hints
 from codegen.emitter.fingerprints import SHARED_PACKAGE, fingerprint
 from codegen.emitter.scopes import Definition, Found, Outside, dotted, find, find_in_files, lookup, read_module
 from codegen.emitter.signatures import parse_signature, signature_in, signature_of
@@ -12,6 +15,7 @@ from codegen.plan.records import ClassRecord, Plan
 __all__ = ["describe", "is_gone", "parse_signature", "resolve_classes", "signature_of"]
 
 SCRIPTS = ("__main__", "__mp_main__")
+_COMPUTED = ClassRecord("", "", "?")  # stands for a forward that is made at run time
 
 # These resolve where torch is not installed: class name -> its file in torch.nn.modules, and its signature.
 TORCH_NN = {
@@ -91,11 +95,12 @@ def _record(found: Found) -> ClassRecord | None:
     for owner in lineage:
         if owner is None:
             return None  # A base that is computed at run time may bring any forward.
-        if (signature := _own_signature(owner)) is not None:
+        if (forward := _own_forward(owner)) is not None:
             bases = [base for base in lineage if isinstance(base, Definition)]
             covered = [base for base in bases if base in (found, owner) or not _is_shared(base)]
             digest = None if _in_torch(found.scope.module) else fingerprint(covered)
-            return ClassRecord(found.scope.module, found.qualname, signature, digest) if signature != "?" else None
+            record = attrs.evolve(forward, module=found.scope.module, qualname=found.qualname, fingerprint=digest)
+            return None if forward is _COMPUTED else record
     return None
 
 
@@ -105,7 +110,7 @@ def _torch_record(path: str) -> ClassRecord | None:
         file, signature = TORCH_NN[name]
         home = f"torch.nn.modules.{file}"
         if module in ("torch.nn", "torch.nn.modules", home):
-            return ClassRecord(home, name, signature)
+            return ClassRecord(home, name, signature, without_grad=("input",) * (name == "Embedding"))
     found = find_in_files(f"torch.nn.modules.{name}" if module == "torch.nn" else path)
     return None if found == Outside(path) else _record(found)
 
@@ -130,18 +135,18 @@ def _lineage(found: Found, below: tuple[Found, ...]) -> list[Found]:
     return list(dict.fromkeys(reversed(order)))[::-1]
 
 
-def _own_signature(owner: Definition | Outside) -> str | None:
-    """None where the class brings no forward, and "?" where it computes one."""
+def _own_forward(owner: Definition | Outside) -> ClassRecord | None:
+    """A record of the forward that the class itself brings, if any."""
     if isinstance(owner, Outside):
-        record = _record(owner)
-        return record.signature if record else "?" if owner.path.startswith("torch.nn.") else None
+        return _record(owner) or (_COMPUTED if owner.path.startswith("torch.nn.") else None)
     inside = owner.inside
     if inside is None or "forward" not in inside.statements:
         return None
     method = lookup(inside, ["forward"])
     if isinstance(method, Definition) and isinstance(method.node, ast.FunctionDef):
-        return signature_in(f"def forward({ast.unparse(method.node.args)}): pass")
-    return "?"
+        node = method.node
+        return ClassRecord("", "", signature_in(node), None, hints.without_grad(node), hints.takes_none(node, owner))
+    return _COMPUTED
 
 
 def _in_torch(path: str) -> bool:

@@ -67,7 +67,7 @@ def _is_movable(folder: Path) -> bool:
 
 
 def _swap(draft: Path, target: Path) -> bool:
-    """Replace the whole folder in one step. False where this system cannot."""
+    """Replace the folder atomically. False where this system cannot."""
     written = os.listdir(draft)
     try:
         if not target.exists():

@@ -101,6 +101,14 @@ def test_all_causes_come_in_one_run(monkeypatch):
     assert kinds() == ["hand-edit", "changed-plan", "changed-source", "changed-generator", "stray-file"]
 
 
+def test_a_folder_from_another_version_says_so_and_emit_mends_it(monkeypatch):
+    monkeypatch.setattr(program, "HEADER", "# Another release")
+    (finding,) = check_plan(PLAN).findings
+    assert finding.kind == "changed-generator" and "another version of parallel-codegen emitted" in finding.cause
+    emit_checked(PLAN, "generated")
+    assert kinds() == []
+
+
 def test_line_ends_comments_and_bytecode_are_no_drift():
     edit(SOURCE, "        return", "        # why\n        return")
     for path in (CODE, STORED, MANIFEST, PLAN, SOURCE):

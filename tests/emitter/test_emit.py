@@ -1,7 +1,9 @@
 """The text of generated code."""
 
 import ast
+import itertools
 import json
+import re
 import subprocess
 import sys
 
@@ -11,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from codegen.emitter import render, resolve_classes
+from codegen.emitter.shards import by_rank
 from codegen.plan import load
 from codegen.plan.errors import PlanError
 from codegen.plan.records import ClassRecord
@@ -65,7 +68,7 @@ CASES = {
     ),
     "lookup": (
         {"entry": {**REDUCE, "params": {"weight": {"tp": "S(0)"}}}},
-        [SUM_X, "x, outside = self.tp.local_rows(x)", CALL, "output = self.tp.zero_rows(output, outside)", RETURN],
+        ["x, outside = self.tp.local_rows(x)", CALL, "output = self.tp.zero_rows(output, outside)", RETURN],
     ),
     "only variadic arguments": (
         {"signature": "*args, **kwargs"},
@@ -171,6 +174,49 @@ def test_contracts_are_named_after_their_place():
         '"layers.{0-125}.mlp": ParallelBlockMlp,\n    "other": ParallelBlockMlp,\n'
         '    "lm_head": ParallelBlockLmHead,\n}\n'
     )
+
+
+def test_layers_are_named_first_middle_and_last():
+    text = code(entries={"layers.0": GATHER, "layers.{1-4}": REDUCE, "layers.5": {**GATHER, "returns": "tensor"}})
+    assert re.findall(r"class (\w+)", text) == ["ParallelBlockFirst", "ParallelBlockMiddle", "ParallelBlockLast"]
+
+
+def test_namesakes_are_named_after_what_tells_them_apart():
+    text = code(entries={"model.encoder.{0-1}.attn": GATHER, "model.decoder.{0-1}.attn": REDUCE})
+    assert re.findall(r"class (\w+)", text) == ["ParallelBlockDecoderAttn", "ParallelBlockEncoderAttn"]
+
+
+def test_each_other_argument_is_summed_on_a_line_of_its_own():
+    assert body(code(signature="x, mask=None, **kw"))[1:3] == [
+        "mask = self.tp.sum_grad(mask)",
+        "kw = self.tp.sum_grad(kw)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shards", "words"),
+    [
+        ([[(0, 384)], [(384, 576)]], "rank 0: heads 0 to 5; rank 1: heads 6 to 8"),
+        ([[(0, 64)], [(0, 64)], []], "ranks 0 to 1: head 0; rank 2: none"),
+        ([[(128 * r, 128 * r + 128)] for r in range(64)], "ranks 0 to 63: heads 0 to 127, 2 per rank"),
+        ([[(r // 8 * 64, r // 8 * 64 + 64)] for r in range(64)], "ranks 0 to 63: heads 0 to 7, 1 per 8 ranks"),
+        (
+            [[(0, 128)], [(128, 256)], [(256, 320)], [(320, 384)]],
+            "ranks 0 to 1: heads 0 to 3, 2 per rank; ranks 2 to 3: heads 4 to 5, 1 per rank",
+        ),
+    ],
+)
+def test_shards_in_words(shards, words):
+    assert by_rank(shards, "heads", 64) == words
+
+
+def test_uneven_shards_of_many_ranks_stay_short_and_keep_their_numbers():
+    ends = [1_000_000 * rank + rank**2 for rank in range(65)]
+    placement = f"C(0,{'|'.join(f'{a}:{b}' for a, b in itertools.pairwise(ends))})"
+    text = code({**REDUCE, "params": {"up.weight": {"tp": placement}}})
+    rows = text[text.index("up.weight") : text.index("def forward")]
+    assert "C(" not in text and rows.count("\n") < 10
+    assert f"rank 63: indices {ends[63]} to {ends[64] - 1}" in rows
 
 
 def test_identity_sites_show_their_gradient_sums_and_get_no_class():

@@ -1,15 +1,19 @@
 """Reading classes from source without importing them."""
 
 import importlib
+import re
 import sys
 import textwrap
 
 import pytest
+from plans import entry, toy
 
+from codegen.emitter import render
 from codegen.emitter.signatures import parse_signature, signature_of
 from codegen.emitter.source import TORCH_NN, describe, resolve_classes
 from codegen.plan import load
 from codegen.plan.errors import PlanError
+from codegen.plan.records import ClassRecord
 
 
 @pytest.fixture
@@ -186,6 +190,66 @@ def test_source_and_live_signatures_agree(package, decorator, written, canonical
 def test_a_signature_from_a_plan_must_be_canonical(text):
     with pytest.raises(PlanError):
         parse_signature(text)
+
+
+@pytest.mark.parametrize(
+    ("argument", "has_no_gradient"),
+    [
+        ("a=False", True),
+        ("a='mean'", True),
+        ("a: int = 0", True),
+        ("a: 'typing.Optional[bool]' = None", True),
+        ("a_ids: torch.LongTensor | None = None", True),
+        ("a=0", False),
+        ("a=None", False),
+        ("a: float = 1.0", False),
+        ("a: Tensor | bool = False", False),
+        ("a: tuple[int, Tensor] = ()", False),
+        ("mask: torch.LongTensor | None = None", False),
+        ("**a: int", False),
+    ],
+)
+def test_only_flags_counts_and_ids_go_unsummed(package, argument, has_no_gradient):
+    package(model=f"class Block:\n    def forward(self, x, {argument}): ...")
+    assert generated().count("sum_grad(") == 2 - has_no_gradient
+
+
+WRAPPERS = """
+def harmless(cls): return cls
+def wrapping(cls):
+    cls.forward = rename(cls.forward)
+    return cls
+"""
+
+
+@pytest.mark.parametrize(
+    ("on_class", "on_forward", "after", "left_out"),
+    [
+        ("", "", "", []),
+        ("@harmless", "", "", []),
+        ("", "@rename('past', new='cache')", "", ["cache"]),
+        ("", "@unknown", "", ["mask", "cache"]),
+        ("@wrapping", "", "", ["mask", "cache"]),
+        ("@unknown", "", "", ["mask", "cache"]),
+        ("", "", "Block.forward = rename(Block.forward)", ["mask", "cache"]),
+    ],
+)
+def test_a_none_is_left_out_only_where_a_decorator_may_fill_it(package, on_class, on_forward, after, left_out):
+    forward = "def forward(self, x, mask=None, cache=None, **kwargs): ..."
+    package(model=f"{WRAPPERS}\n{on_class}\nclass Block:\n    {on_forward}\n    {forward}\n{after}")
+    assert re.findall(r"(\w+)=", "".join(re.findall(r"\*\*given\(.*?\)", generated()))) == left_out
+
+
+def test_a_record_without_hints_is_the_same_record(package):
+    package(model="class Block:\n    def forward(self, x, flag=False, mask=None, **kwargs): ...")
+    record = describe("shop.model", "Block")
+    assert (record.without_grad, record.takes_none) == (("flag",), ("mask",))
+    assert record == ClassRecord(record.module, record.qualname, record.signature, record.fingerprint)
+
+
+def generated():
+    plan = load(toy({"block": entry("R>R", "P(sum)>R", returns="tensor")}, source={"module_name": "shop.model"}))
+    return render(plan, resolve_classes(plan)[0])["parallel.py"]
 
 
 def test_torch_classes_match_the_installed_torch():

@@ -13,7 +13,7 @@ DEPTH = 2
 
 
 @attrs.frozen
-class Step:
+class Statement:
     """`target = value`, or a bare statement if there is no target, or a bare remark if there is no value."""
 
     target: str | None
@@ -28,9 +28,13 @@ class Step:
         return lines(around(f"{self.target} = " if self.target else "", self.value), depth, self.remark)
 
 
+def note(remark: str) -> Statement:
+    return Statement(None, None, remark)
+
+
 @attrs.frozen
 class Scope:
-    """For the steps of a built-in injection, the last of which assigns `result`. `names` are the forward's locals."""
+    """For a built-in injection's statements, the last of which assigns `result`. `names` are the forward's locals."""
 
     result: str
     contract: Contract
