@@ -15,7 +15,8 @@ def wishes(base: str, contract: Contract, sites: Mapping[str, Site]) -> list[str
     own = [site.path for site in alike if site.contract == contract]
     others = {paths.family(site.path) for site in alike if site.contract != contract}
     family = paths.family(own[0])
-    name = stem + _role(family, others - {family})
+    role = _role(family, others - {family})
+    name = stem if stem.lower().endswith(role.lower().removesuffix("s")) else stem + role  # not `MLPMlp`
     if family in others:
         name += _position(own, [site.path for site in alike if paths.family(site.path) == family])
     return [name, name + camel(contract.form), f"{name}From{camel('.'.join(re.findall(r'[0-9]+', own[0])))}"]

@@ -186,6 +186,11 @@ def test_namesakes_are_named_after_what_tells_them_apart():
     assert re.findall(r"class (\w+)", text) == ["ParallelBlockDecoderAttn", "ParallelBlockEncoderAttn"]
 
 
+def test_a_role_does_not_repeat_the_class_name():
+    text = code(entries={"mlp": GATHER, "shared": REDUCE}, qualname="MLP")
+    assert re.findall(r"class (\w+)", text) == ["ParallelMLP", "ParallelMLPShared"]
+
+
 def test_each_other_argument_is_summed_on_a_line_of_its_own():
     assert body(code(signature="x, mask=None, **kw"))[1:3] == [
         "mask = self.tp.sum_grad(mask)",
