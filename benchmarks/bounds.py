@@ -1,4 +1,4 @@
-"""Two bounds on a workload, from one rank's share of the model: its matrix products, and reading its weights."""
+"""Two bounds on a workload, from one rank's share of the model: its matmuls, and reading its weights."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from benchmarks.workloads import Workload
 
 
-def products(model: Any, work: Workload) -> Callable[[], None]:
+def matmuls(model: Any, work: Workload) -> Callable[[], None]:
     """With torch's own kernels, and nothing in between."""
     calls = []
     for rows in work.passes:
@@ -18,8 +18,8 @@ def products(model: Any, work: Workload) -> Callable[[], None]:
             # generate() takes the logits of the last token only.
             count = 1 if len(work.passes) > 1 and weight is model.lm_head.weight else rows
             matrix = weight.detach()
-            inputs, slopes = (_ones(count, width, matrix.dtype) for width in reversed(matrix.shape))
-            calls += [(inputs, matrix.t())] + [(slopes, matrix), (slopes.t(), inputs)] * work.trains
+            inputs, grad_output = (_ones(count, width, matrix.dtype) for width in reversed(matrix.shape))
+            calls += [(inputs, matrix.t())] + [(grad_output, matrix), (grad_output.t(), inputs)] * work.trains
 
     def run() -> None:
         for left, right in calls:

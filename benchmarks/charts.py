@@ -14,7 +14,7 @@ from benchmarks.estimates import STEPS
 from benchmarks.reporting import save_svg
 from benchmarks.workloads import WORKLOADS
 
-_BOUNDS = {"limit": ("black", "-"), "products": ("tab:red", "--"), "memory": ("tab:green", ":")}
+_BOUNDS = {"limit": ("black", "-"), "matmuls": ("tab:red", "--"), "memory": ("tab:green", ":")}
 
 
 def speed(runs: list[dict[str, Any]], file: Path) -> None:

@@ -121,7 +121,7 @@ def _peer(title: str, build: Callable[[Inputs], Any], **options: Any) -> Contest
 _DECODE = ("decode",)
 CONTESTANTS = {
     "limit": Contestant("no communication (the limit)", _limit, same_model=False),
-    "products": Contestant("its matrix products alone", _limit, same_model=False, instead=bounds.products),
+    "matmuls": Contestant("its matmuls alone", _limit, same_model=False, instead=bounds.matmuls),
     "memory": Contestant("reading its weights", _limit, _DECODE, same_model=False, instead=bounds.memory),
     "codegen": Contestant("codegen", functools.partial(_codegen, shared_memory=True)),
     "codegen-compiled": Contestant("codegen, compiled", _codegen_compiled, _DECODE),

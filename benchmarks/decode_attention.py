@@ -43,20 +43,20 @@ def time_attention(shape: tuple[int, int, int], length: int, rounds: int) -> dic
     torch.manual_seed(0)
     heads, groups, depth = shape
     query = torch.randn(1, heads, 1, depth)
-    whole = [(torch.randn(1, groups, length, depth), torch.randn(1, groups, length, depth)) for _ in range(LAYERS)]
+    full = [(torch.randn(1, groups, length, depth), torch.randn(1, groups, length, depth)) for _ in range(LAYERS)]
     module: Any = nn.Module()
     module.num_key_value_groups = heads // groups
     mesh = init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("cp", "alone"))
 
     def ours(axis: str) -> Callable[[str, int], Tensor]:
         view = CacheView(DynamicCache(), Collectives(open_axis(mesh, axis, None), "attention", module))
-        own = [view.update(key, value, layer) for layer, (key, value) in enumerate(whole)]
+        own = [view.update(key, value, layer) for layer, (key, value) in enumerate(full)]
         return lambda kind, layer: view.attend(query, *own[layer], None, kind)
 
     sharded = ours("cp")
     contestants: dict[str, Callable[[int], Tensor]] = {
-        OWN: lambda layer: sdpa_attention_forward(module, query, *whole[layer], None)[0],
-        FOLDED: lambda layer: folded_attention(query, *whole[layer]),
+        OWN: lambda layer: sdpa_attention_forward(module, query, *full[layer], None)[0],
+        FOLDED: lambda layer: folded_attention(query, *full[layer]),
         UNSHARDED: partial(ours("alone"), "all"),
         **{kind: partial(sharded, kind) for kind in KINDS},
     }

@@ -16,7 +16,7 @@ from benchmarks.reporting import print_table, verdict
 from codegen.harness.ranks import LocalRanks
 
 BOUND = 1.25
-SHARDED, WHOLE = "codegen.from_pretrained", "transformers, then install"
+SHARDED, FULL = "codegen.from_pretrained", "transformers, then install"
 
 
 def resident(field: str) -> int:
@@ -77,19 +77,19 @@ def main() -> None:
             print(f"measuring {case}", file=sys.stderr)
             codegen.emit(codegen.freeze(name, tp=llama.RANKS), folder / "generated")
             losses, peaks = set(), {}
-            for way in (SHARDED, WHOLE):
+            for way in (SHARDED, FULL):
                 with LocalRanks(llama.RANKS, timeout=900) as ranks:
                     results = ranks.run(measure, way, name, dtype, folder)
                 losses |= {loss for loss, _ in results}
                 peaks[way] = {key: max(own[key] / own["shard"] for _, own in results) for key in ("load", "save")}
             if len(losses) > 1:
                 raise SystemExit(f"{case}: the two ways of loading give the losses {sorted(losses)}")
-            figures = (peaks[SHARDED]["load"], peaks[WHOLE]["load"], peaks[SHARDED]["save"])
+            figures = (peaks[SHARDED]["load"], peaks[FULL]["load"], peaks[SHARDED]["save"])
             rows.append([case, f"{results[0][1]['shard'] / 1e6:.0f} MB", *(f"{figure:.2f}" for figure in figures)])
             verdicts.append(verdict(f"the peak of loading {case}", figures[0], BOUND))
 
     print(f"Peak resident memory above the bare imports, in multiples of the shard of one rank of {llama.RANKS}.\n")
-    print_table(["", "shard", SHARDED, WHOLE, "codegen.save_pretrained"], rows)
+    print_table(["", "shard", SHARDED, FULL, "codegen.save_pretrained"], rows)
     print("\n".join(verdicts))
 
 

@@ -63,9 +63,9 @@ def enter(tiny: bool, folder: Path) -> bool:
     # The serial model's shards are gathered only in part, as the link is slow.
     for got, want in zip(_models["overlapped"].parameters(), _models["serial"].parameters(), strict=True):
         assert relative_error(got.grad, want.grad) < 1e-5, "overlapping changes a gradient"
-    whole = dict(_models.pop("single").model.layers[0].named_parameters())
+    full = dict(_models.pop("single").model.layers[0].named_parameters())
     for name, gradient in full_gradients(_models["overlapped"].model.layers[0]).items():
-        assert relative_error(gradient, whole[name].grad) < 1e-3, f"{name} disagrees with one process"
+        assert relative_error(gradient, full[name].grad) < 1e-3, f"{name} disagrees with one process"
     return chosen
 
 

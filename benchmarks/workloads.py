@@ -53,7 +53,7 @@ def _prefill(model: Any, ids: Tensor) -> dict[str, Tensor]:
 def _train(model: Any, ids: Tensor) -> dict[str, Tensor]:
     loss = model(input_ids=ids, labels=ids, use_cache=False).loss
     loss.backward()
-    # Every contestant keeps this weight whole, and its gradient has passed through all layers.
+    # Every contestant replicates this weight, and its gradient has passed through all layers.
     return {"loss": loss.detach(), "first norm's gradient": model.model.layers[0].input_layernorm.weight.grad}
 
 
