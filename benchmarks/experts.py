@@ -21,7 +21,7 @@ import codegen
 from benchmarks import rounds
 from benchmarks.llama import RANKS
 from benchmarks.reporting import positive, print_table, save_json, verdict
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import PEER_WORKLOADS, WORKLOADS
 
 TITLES = {
     "ep": "codegen, ep=2",
@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument("--only", nargs="+", choices=TITLES, default=TITLES, help="transformers always runs")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=PEER_WORKLOADS, default=PEER_WORKLOADS)
     parser.add_argument("--tiny", action="store_true", help="a smoke test, whose figures mean nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample")
     args = parser.parse_args()

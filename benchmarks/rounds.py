@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.llama import RANKS, token_ids
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import PEER_WORKLOADS, WORKLOADS, Workload
 from codegen.harness.ranks import LocalRanks, RankFailure
 
 Samples = dict[str, dict[str, list[float]]]  # workload -> contestant -> milliseconds of each round
@@ -30,7 +30,7 @@ class Contestant:
 
     title: str
     build: Callable[[Any], Any]
-    workloads: tuple[str, ...] = tuple(WORKLOADS)
+    workloads: tuple[str, ...] = PEER_WORKLOADS
     same_model: bool = True
     processes: str = ""  # contestants with the same name here share their ranks
     may_fail: bool = False
@@ -118,6 +118,7 @@ def _milliseconds(name: str, workload: str) -> float:
         return 0.0
     ids = token_ids(model.train(work.trains), work.length)
     run = contestant.instead(model, work) if contestant.instead else lambda: work.run(model, ids)
+    work.prepare(model, ids)
     gc.collect()
     dist.barrier()
     start = time.perf_counter()

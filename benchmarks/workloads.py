@@ -1,5 +1,6 @@
 """The timed work, the same for every contestant. Each returns tensors that must equal those of one process."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,19 +13,24 @@ NEW_TOKENS = 16
 
 @attrs.frozen
 class Workload:
-    """`passes` has the tokens of each forward pass. `inspect` replaces `run` when outputs are compared."""
+    """`passes` has the tokens of each forward pass. `inspect` replaces `run` when outputs are compared.
+
+    `prepare` comes before each run, and is not timed.
+    """
 
     title: str
     passes: tuple[int, ...]
     run: Callable[[Any, Tensor], dict[str, Tensor]]
     trains: bool = False
     inspect: Callable[[Any, Tensor], dict[str, Tensor]] | None = None
+    prepare: Callable[[Any, Tensor], object] = lambda model, ids: None
 
     @property
     def length(self) -> int:
         return self.passes[0]
 
     def outputs(self, model: Any, ids: Tensor) -> dict[str, Tensor]:
+        self.prepare(model, ids)
         return (self.inspect or self.run)(model, ids)
 
 
@@ -57,10 +63,36 @@ def _train(model: Any, ids: Tensor) -> dict[str, Tensor]:
     return {"loss": loss.detach(), "first norm's gradient": model.model.layers[0].input_layernorm.weight.grad}
 
 
+def _fresh_gradients(model: Any, ids: Tensor) -> None:
+    model.zero_grad()
+    _train(model, ids)
+
+
+def _largest_gradient(model: Any, ids: Tensor) -> dict[str, Tensor]:
+    """In fp32, torch's 2-norm of a large matrix rounds by more than the tolerance."""
+    return {"largest gradient": torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, torch.inf)}
+
+
+@functools.cache
+def _optimizer(model: Any) -> torch.optim.Optimizer:
+    # So small a rate that every round times much the same model.
+    return torch.optim.AdamW(model.parameters(), lr=1e-6)
+
+
+def _update(model: Any, ids: Tensor) -> dict[str, Tensor]:
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    _optimizer(model).step()
+    return {"norm": norm}
+
+
 WORKLOADS = {
     "decode": Workload(
         f"{NEW_TOKENS} tokens of `generate`", (8, *[1] * (NEW_TOKENS - 1)), _decode, inspect=_forced_decode
     ),
     "prefill": Workload("prefill, 256", (256,), _prefill),
     "train": Workload("training step, 256", (256,), _train, trains=True),
+    "update": Workload(
+        "clipping and AdamW's step", (256,), _update, trains=True, inspect=_largest_gradient, prepare=_fresh_gradients
+    ),
 }
+PEER_WORKLOADS = ("decode", "prefill", "train")  # the limit and the bounds say nothing about an update
