@@ -14,15 +14,20 @@ from codegen.harness.ranks import LocalRanks, RankFailure
 _HEADER = """\
 # Supported models
 
-Freeze derives a plan from what a model does, so this list is what has been run, not all that works.
-`make models` writes this page. Each architecture is built tiny, with perturbed weights, and run on {size} ranks
-beside one process: outputs and every gradient, then `generate()`, then attention weights, hidden states and router
-logits. The share is the largest part of the parameters on one rank. A dash under `generate` means that the tiny
-model cannot generate in one process either.
+Freeze derives a plan from what a model computes, not from a list of known classes. This page lists the transformers
+architectures that have been tested, and others may work too. To test your own, run [`verify`](verify.md) on its plan.
 
-{right} of {total} are right, and {sharded} of those leave no rank more than 70% of the parameters.
+`make models` writes this page. It builds each architecture at a tiny size with perturbed weights, runs it on {size}
+tensor-parallel ranks, and compares it with one process. The comparison covers the outputs, every gradient,
+`generate()`, attention weights, hidden states and router logits.
 
-| Architecture | Right | Share | `generate` | Blocks that run whole, and why |
+{right} of {total} architectures match one process. In {sharded} of those, no rank holds more than 70% of the
+parameters.
+
+In the table, the share is the largest fraction of the parameters that one rank holds. A dash under `generate` means
+that the tiny model cannot generate in one process either.
+
+| Architecture | Matches | Share | `generate` | Why some blocks are replicated |
 |---|---|---|---|---|
 """
 

@@ -1,9 +1,9 @@
-r"""Fine-tune on tensor-parallel ranks. Run it again after a kill, and it goes on from its last checkpoint.
+r"""Fine-tune a model on tensor-parallel ranks. If the job is killed, the same command resumes from its checkpoint.
 
 torchrun --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 \
     examples/smollm2/finetune.py --out build/finetune
 
-Started with plain `python`, it trains in one process with transformers and torch alone.
+For comparison, start it with plain `python`. It then trains in one process, using only transformers and torch.
 """
 
 import argparse

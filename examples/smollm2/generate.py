@@ -1,4 +1,4 @@
-r"""Generate text on tensor-parallel ranks: one GPU each if there are enough, else on the CPU.
+r"""Generate text on tensor-parallel ranks. They use one GPU each if there are enough, and otherwise the CPU.
 
 torchrun --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 \
     examples/smollm2/generate.py --prompt "Why is the sky blue?"
