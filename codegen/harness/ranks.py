@@ -1,32 +1,31 @@
-"""A pool of local processes in one gloo group, for `verify` and for tests."""
+"""A pool of local processes in one gloo process group, for `verify`, `bench-bw` and tests."""
 
 import faulthandler
 import importlib
-import io
+import multiprocessing
 import os
 import pickle
 import shutil
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from multiprocessing.util import Finalize
 from pathlib import Path
 from traceback import format_exc
-from types import ModuleType
 from typing import Any, Self
 
-_BOOT = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(int(sys.argv[1]))"
+# Not a fork server: its ranks would all have the environment and thread count with which it first loaded torch.
+_SPAWN = multiprocessing.get_context("spawn")
 _START_SECONDS = 120.0  # importing torch is slow, and does not count against a short timeout
 _GRACE_SECONDS = 0.2
-_MAIN_ALIAS = "__mp_main__"  # multiprocessing's name for it, which the parent already resolves to __main__
 
 _parent: Connection | None = None  # set in ranks only
 _sending = threading.Lock()
@@ -46,15 +45,15 @@ class RankFailure(RuntimeError):
 
 
 class LocalRanks:
-    """`size` ranks that start on the first `run`, and again on the first one after a failure."""
+    """`size` ranks that start on the first `run`, and again after a failure. Each imports the main script."""
 
     def __init__(self, size: int, *, timeout: float = 120.0) -> None:
         if size < 1:
             raise ValueError(f"size must be at least 1, not {size}")
         self.size, self.timeout = size, timeout
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._pipes: list[Connection] = []
-        self._stop: Callable[[], object] = lambda: None
+        self._ranks: dict[Connection, BaseProcess] = {}
+        self._cleanup = ExitStack()
+        Finalize(self, self._cleanup.close, exitpriority=0)  # unlike atexit, before multiprocessing joins its children
 
     def __enter__(self) -> Self:
         return self
@@ -63,92 +62,86 @@ class LocalRanks:
         self.close()
 
     def close(self) -> None:
-        self._stop()
+        self._ranks.clear()
+        self._cleanup.close()
 
     def run(
         self, fn: Callable[..., Any], /, *args: Any, on_message: Callable[[Any], object] | None = None, **kwargs: Any
     ) -> list[Any]:
         """Call a top-level function on every rank, and return the results in rank order."""
-        job = pickle.dumps((sys.path, os.getcwd(), pickle.dumps((fn, args, kwargs))))
+        job = pickle.dumps((fn, args, kwargs))  # multiprocessing's own pickler would move tensors to shared memory
         try:
-            if not self._processes:
+            if not self._ranks:
                 self._start()
-            for pipe in self._pipes:
+                self._collect(max(self.timeout, _START_SECONDS), None)
+            for pipe in self._ranks:
                 with suppress(OSError):  # a dead rank is reported by _collect
-                    pipe.send_bytes(job)
+                    pipe.send((sys.path, os.getcwd(), job))
             return self._collect(self.timeout, on_message)
         except BaseException:
             self.close()
             raise
 
     def _start(self) -> None:
-        if _parent is not None:
-            raise RuntimeError("a rank cannot start ranks: is `if __name__ == '__main__':` missing from the script?")
         self._folder = Path(tempfile.mkdtemp(prefix="codegen-ranks-"))
-        self._stop = weakref.finalize(self, _kill, self._processes, self._pipes, self._folder)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = str(max(1, cores // self.size))
-        loopback = "lo" if sys.platform == "linux" else "lo0"
-        env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-        script = getattr(sys.modules["__main__"], "__file__", None)
-        for rank in range(self.size):
-            ours, theirs = socket.socketpair()
-            self._pipes.append(Connection(ours.detach()))
-            self._pipes[rank].send((rank, self.size, self.timeout, self._folder, os.getpid(), script))
-            with theirs:
-                command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)]
-                # In a session of their own, ranks leave Ctrl-C to the parent and print no tracebacks.
-                self._processes.append(
-                    subprocess.Popen(
-                        command, env=env, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-                    )
-                )
-        self._collect(max(self.timeout, _START_SECONDS), None)
+        self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        with ExitStack() as restore:
+            # Inherited from this process, since the main script may import torch before any code of ours runs.
+            for name, value in _environment(self.size).items():
+                restore.callback(os.environ.update, {name: os.environ[name]} if name in os.environ else {})
+                restore.callback(os.environ.pop, name)
+                os.environ[name] = value
+            resource_tracker.ensure_running()  # or the first start would, and unblock Ctrl-C
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # starting ranks print no tracebacks
+            restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            for rank in range(self.size):
+                ours, theirs = _SPAWN.Pipe()
+                process = _SPAWN.Process(target=_serve, args=(theirs, rank, self.size, self.timeout, self._folder))
+                with theirs:
+                    process.start()
+                self._ranks[ours] = process
+                for step in (ours.close, process.join, process.kill):  # the last runs first
+                    self._cleanup.callback(step)
 
     def _collect(self, timeout: float, on_message: Callable[[Any], object] | None) -> list[Any]:
         deadline = time.monotonic() + timeout
-        results: dict[int, Any] = {}
+        results: list[Any] = [None] * self.size
         raised: RankFailure | None = None
-        pending = list(range(self.size))
+        pending = dict(enumerate(self._ranks))
         while pending and (left := deadline - time.monotonic()) > 0:
-            ready = wait([self._pipes[rank] for rank in pending], min(left, 1.0))
-            for rank in tuple(pending):
-                if self._pipes[rank] not in ready:
-                    if self._processes[rank].poll() is not None and not self._pipes[rank].poll():
-                        raise self._death(rank)  # a child of the rank keeps its pipe open
-                    continue
-                try:
-                    message = self._pipes[rank].recv_bytes()
-                except (EOFError, OSError):
-                    raise self._death(rank) from None
-                kind, value = pickle.loads(message)
-                if kind == "message":
-                    if on_message is not None:
-                        on_message(value)
-                    continue
-                pending.remove(rank)
-                if kind == "result":
+            wait(pending.values(), min(left, 1.0))
+            for rank, pipe in tuple(pending.items()):
+                kind, value = self._receive(rank, pipe)
+                if kind == "message" and on_message is not None:
+                    on_message(value)
+                elif kind in ("result", "error"):
                     results[rank] = value
-                elif raised is None:
+                    del pending[rank]
+                if kind == "error" and raised is None:
                     # A rank that raises stays connected, so only a peer's death can be a deeper cause.
                     raised, deadline = RankFailure(rank, *value), time.monotonic() + _GRACE_SECONDS
         if raised is not None:
             raise raised
         if pending:
-            for rank in pending:
-                self._processes[rank].send_signal(signal.SIGUSR1)
+            for pipe in pending.values():
+                os.kill(self._ranks[pipe].pid, signal.SIGUSR1)  # type: ignore[arg-type]
             time.sleep(_GRACE_SECONDS)
             stacks = "\n".join(f"rank {rank}: {self._stack(rank)}" for rank in pending)
-            raise RankFailure(pending[0], f"timed out after {timeout:g} s (unfinished ranks: {pending})", stacks)
-        return [results[rank] for rank in range(self.size)]
+            raise RankFailure(min(pending), f"timed out after {timeout:g} s (unfinished ranks: {[*pending]})", stacks)
+        return results
 
-    def _death(self, rank: int) -> RankFailure:
-        try:
-            code = self._processes[rank].wait(5)
-        except subprocess.TimeoutExpired:
-            return RankFailure(rank, "closed its connection")
+    def _receive(self, rank: int, pipe: Connection) -> tuple[str, Any]:
+        process = self._ranks[pipe]
+        if process.is_alive() and not pipe.poll():
+            return "nothing", None
+        with suppress(EOFError, OSError):
+            if pipe.poll():  # a child of a dead rank may keep its pipe open
+                return pickle.loads(pipe.recv_bytes())
+        process.join(5)
+        if (code := process.exitcode) is None:
+            raise RankFailure(rank, "closed its connection")
         cause = f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-        return RankFailure(rank, cause, self._stack(rank))
+        raise RankFailure(rank, cause, self._stack(rank))
 
     def _stack(self, rank: int) -> str:
         path = self._folder / f"stack-{rank}"
@@ -160,88 +153,62 @@ def tell(message: object) -> None:
     _send("message", message)
 
 
-def _kill(processes: list[subprocess.Popen[bytes]], pipes: list[Connection], folder: Path) -> None:
-    for process in processes:
-        process.kill()
-    while processes:
-        processes.pop().wait()
-    while pipes:
-        pipes.pop().close()
-    shutil.rmtree(folder, ignore_errors=True)
+def _environment(size: int) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads, loopback = str(max(1, cores // size)), "lo" if sys.platform == "linux" else "lo0"
+    return {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
 
 
 def _send(kind: str, value: object) -> None:
     if _parent is not None:
-        message = pickle.dumps((kind, value))  # Connection.send would share tensors through descriptors
+        message = pickle.dumps((kind, value))
         with _sending:
             _parent.send_bytes(message)
 
 
-def _answer(work: Callable[[], object]) -> None:
-    try:
-        result = work()
-        sys.stdout.flush()  # ranks end by SIGKILL
-        _send("result", result)
-    except BaseException as error:
-        cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
-        _send("error", (cause, format_exc()))
-
-
-def _serve(descriptor: int) -> None:
+def _serve(pipe: Connection, rank: int, size: int, timeout: float, folder: Path) -> None:
     """The life of one rank."""
     global _parent
-    _parent = pipe = Connection(descriptor)
-    os.set_inheritable(descriptor, False)
-    rank, size, timeout, folder, parent_pid, script = pipe.recv()
-    watcher = threading.Thread(target=_die_with, args=(parent_pid, folder), daemon=True)
-    watcher.start()
+    _parent = pipe
+    os.setsid()  # signals to the job reach only the parent, so somebody is left to clean up
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    multiprocessing.set_start_method(None, force=True)  # a job's data loaders start as they would under torchrun
+    threading.Thread(target=_exit_with_parent, args=(folder,)).start()
     stacks = os.open(folder / f"stack-{rank}", os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
-
-    def join() -> None:
-        import torch.distributed as dist
-
-        # Longer than the parent's timeout, which can show where every rank stands.
-        patience = timedelta(seconds=timeout + _START_SECONDS)
-        store = dist.FileStore(str(folder / "store"), size)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
-
-    def call() -> object:
-        sys.path[:], cwd, job = pickle.loads(message)
-        os.chdir(cwd)
-        importlib.invalidate_caches()
-        fn, args, kwargs = _JobUnpickler(job, script).load()
-        return fn(*args, **kwargs)
-
     with suppress(EOFError, OSError):
-        _answer(join)
+        _answer(_join, rank, size, timeout, folder)
         while True:
-            message = pipe.recv_bytes()
-            _answer(call)
-    watcher.join()
+            _answer(_call, *pipe.recv())
 
 
-def _die_with(parent_pid: int, folder: Path) -> None:
-    # Polling works everywhere; PR_SET_PDEATHSIG would fire when the starting *thread* ends.
-    while os.getppid() == parent_pid:
-        time.sleep(0.5)
+def _answer(work: Callable[..., object], *args: object) -> None:
+    try:
+        result = work(*args)
+        sys.stdout.flush()  # ranks end by SIGKILL
+        _send("result", result)
+    except BaseException as error:
+        _send("error", (": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]), format_exc()))
+
+
+def _join(rank: int, size: int, timeout: float, folder: Path) -> None:
+    import torch.distributed as dist
+
+    # Longer than the parent's timeout, which can show where every rank stands.
+    patience, store = timedelta(seconds=timeout + _START_SECONDS), dist.FileStore(str(folder / "store"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
+
+
+def _call(path: list[str], cwd: str, job: bytes) -> object:
+    sys.path[:] = path
+    os.chdir(cwd)
+    importlib.invalidate_caches()
+    fn, args, kwargs = pickle.loads(job)
+    return fn(*args, **kwargs)
+
+
+def _exit_with_parent(folder: Path) -> None:
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
-
-
-class _JobUnpickler(pickle.Unpickler):
-    """Loads the parent's script only if the job needs something from it, and never as `__main__`."""
-
-    def __init__(self, job: bytes, script: str | None) -> None:
-        super().__init__(io.BytesIO(job))
-        self._script = script
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "__main__" and self._script is not None:
-            module = _MAIN_ALIAS
-            if sys.modules[module].__name__ != module:
-                loaded = sys.modules[module] = ModuleType(module)
-                loaded.__file__ = self._script
-                exec(compile(Path(self._script).read_bytes(), self._script, "exec"), vars(loaded))
-        return super().find_class(module, name)

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -62,15 +63,30 @@ def test_a_death_is_blamed_rather_than_the_peers_broken_connection(ranks):
         ranks(2).run(kill_last_rank)
 
 
+def settings():
+    return torch.get_num_threads(), os.environ["GLOO_SOCKET_IFNAME"][:2], multiprocessing.get_start_method()
+
+
+def test_ranks_get_their_settings_and_the_parent_keeps_its_own(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    before = dict(os.environ)
+    with LocalRanks(1) as pool:
+        assert pool.run(settings) == [(1, "lo", multiprocessing.get_all_start_methods()[0])]
+    assert os.environ == before
+
+
 def test_a_timeout_shows_where_the_rank_stands():
     with LocalRanks(1, timeout=0.5) as pool, pytest.raises(RankFailure, match="timed out") as failure:
         pool.run(time.sleep, 1000)
-    assert "in call" in failure.value.traceback
+    assert "in _call" in failure.value.traceback
 
 
 SCRIPT = """
 import os, time
-from codegen.runtime.launch import LocalRanks, tell
+{preamble}
+from codegen.harness.ranks import LocalRanks, tell
 
 def work():
     tell(os.getpid())
@@ -81,22 +97,46 @@ def work():
 """
 
 
-def start_script(folder, guard):
-    (folder / "script.py").write_text(SCRIPT.format(guard=guard))
+def start_script(folder, guard="if __name__ == '__main__':", preamble=""):
+    (folder / "script.py").write_text(SCRIPT.format(guard=guard, preamble=preamble))
     env = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder)}
     command = [sys.executable, folder / "script.py"]
-    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=env, text=True, start_new_session=True, **pipes)
 
 
-def test_ranks_run_a_scripts_function_and_die_with_it(tmp_path):
-    with start_script(tmp_path, "if __name__ == '__main__':") as parent:
+@pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGKILL), (os.killpg, signal.SIGTERM)])
+def test_ranks_run_a_scripts_function_and_die_with_it(tmp_path, send, number):
+    with start_script(tmp_path) as parent:
         assert int(parent.stdout.readline()) != parent.pid
         assert list(tmp_path.glob("codegen-ranks-*"))
-        parent.kill()
+        send(parent.pid, number)
         parent.communicate(timeout=60)  # the rank holds the same pipes, so they close only when it ends
+    assert not list(tmp_path.glob("codegen-ranks-*"))
+
+
+INTERRUPTIBLE = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # even as a background job
+SLOW_START = "if __name__ != '__main__': print('starting', flush=True); time.sleep(1000)"
+
+
+@pytest.mark.parametrize("start", ["", SLOW_START], ids=["in a job", "while starting"])
+def test_ctrl_c_prints_only_the_parents_traceback_and_leaves_nothing(tmp_path, start):
+    with start_script(tmp_path, preamble=f"{INTERRUPTIBLE}\n{start}") as parent:
+        assert parent.stdout.readline()
+        os.killpg(parent.pid, signal.SIGINT)
+        assert parent.communicate(timeout=60)[1].count("KeyboardInterrupt") == 1
+    assert not list(tmp_path.glob("codegen-ranks-*"))
+
+
+def test_a_script_that_never_closes_its_ranks_still_ends(tmp_path):
+    guard = "if __name__ == '__main__':\n    (pool := LocalRanks(1)).run(int)\nif False:"
+    with start_script(tmp_path, guard) as parent:
+        assert parent.communicate(timeout=120) == ("", "") and parent.returncode == 0
     assert not list(tmp_path.glob("codegen-ranks-*"))
 
 
 def test_an_unguarded_script_is_refused(tmp_path):
     with start_script(tmp_path, "if True:") as parent:
-        assert "a rank cannot start ranks" in parent.communicate(timeout=120)[1]
+        errors = parent.communicate(timeout=120)[1]
+    assert "if __name__ == '__main__':" in errors and "rank 0: exited with code 1" in errors
+    assert not list(tmp_path.glob("codegen-ranks-*"))
