@@ -22,7 +22,7 @@ class Estimate:
     """
 
     communication: float
-    products: float
+    matmuls: float
     other_operators: float
     dispatch: float | None
     run: Run = attrs.field(repr=False)
@@ -30,14 +30,14 @@ class Estimate:
 
     @property
     def compute(self) -> float:
-        return self.products + self.other_operators + (self.dispatch or 0.0)
+        return self.matmuls + self.other_operators + (self.dispatch or 0.0)
 
     @property
     def total(self) -> float:
         return self.communication + self.compute
 
     def as_json(self) -> dict[str, Any]:
-        parts = ("total", "communication", "compute", "products", "other_operators", "dispatch")
+        parts = ("total", "communication", "compute", "matmuls", "other_operators", "dispatch")
         measured = attrs.asdict(self.run.setup) | {"transport": self.run.transport, "dtype": self.run.dtype}
         seconds = {part: getattr(self, part) for part in parts}
         return {"estimated_seconds": seconds, "measured_on": measured, "extrapolated_to": list(self.extrapolated_to)}
@@ -69,16 +69,16 @@ def closest_run(runs: Sequence[Run], dtype: str, ranks: int) -> Run:
 
 
 def estimate(workload: Workload, run: Run) -> Estimate:
-    rates, products, others = run.compute, 0.0, 0.0
+    rates, matmuls, others = run.compute, 0.0, 0.0
     for (flops, nbytes), times in workload.operators.items():
         seconds = times * max(flops / rates.flops_per_second, nbytes / rates.bytes_per_second)
-        products, others = (products + seconds, others) if flops else (products, others + seconds)
+        matmuls, others = (matmuls + seconds, others) if flops else (matmuls, others + seconds)
     dispatch = workload.operators.total() * rates.operator_seconds if rates.operator_seconds else None
     if dispatch and run.setup.device_type != "cpu":
-        dispatch = max(0.0, dispatch - products - others)
+        dispatch = max(0.0, dispatch - matmuls - others)
     communication = sum(times * call_seconds(run, call) for call, times in workload.calls.items())
     sizes = {call.ranks for call in workload.calls} - {1, run.setup.group_size}
-    return Estimate(communication, products, others, dispatch, run, tuple(sorted(sizes)))
+    return Estimate(communication, matmuls, others, dispatch, run, tuple(sorted(sizes)))
 
 
 def call_seconds(run: Run, call: Call) -> float:

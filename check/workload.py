@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
 
 from codegen.plan.placement import P, Placement, Shard, chunk_sizes
 from codegen.runtime.collectives.differentiable import ModelInput
@@ -23,17 +24,14 @@ from codegen.runtime.transport.tensors import resized
 aten = torch.ops.aten
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
-# By the position of the left factor.
-_PRODUCTS = dict.fromkeys((aten.mm, aten.bmm, aten.mv, aten._grouped_mm), 0) | dict.fromkeys(
-    (aten.addmm, aten.addmm_, aten.baddbmm, aten.baddbmm_), 1
-)
+_FORMULAS = flop_registry | {aten.addmm_: flop_registry[aten.addmm], aten.baddbmm_: flop_registry[aten.baddbmm]}
 _LOOKUPS = {aten.embedding, aten.index, aten.index_select, aten.gather}
 _SHAPE_ONLY = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
 
 
 @attrs.frozen
 class Call:
-    """`bytes` is the whole tensor, and for an exchange what travels to or from `peers` other ranks."""
+    """`bytes` is the full tensor, and for an exchange what travels to or from `peers` other ranks."""
 
     collective: str
     ranks: int
@@ -43,7 +41,7 @@ class Call:
 
 @attrs.frozen
 class Workload:
-    """`operators` counts them by their FLOPs, which only products have, and the bytes that they read and write."""
+    """`operators` counts them by their FLOPs, which only matmuls have, and the bytes that they read and write."""
 
     operators: Counter[tuple[int, int]] = attrs.field(factory=Counter)
     calls: Counter[Call] = attrs.field(factory=Counter)
@@ -66,10 +64,10 @@ class Workload:
 
         def all_gather(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
             result = answer("all_gather", tensor, resized(tensor.shape, dim, sum(sizes)))
-            # The size of a piece of the sequence is not the same on all ranks.
+            # The size of a shard of the sequence is not the same on all ranks.
             for length in () if tensor.is_meta else self.model_input.shape[1:2]:
-                if tensor.tolist() == (pieces := chunk_sizes(length, size))[:1]:
-                    return tensor.new_tensor(pieces)
+                if tensor.tolist() == (lengths := chunk_sizes(length, size))[:1]:
+                    return tensor.new_tensor(lengths)
             return result
 
         def all_to_all(tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
@@ -93,22 +91,15 @@ class Workload:
             return _like(tensor, shape)
 
         def route(collective: str, run: Callable[..., Any]) -> Route:
-            def uncounted(*arguments: Any) -> Any:
-                with _disable_current_modes():
-                    return run(*arguments)
-
-            return Route(collective, "simulated", "alone", size, uncounted)
-
-        def shaped(collective: str, shape: Callable[..., Sequence[int]]) -> Route:
-            return route(collective, lambda tensor, *rest: answer(collective, tensor, shape(tensor.shape, *rest)))
+            return Route(collective, "simulated", "alone", size, _disable_current_modes()(run))  # no operator counts
 
         transport = Transport(
             0,
-            shaped("all_reduce", lambda shape: shape),
+            route("all_reduce", lambda tensor: answer("all_reduce", tensor, tensor.shape)),
             route("all_gather", all_gather),
-            shaped("reduce_scatter", lambda shape, dim, sizes: resized(shape, dim, sizes[0])),
+            route("reduce_scatter", lambda t, dim, sizes: answer("reduce_scatter", t, resized(t.shape, dim, sizes[0]))),
             route("all_to_all", all_to_all),
-            shaped("broadcast", lambda shape, root: shape),
+            route("broadcast", lambda tensor, root: answer("broadcast", tensor, tensor.shape)),
             route("send_receive", send_receive),
         )
         return Axis(name, 0, transport, redistribute=route("redistribute", redistribute))
@@ -161,14 +152,12 @@ def _bytes(value: Any) -> int:
 
 
 def _flops(kind: Any, args: Sequence[Any], result: Any) -> int:
-    if kind in _PRODUCTS:
-        left, right = args[_PRODUCTS[kind] :][:2]
-        return int(2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1))
-    if kind is aten.convolution:
-        return int(2 * result.numel() * math.prod(args[1].shape[1:]))
-    if kind is aten.convolution_backward:
-        return int(4 * args[0].numel() * math.prod(args[2].shape[1:]))
-    if kind in (_ATTENTION, _ATTENTION_BACKWARD):
-        (query, key), products, causal = (args[:2], 2, args[4:5]) if kind is _ATTENTION else (args[1:3], 5, args[7:8])
-        return int(2 * products * query.numel() * key.shape[2] // (1 + any(causal)))
-    return 0
+    """By torch's formulas, except for what they lack."""
+    if kind in (aten.mv, aten._grouped_mm):
+        return int(2 * args[0].numel() * (args[1].shape[-1] if args[1].dim() > 1 else 1))
+    if kind in (_ATTENTION, _ATTENTION_BACKWARD):  # torch has none for these, and none that halves a causal one
+        (query, key), matmuls, causal = (args[:2], 2, args[4:5]) if kind is _ATTENTION else (args[1:3], 5, args[7:8])
+        return int(2 * matmuls * query.numel() * key.shape[2] // (1 + any(causal)))
+    if kind is aten.convolution_backward:  # torch's overlooks the groups, so this is twice the forward
+        return 2 * _flops(aten.convolution, args[1:], args[0])
+    return int(_FORMULAS[kind](*args, out_val=result)) if kind in _FORMULAS else 0

@@ -79,7 +79,7 @@ def _print_estimate(estimate: "Estimate") -> None:
         return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"
 
     run = estimate.run
-    parts = {"products": estimate.products, "other operators": estimate.other_operators, "dispatch": estimate.dispatch}
+    parts = {"matmuls": estimate.matmuls, "other operators": estimate.other_operators, "dispatch": estimate.dispatch}
     print(f"\nestimated time, not measured: {shown(estimate.total)}")
     print(f"  communication {shown(estimate.communication)}")
     print(f"  compute {shown(estimate.compute)} ({', '.join(f'{name} {shown(it)}' for name, it in parts.items())})")

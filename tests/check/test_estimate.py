@@ -6,7 +6,9 @@ from collections import Counter
 
 import attrs
 import pytest
+import torch
 from folders import CONFIGS
+from torch.nn import functional
 
 import codegen
 from codegen.check import trace as tracing
@@ -48,7 +50,7 @@ def test_a_call_is_extrapolated_by_its_rounds_and_bytes(call, rounds, measured_b
 def test_an_operator_is_bound_by_its_flops_or_its_bytes():
     workload = Workload(Counter({(10**9, 10**6): 2, (10**6, 10**9): 1, (0, 10**8): 3, (0, 0): 994}))
     found = estimate(workload, made_up())
-    assert (found.products, found.other_operators, found.dispatch) == pytest.approx((0.12, 0.03, 0.001))
+    assert (found.matmuls, found.other_operators, found.dispatch) == pytest.approx((0.12, 0.03, 0.001))
     assert found.total == pytest.approx(0.151)
     assert estimate(workload, made_up(device="cuda")).dispatch == 0
     assert estimate(workload, made_up(compute=(1e10, 1e11, None))).dispatch is None
@@ -77,7 +79,32 @@ def test_a_larger_message_that_measured_faster_still_costs_its_latency():
     assert call_seconds(run, Call("all_gather", 2, 7168, 1)) == pytest.approx(1e-3)
 
 
-def test_the_products_of_a_llama_are_counted():
+@pytest.mark.parametrize(
+    ("operator", "shapes", "flops"),
+    [
+        (torch.mv, [(3, 5), (5,)], 2 * 15),
+        (torch.addmm, [(7,), (3, 5), (5, 7)], 2 * 105),
+        (torch.Tensor.addmm_, [(3, 7), (3, 5), (5, 7)], 2 * 105),
+        (torch.Tensor.baddbmm_, [(2, 3, 7), (2, 3, 5), (2, 5, 7)], 2 * 210),
+        (functional.conv_transpose1d, [(1, 4, 10), (4, 6, 3)], 2 * 10 * 72),
+        (torch.add, [(3, 5), (3, 5)], 0),
+    ],
+)
+def test_an_operators_flops(operator, shapes, flops):
+    workload, operands = Workload(), [torch.empty(shape, device="meta") for shape in shapes]
+    with workload.counted():
+        operator(*operands)
+    assert sum(count * times for (count, _), times in workload.operators.items()) == flops
+
+
+def test_the_backward_of_a_grouped_convolution_is_twice_its_forward():
+    workload, layer = Workload(), torch.nn.Conv1d(8, 8, 3, groups=8, device="meta")
+    with workload.counted():
+        layer(torch.empty(1, 8, 12, device="meta", requires_grad=True)).sum().backward()
+    assert [flops for flops, _ in workload.operators if flops] == [2 * 80 * 3, 4 * 80 * 3]
+
+
+def test_the_matmuls_of_a_llama_are_counted():
     config = json.loads((CONFIGS / "llama" / "config.json").read_text())
     hidden, layers, heads = (config[key] for key in ("hidden_size", "num_hidden_layers", "num_attention_heads"))
     width = config.get("head_dim") or hidden // heads
@@ -86,9 +113,9 @@ def test_the_products_of_a_llama_are_counted():
     plan, runs = codegen.freeze(CONFIGS / "llama", tp=2), [made_up(compute=(math.ldexp(1, 99), 1.0, None))]
     token = tracing.trace(plan, decode=True, batch=1, tokens=15, runs=runs).estimate
     attention = layers * heads // 2 * width * 16
-    assert token.products == pytest.approx(2 * weights + 4 * attention, rel=1e-3)
+    assert token.matmuls == pytest.approx(2 * weights + 4 * attention, rel=1e-3)
     step = tracing.trace(plan, batch=1, tokens=16, runs=runs).estimate
-    assert 6 * weights + 7 * attention <= step.products / 16 <= 6.01 * weights + 14 * attention
+    assert 6 * weights + 7 * attention <= step.matmuls / 16 <= 6.01 * weights + 14 * attention
     sums, logits = (LATENCY + 4 * 16 * n / RATE for n in (hidden, config["vocab_size"]))
     assert step.communication == pytest.approx((4 * layers + 2) * sums + logits, rel=1e-3)
 
