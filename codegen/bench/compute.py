@@ -1,4 +1,4 @@
-"""The compute side: a streaming product, a matrix product and small operators."""
+"""The compute side: a matmul that streams its weights, one that is bound by FLOPs, and small operators."""
 
 import itertools
 import statistics
@@ -12,8 +12,8 @@ from torch.nn import functional
 from codegen.bench.passes import Passes
 from codegen.bench.timing import HostClock, Side, clock_for
 from codegen.runtime.kernels.upcast import upcast_matmuls
+from codegen.runtime.transport.process_group import all_gather_object
 from codegen.runtime.transport.profile import hardware
-from codegen.runtime.transport.profile.agreement import from_each
 from codegen.runtime.transport.profile.records import Compute
 
 _WIDTH = 1024
@@ -46,15 +46,15 @@ def measure_compute(passes: Passes, stream: Side, device: torch.device, dtype: t
     layer.weight = nn.Parameter(weight, requires_grad=False)
     if device.type == "cpu":
         upcast_matmuls(layer)  # as install does
-    product = attrs.evolve(stream, step=lambda: layer(tokens), bytes=2 * rows * width * width)
-    streams, flops = passes.alone([stream, product], _PASS_SECONDS)
+    matmul = attrs.evolve(stream, step=lambda: layer(tokens), bytes=2 * rows * width * width)
+    streams, flops = passes.alone([stream, matmul], _PASS_SECONDS)
 
-    def after_a_product() -> float:
+    def after_a_matmul() -> float:
         stream.clock.seconds(stream.step)
         return HostClock().seconds(lambda: _small_operators(token)) / _OPERATORS
 
     token = filled((1, 512), dtype, device)
-    operator = max(from_each(passes.group, statistics.median(after_a_product() for _ in range(51))))
+    operator = max(all_gather_object(passes.group, statistics.median(after_a_matmul() for _ in range(51))))
     return Compute(streams, flops, streamed_bytes(device), torch.get_num_threads(), operator)
 
 
@@ -64,7 +64,7 @@ def filled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 
 def _small_operators(token: Tensor) -> Tensor:
-    """A norm and a rotation, as between the products of a decoder layer."""
+    """A norm and a rotation, as between the matmuls of a decoder layer."""
     normed = token * torch.rsqrt(token.pow(2).mean(-1, keepdim=True) + 1e-6)
     heads = normed.view(1, 8, 64).transpose(0, 1)
     return heads + torch.cat((-heads[..., 32:], heads[..., :32]), -1)

@@ -13,18 +13,18 @@ import torch
 import torch.distributed as dist
 
 from codegen.bench import skew
-from codegen.bench.compute import measure_compute, streaming
+from codegen.bench.compute import filled, measure_compute, streaming
 from codegen.bench.links import measure_links
 from codegen.bench.offload import measure_offload
 from codegen.bench.passes import Passes
 from codegen.bench.timing import handoff_seconds
 from codegen.harness.ranks import LocalRanks, RankFailure, tell
 from codegen.plan.errors import CodegenError, PlanError
-from codegen.runtime.transport import connect_transport
+from codegen.runtime.transport.process_group import all_gather_object
 from codegen.runtime.transport.profile import files, hardware
-from codegen.runtime.transport.profile.agreement import from_each
 from codegen.runtime.transport.profile.decisions import Decisions, decide
 from codegen.runtime.transport.profile.records import FORMAT_VERSION, DType, Offload, Profile, Run
+from codegen.runtime.transport.selection import connect_transport
 
 _PATIENCE_SECONDS = 24 * 3600.0  # the flags decide how long a job takes
 
@@ -33,7 +33,7 @@ Progress = Callable[[str], object]
 
 @attrs.frozen
 class Settings:
-    """`out` is None for a dry run. `skews` are those of the process that starts the ranks."""
+    """`out` is None with --dry-run. `skews` are those of the process that starts the ranks."""
 
     largest: int
     reps: int
@@ -84,19 +84,20 @@ def _local_rank(settings: Settings) -> Measured | PlanError:
 def measure(settings: Settings, progress: Progress) -> Measured:
     """Every rank of a gloo world calls this, and all get the same result or the same `PlanError`."""
     world: Any = dist.group.WORLD
-    skews = sorted({name for found in from_each(world, [*settings.skews, *skew.skews()]) for name in found})
+    gather: Callable[[Any], list[Any]] = partial(all_gather_object, world)
+    skews = tuple(sorted(set().union(*gather([*settings.skews, *skew.skews()]))))
     if not settings.allow_skews:
         skew.refuse(skews)
-    if problem := from_each(world, _unwritable(settings.out) if world.rank() == 0 else "")[0]:
+    if problem := gather(_unwritable(settings.out) if world.rank() == 0 else "")[0]:
         raise PlanError(problem)
 
-    hosts, cards = zip(*from_each(world, (hardware.place("cpu").host, torch.cuda.device_count())), strict=True)
-    device, backend = placement(settings.device_type, list(hosts), list(cards), world.rank())
+    hosts, cards = gather(hardware.place("cpu").host), gather(torch.cuda.device_count())
+    device, backend = placement(settings.device_type, hosts, cards, world.rank())
     if device.type == "cuda":
         torch.cuda.set_device(device)
     group = world if backend == "gloo" else dist.new_group(backend=backend)
-    setup = hardware.setup_of(from_each(world, hardware.place(device.type)), device.type, backend)
-    dtype, start = getattr(torch, settings.dtype), partial(from_each, world, None)
+    setup = hardware.setup_of(gather(hardware.place(device.type)), device.type, backend)
+    dtype, start = getattr(torch, settings.dtype), partial(gather, None)
     tell_once = progress if world.rank() == 0 else lambda _: None
 
     fastest, note = connect_transport(group, device.type, None)
@@ -110,9 +111,11 @@ def measure(settings: Settings, progress: Progress) -> Measured:
         for build in builds:
             tell_once("compute alone")
             plain, compute = build({}), measure_compute(passes, stream, device, dtype)
-            handoff = max(from_each(world, handoff_seconds(worker)))
-            samples = tuple(measure_links(passes, build, stream, settings.largest, device, dtype, tell_once))
-            runs.append(Run(setup, settings.dtype, plain.all_reduce.transport, compute, handoff, samples, tuple(skews)))
+            handoff = max(gather(handoff_seconds(worker)))
+            samples = tuple(
+                measure_links(passes, build, stream, settings.largest, filled((1,), dtype, device), tell_once)
+            )
+            runs.append(Run(setup, settings.dtype, plain.all_reduce.transport, compute, handoff, samples, skews))
             decisions.append(decide(runs[-1], plain.offers))
         if device.type == "cuda":
             tell_once("offloaded experts")

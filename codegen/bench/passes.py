@@ -10,15 +10,11 @@ from torch.distributed import ProcessGroup
 
 from codegen.bench import timing
 from codegen.bench.timing import Pass, Side
-from codegen.runtime.transport.profile.agreement import from_each
+from codegen.runtime.transport.process_group import all_gather_object
 from codegen.runtime.transport.profile.records import Pair
 
 _ALONE_SECONDS = 0.008
 _CONTENDED_SECONDS = 0.03  # several of the scheduler's time slices
-
-
-def _product(pair: Pair) -> float:
-    return pair.link * pair.compute
 
 
 @attrs.frozen
@@ -34,15 +30,14 @@ class Passes:
         return [max(one.rate for one in passes) for passes in self._repeat(timing.alone, sides, seconds)]
 
     def contended(self, links: Sequence[Side], compute: Side) -> list[Pair | None]:
-        """Both sides of a pair come from one pass: that with the largest product, so neither was starved."""
+        """Both sides of a pair come from one pass: that with the largest link * compute, so neither was starved."""
         measure = partial(timing.contended, compute=compute, worker=self.worker)
-        return [
-            max((Pair(one.rate, one.compute) for one in passes if one.compute), key=_product, default=None)
-            for passes in self._repeat(measure, links, _CONTENDED_SECONDS)
-        ]
+        repeated = self._repeat(measure, links, _CONTENDED_SECONDS)
+        best = [max(passes, key=lambda one: one.rate * (one.compute or 0)) for passes in repeated]
+        return [Pair(one.rate, one.compute) if one.compute else None for one in best]
 
     def _repeat(self, measure: Callable[[Side, int], Pass], sides: Sequence[Side], seconds: float) -> list[list[Pass]]:
-        """Rivals take turns, so that a slow spell of the machine hits them alike."""
+        """The sides take turns, so that a slow spell of the machine hits them alike."""
         steps = [1] * len(sides)
         for _ in range(2):  # warms up, and finds the number of steps that fills the time
             probes = self._slowest([measure(side, count) for side, count in zip(sides, steps, strict=True)])
@@ -55,5 +50,5 @@ class Passes:
     def _slowest(self, own: list[Pass]) -> list[Pass]:
         return [
             Pass(min(one.rate for one in ranks), min(one.compute or 0 for one in ranks) or None)
-            for ranks in zip(*from_each(self.group, own), strict=True)
+            for ranks in zip(*all_gather_object(self.group, own), strict=True)
         ]

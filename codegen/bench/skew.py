@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 import tracemalloc
+from collections.abc import Sequence
 from pathlib import Path
 
 from codegen.plan.errors import PlanError
@@ -12,11 +13,8 @@ from codegen.plan.errors import PlanError
 
 def skews() -> list[str]:
     """Those of this process. torch's build is among them once torch has been imported."""
-    torch, coverage, monitoring = (
-        sys.modules.get("torch"),
-        sys.modules.get("coverage"),
-        getattr(sys, "monitoring", None),
-    )
+    torch, coverage = sys.modules.get("torch"), sys.modules.get("coverage")
+    monitoring = getattr(sys, "monitoring", None)
     status = Path("/proc/self/status")
     hooks = sys.gettrace(), sys.getprofile(), threading.gettrace(), threading.getprofile()
     found = {
@@ -36,6 +34,6 @@ def skews() -> list[str]:
     return [name for name, active in found.items() if active]
 
 
-def refuse(found: list[str]) -> None:
+def refuse(found: Sequence[str]) -> None:
     if found:
         raise PlanError(f"{', '.join(found)} would skew the measurement; --allow-debug-build measures anyway")

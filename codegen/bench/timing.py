@@ -1,20 +1,13 @@
-"""Times a link and a product on this rank: alone, and each while the other runs."""
+"""Times a link and a matmul on this rank: alone, and each while the other runs."""
 
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import attrs
 import torch
-
-
-class Clock(Protocol):
-    def seconds(self, work: Callable[[], object]) -> float: ...
-
-    def settle(self) -> None:
-        """Wait for what `work` has started so far."""
 
 
 class HostClock:
@@ -23,8 +16,8 @@ class HostClock:
         work()
         return time.perf_counter() - start
 
-    def settle(self) -> None:
-        """The host's work is done when its call returns."""
+    def synchronize(self) -> None:
+        """Wait for the work that has been started. On the host, it is done when its call returns."""
 
 
 class CudaClock:
@@ -43,26 +36,26 @@ class CudaClock:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         self._stream.synchronize()
 
 
-def clock_for(device: torch.device) -> Clock:
+def clock_for(device: torch.device) -> HostClock | CudaClock:
     return CudaClock(device) if device.type == "cuda" else HostClock()
 
 
 @attrs.frozen
 class Side:
-    """Each `step` moves `bytes`. `start` lines the ranks up, outside the measured time."""
+    """Each `step` moves `bytes`. `start` is a barrier, outside the measured time."""
 
     step: Callable[[], object]
     bytes: int
-    clock: Clock
+    clock: HostClock | CudaClock
     start: Callable[[], object] = lambda: None
 
 
 class Pass(NamedTuple):
-    """Bytes a second. `compute` is None where no product ran meanwhile."""
+    """Bytes a second. `compute` is None where no matmul ran meanwhile."""
 
     rate: float
     compute: float | None = None
@@ -85,7 +78,7 @@ def contended(link: Side, steps: int, compute: Side, worker: Executor) -> Pass:
         nonlocal done
         while not pending.done():
             compute.step()
-            compute.clock.settle()  # or a device's queue would outlast the link
+            compute.clock.synchronize()  # or a device's queue would outlast the link
             done += 1
 
     link.clock.seconds(link.start)

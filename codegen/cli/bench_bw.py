@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
@@ -31,14 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bytes", type=_size, default=16 << 20, metavar="SIZE", help="the largest message (default: 16MiB)")
     add("--reps", type=_count, default=3, metavar="N", help="passes, of which the best counts (default: 3)")
     add("--dtype", type=_dtype, choices=get_args(DType), default="float32", help="of all tensors (default: float32)")
-    add(
-        "--threshold",
-        type=_ratio,
-        default=1.0,
-        metavar="RATIO",
-        help="on CUDA, say hybrid if the CPU streams experts more than RATIO times as fast as they are fetched "
-        "(default: 1)",
-    )
+    verdict = "on CUDA, say hybrid if the CPU streams experts more than RATIO times as fast as they are fetched"
+    add("--threshold", type=_ratio, default=1.0, metavar="RATIO", help=f"{verdict} (default: 1)")
     add("-o", "--out", metavar="FILE", help=f"the profile (default: ${files.VARIABLE}, or else in the cache folder)")
     add("--dry-run", action="store_true", help="measure and print, but write nothing")
     add("--ranks", type=_count, metavar="N", help="local ranks to start, unless under torchrun (default: 2)")
@@ -53,17 +48,20 @@ def run(args: argparse.Namespace) -> int:
     if args.ranks not in (None, size):
         raise PlanError(f"--ranks is {args.ranks}, but torchrun started {size}")
     _check_memory(args.bytes, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else size, size)
+    named = os.environ.get(files.VARIABLE) if args.out is None else args.out
+    if named and os.path.basename(named) in ("", "."):  # a Path would drop this ending, and name a file
+        raise PlanError(f"{named} is a folder; name a file, such as {Path(named, 'profile.json')}")
     out = files.default_path() if args.out is None else Path(os.path.expanduser(args.out))
     if not launched:  # under torchrun the ranks check together, so that none is left waiting
         if not args.allow_debug_build:
             skew.refuse(skew.skews())
         if not args.dry_run:
             files.check_updatable(out)
-    speaks = not launched or os.environ["RANK"] == "0"
+    prints = not launched or os.environ["RANK"] == "0"
 
     console = Console(stderr=True)
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    silent = not (console.is_terminal and speaks)
+    silent = not (console.is_terminal and prints)
     # It is drawn between measurements only, or it would compete with them.
     with Progress(*columns, console=console, transient=True, auto_refresh=False, disable=silent) as display:
         task = display.add_task("starting the ranks", total=None)
@@ -79,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         measured = (
             bench.under_torchrun(settings, progress) if launched else bench.on_local_ranks(settings, size, progress)
         )
-    if not speaks:
+    if not prints:
         return 0
 
     try:
@@ -117,16 +115,14 @@ def _size(text: str) -> int:
 
 def _count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+        raise argparse.ArgumentTypeError(f"must be an integer of at least 1, not {text!r}")
     return int(text)
 
 
 def _ratio(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
 
 

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from codegen.cli.check import printable
 from codegen.runtime.transport.profile.decisions import Decisions, overlap_gain, size_text
-from codegen.runtime.transport.profile.records import Offload, Pair, Profile, Run, Sample
+from codegen.runtime.transport.profile.records import Pair, Profile, Run, Sample
 
 _PIPED_WIDTH = 160
 _DASH = "-"
@@ -26,7 +26,7 @@ def show(profile: Profile, decisions: Sequence[Decisions], notes: Sequence[str])
         compute = run.compute
         print(
             f"\n{run.transport}: compute alone streams {_rate(compute.bytes_per_second)} GB/s over "
-            f"{size_text(compute.streamed_bytes)}, and multiplies at {_rate(compute.flops_per_second)} GFLOP/s"
+            f"{size_text(compute.streamed_bytes)}, and runs matmuls at {_rate(compute.flops_per_second)} GFLOP/s"
         )
         for collective in dict.fromkeys(sample.collective for sample in run.samples):
             print(f"\n{collective} via {run.transport}: {decided.algorithms.get(collective, _DASH)}")
@@ -40,8 +40,11 @@ def show(profile: Profile, decisions: Sequence[Decisions], notes: Sequence[str])
 
     print("\noffloaded experts: fetched from pinned memory (link), or streamed by the CPU (compute); needs CUDA")
     table = _table(*_RATES[:-1], "share worth\nfetching", "verdict")
-    for cells in [list(_offload_cells(offload)) for offload in profile.offloads] or [[_DASH] * len(table.columns)]:
-        table.add_row(*cells)
+    for offload in profile.offloads:
+        alone, verdict = offload.alone, f"{offload.verdict} at --threshold {offload.threshold:g}"
+        table.add_row(_rate(alone.link), _rate(alone.compute), *_pair_cells(offload.contended), verdict)
+    if not profile.offloads:
+        table.add_row(*[_DASH] * len(table.columns))
     console.print(table)
 
 
@@ -72,11 +75,6 @@ def _cells(run: Run, sample: Sample, decided: Decisions) -> Iterator[str]:
     yield from (_rate(sample.link), _rate(run.compute.bytes_per_second), *_pair_cells(sample.contended))
     gain = overlap_gain(run, sample)
     yield _DASH if gain is None else f"{gain:.2f}"
-
-
-def _offload_cells(offload: Offload) -> Iterator[str]:
-    yield from (_rate(offload.alone.link), _rate(offload.alone.compute), *_pair_cells(offload.contended))
-    yield f"{offload.verdict} at --threshold {offload.threshold:g}"
 
 
 def _pair_cells(pair: Pair | None) -> Sequence[str]:

@@ -1,6 +1,6 @@
 """What a transport offers: collectives, each as one named route."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
@@ -15,18 +15,22 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 @attrs.frozen
 class Choice:
-    """Which algorithm runs a collective. The size is that of the whole tensor, which all ranks know."""
+    """Which algorithm runs a collective. The size is that of the full tensor, which all ranks know."""
 
     offer: Offer
     measured: Mapping[str, BySize[str]]
 
-    @classmethod
-    def of(cls, collective: str, offer: Offer, decisions: Mapping[str, Decisions]) -> "Choice":
-        tables = {dtype: decided.algorithms.get(collective) for dtype, decided in decisions.items()}
-        return cls(offer, {dtype: table for dtype, table in tables.items() if table})
-
     def at(self, dtype: torch.dtype, nbytes: int) -> str:
         return self.measured.get(dtype_name(dtype), self.offer.default).at(nbytes)
+
+
+def choose(
+    collective: str, decisions: Mapping[str, Decisions], algorithms: Collection[str], default: BySize[str] | None = None
+) -> Choice:
+    """The default is the first algorithm, unless one is given."""
+    offer = Offer(tuple(algorithms), default or BySize((next(iter(algorithms)),)))
+    tables = {dtype: decided.algorithms.get(collective) for dtype, decided in decisions.items()}
+    return Choice(offer, {dtype: table for dtype, table in tables.items() if table})
 
 
 @attrs.frozen
@@ -42,19 +46,6 @@ class Route:
     group_size: int
     run: Callable[..., Any] = attrs.field(eq=False, repr=False)
     choice: Choice | None = attrs.field(default=None, eq=False, repr=False)
-
-
-def fixed_route(
-    collective: str,
-    transport: str,
-    algorithm: str,
-    size: int,
-    run: Callable[..., Any],
-    decisions: Mapping[str, Decisions],
-) -> Route:
-    """The route of a collective for which the transport has one algorithm."""
-    choice = Choice.of(collective, Offer((algorithm,), BySize((algorithm,))), decisions)
-    return Route(collective, transport, algorithm, size, run, choice)
 
 
 @attrs.frozen

@@ -24,9 +24,9 @@ def large_empty(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class Recycler:
-    """For a result that every step makes anew: keeps its memory, and lends it again once nothing refers to it."""
+    """For a result that every step makes anew: keeps its memory, and reuses it once nothing refers to it."""
 
-    SIZES = range(4 << 20, 64 << 20)  # the allocator keeps smaller blocks itself, and larger ones are too dear to keep
+    SIZES = range(4 << 20, 64 << 20)  # the allocator keeps smaller blocks itself, and larger ones cost too much
 
     def __init__(self) -> None:
         self._kept: UntypedStorage | None = None
@@ -38,14 +38,14 @@ class Recycler:
             return large_empty(like, shape)
         with self._lock:
             kept = self._kept
-            if kept is None or not nbytes <= kept.nbytes() <= 2 * nbytes or _is_lent(kept):
+            if kept is None or not nbytes <= kept.nbytes() <= 2 * nbytes or _in_use(kept):
                 kept = self._kept = None  # freed first
                 kept = self._kept = large_empty(like, shape).untyped_storage()
             # A slice is a storage of its own that holds its parent, so every way to keep the result is counted.
             return like.new_empty(0).set_(kept[:nbytes]).resize_(shape)
 
 
-def _is_lent(storage: UntypedStorage) -> bool:
+def _in_use(storage: UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 1
 
 
@@ -53,5 +53,5 @@ _logits = Recycler()
 
 
 def gathered_empty(like: Tensor, shape: Sequence[int], dim: int) -> Tensor:
-    """Of all gathers only that of the logits is worth the memory, and it joins the last of three dimensions."""
+    """Only the logits are worth keeping memory for. Their gather concatenates along the last of three dimensions."""
     return _logits.empty(like, shape) if dim == len(shape) - 1 >= 2 else large_empty(like, shape)

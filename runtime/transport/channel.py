@@ -1,7 +1,7 @@
-"""Slots in a shared segment, and the meeting after which ranks may read each other's.
+"""Slots in a shared segment, and the barrier after which ranks may read each other's.
 
-Each rank has two slots and uses them in turn: it fills one, meets its peers, and reads theirs. A peer
-comes to a meeting only when it has finished reading the turn before, so one meeting a turn is enough.
+Each rank has two slots and uses them in turn: it fills one, waits at the barrier, and reads its peers'. A peer
+reaches a barrier only when it has finished reading the turn before, so one barrier a turn is enough.
 POSIX requires sem_post and sem_*wait to order memory, so no data relies on the processor's own rules.
 """
 
@@ -57,9 +57,6 @@ class Layout:
     def semaphore(self, sender: int, receiver: int) -> int:
         return (receiver * self.size + sender) * _SEMAPHORE_BYTES
 
-    def bell(self, rank: int) -> int:
-        return self.semaphore(rank, rank)
-
     def mailbox(self, sender: int, receiver: int) -> tuple[int, int, slice, int]:
         """Its semaphores for "full" and for "free", its label and its data."""
         start = self._mailboxes + (receiver * self.size + sender) * self._mailbox_stride
@@ -95,27 +92,21 @@ class Channel:
         # PyDLL keeps the GIL, which is cheaper for calls that never block.
         quick, blocking = ctypes.PyDLL(None), ctypes.CDLL(None, use_errno=True)
         self.post, self.try_wait, self._timed_wait = quick.sem_post, quick.sem_trywait, blocking.sem_timedwait
-
-        def semaphore(sender: int, receiver: int) -> ctypes.c_void_p:
-            return self.pointer(layout.semaphore(sender, receiver))
-
-        peers = [peer for peer in range(self.size) if peer != rank]
+        self.peers = peers = [peer for peer in range(self.size) if peer != rank]
         for sender in range(self.size):
             full, free, _, _ = layout.mailbox(sender, rank)
             for offset, value in ((layout.semaphore(sender, rank), 0), (full, 0), (free, 1)):
                 if blocking.sem_init(self.pointer(offset), 1, value):
                     raise OSError(f"sem_init: {os.strerror(ctypes.get_errno())}")
-        self._outgoing = [semaphore(rank, peer) for peer in peers]
-        self._turns = [
-            (layout.label(turn, rank), [(peer, semaphore(peer, rank), layout.label(turn, peer)) for peer in peers])
-            for turn in (0, 1)
-        ]
+        self._outgoing = [self.semaphore(rank, peer) for peer in peers]
+        incoming = [[(peer, self.semaphore(peer, rank), layout.label(turn, peer)) for peer in peers] for turn in (0, 1)]
+        self._turns = [(layout.label(turn, rank), incoming[turn]) for turn in (0, 1)]
 
     def slot(self, turn: int, rank: int, dtype: torch.dtype) -> Tensor:
         start = self.layout.slot(turn, rank)
         return self._bytes[start : start + self.layout.slot_bytes].view(dtype)
 
-    def meet(self, call: bytes) -> None:
+    def barrier(self, call: bytes) -> None:
         """Publish this turn's slot, wait for every peer's, and move on to the next turn."""
         memory = self.memory
         own_label, incoming = self._turns[self.turn]
@@ -124,11 +115,16 @@ class Channel:
             self.post(semaphore)
         for peer, semaphore, peer_label in incoming:
             if self.try_wait(semaphore):
-                self._wait(peer, semaphore)
+                self.wait(semaphore, [(peer, "join the collective")])
             if memory[peer_label] != call:
                 theirs = text_of(memory[peer_label])
                 raise TransportError(f"rank {self.rank} called {text_of(call)}, but rank {peer} called {theirs}")
         self.turn ^= 1
+
+    def refusal(self) -> TransportError:
+        """Why a call cannot start while the channel is busy."""
+        failure = self.failure and f"an earlier collective failed: {self.failure}"
+        return TransportError(failure or "another thread is in a collective on this group")
 
     def fail(self, error: BaseException) -> None:
         """Remember why this rank gave up, and let waiting peers know."""
@@ -138,16 +134,24 @@ class Channel:
     def pointer(self, offset: int) -> ctypes.c_void_p:
         return ctypes.c_void_p(self.address + offset)
 
-    def spin_on(self, semaphore: ctypes.c_void_p) -> bool:
-        """Whether the semaphore was taken."""
+    def semaphore(self, sender: int, receiver: int) -> ctypes.c_void_p:
+        return self.pointer(self.layout.semaphore(sender, receiver))
+
+    def wait(self, semaphore: ctypes.c_void_p, awaited: Sequence[tuple[int, str]]) -> None:
+        """Take the semaphore. `awaited` holds the peers that can post it, and what each is expected to do."""
         try_wait = self.try_wait
-        return any(not try_wait(semaphore) for _ in range(_SPINS if self.spin else 0))
+        if any(not try_wait(semaphore) for _ in range(_SPINS if self.spin else 0)):
+            return
+        deadline = time.monotonic() + self.timeout
+        # Short sleeps, so that Python handles Ctrl-C and we notice a peer that will never come.
+        while self._timed_wait(semaphore, (ctypes.c_long * 2)(*divmod(time.time_ns() + _POLL_NANOSECONDS, 10**9))):
+            for peer, expected in awaited:
+                if problem := self._problem_with(peer, deadline, expected):
+                    if not try_wait(semaphore):  # it has done its part after all
+                        return
+                    raise TransportError(f"rank {peer} of the group (pid {self._processes[peer][0]}) {problem}")
 
-    def sleep_on(self, semaphore: ctypes.c_void_p) -> bool:
-        """A short wait, so that Python handles Ctrl-C and we notice a peer that will never come."""
-        return not self._timed_wait(semaphore, (ctypes.c_long * 2)(*divmod(time.time_ns() + _POLL_NANOSECONDS, 10**9)))
-
-    def problem_with(self, peer: int, deadline: float, expected: str) -> str:
+    def _problem_with(self, peer: int, deadline: float, expected: str) -> str:
         """Empty while it is worth waiting for `peer`."""
         pid, started = self._processes[peer]
         alive = host.start_time(pid) == started
@@ -155,25 +159,10 @@ class Channel:
             return f"gave up: {failure}"
         if not alive:
             return "died"
-        return f"did not {expected} within {self.timeout:g} s" if time.monotonic() > deadline else ""
-
-    def waiting_call(self, peer: int) -> str:
-        """The collective in which `peer` waits for this rank, if any."""
-        semaphore = self.pointer(self.layout.semaphore(peer, self.rank))
-        if self.try_wait(semaphore):
+        if time.monotonic() > deadline:
+            return f"did not {expected} within {self.timeout:g} s"
+        if self.try_wait(at_barrier := self.semaphore(peer, self.rank)):
             return ""
-        self.post(semaphore)
-        return text_of(self.memory[self.layout.label(self.turn, peer)])
-
-    def blame(self, peer: int, problem: str) -> TransportError:
-        return TransportError(f"rank {peer} of the group (pid {self._processes[peer][0]}) {problem}")
-
-    def _wait(self, peer: int, semaphore: ctypes.c_void_p) -> None:
-        if self.spin_on(semaphore):
-            return
-        deadline = time.monotonic() + self.timeout
-        while not self.sleep_on(semaphore):
-            if problem := self.problem_with(peer, deadline, "join the collective"):
-                if not self.try_wait(semaphore):  # it may have posted just before it ended
-                    return
-                raise self.blame(peer, problem)
+        self.post(at_barrier)  # only a look: if this rank is at the barrier too, `wait` takes it next
+        call = text_of(self.memory[self.layout.label(self.turn, peer)])
+        return f"called {call}, while rank {self.rank} waits to exchange a message with it"

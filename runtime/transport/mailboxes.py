@@ -1,11 +1,11 @@
 """Messages between two ranks of a channel, through a mailbox for each ordered pair.
 
 A mailbox holds one chunk, and two semaphores say whether it is full or free. All messages of a call move
-independently, so a slow peer holds up no other. A rank that can move none sleeps on its bell, which its peers ring.
+independently, so a slow peer holds up no other. A rank that can move none sleeps on its doorbell, a semaphore that
+its peers post.
 """
 
 import ctypes
-import time
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -23,9 +23,9 @@ class _End:
         pair = (channel.rank, peer) if sending else (peer, channel.rank)
         full, free, self.label, data = channel.layout.mailbox(*pair)
         self.ready, self.moved = map(channel.pointer, (free, full) if sending else (full, free))
-        self.bell = channel.pointer(channel.layout.bell(peer))
+        self.doorbell = channel.semaphore(peer, peer)
         self.data = channel.address + data
-        self.peer, self.sending = peer, sending
+        self.peer, self.sending, self.awaited = peer, sending, (peer, "receive" if sending else "send")
         self.call, self.address, self.left = b"", 0, 0
 
     def start(self, tensor: Tensor) -> "_End":
@@ -36,7 +36,7 @@ class _End:
 class Mailboxes:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._bell = channel.pointer(channel.layout.bell(channel.rank))
+        self._doorbell = channel.semaphore(channel.rank, channel.rank)
         self._outgoing = [_End(channel, peer, True) for peer in range(channel.size)]
         self._incoming = [_End(channel, peer, False) for peer in range(channel.size)]
 
@@ -44,10 +44,10 @@ class Mailboxes:
         """All tensors are dense, and on the CPU."""
         pending = [self._outgoing[peer].start(tensor) for peer, tensor in sends.items()]
         pending += [self._incoming[peer].start(tensor) for peer, tensor in receives.items()]
-        while not self._channel.try_wait(self._bell):
-            pass  # rings from earlier calls
+        while not self._channel.try_wait(self._doorbell):
+            pass  # posts from earlier calls
         while pending := [end for end in pending if not self._advance(end)]:
-            self._wait(pending)
+            self._channel.wait(self._doorbell, [end.awaited for end in pending])
 
     def _advance(self, end: _End) -> bool:
         """Move the chunks that need no waiting. True once the message is through."""
@@ -63,27 +63,12 @@ class Mailboxes:
                 expected = f"rank {channel.rank} expected {text_of(end.call)}"
                 raise TransportError(f"{expected}, but rank {end.peer} sent {text_of(sent)}")
             channel.post(end.moved)
-            channel.post(end.bell)
+            channel.post(end.doorbell)
             end.address += size
             end.left -= size
             if not end.left:
                 return True
         return False
-
-    def _wait(self, pending: list[_End]) -> None:
-        channel = self._channel
-        if channel.spin_on(self._bell):
-            return
-        deadline = time.monotonic() + channel.timeout
-        while not channel.sleep_on(self._bell):
-            for end in pending:
-                problem = channel.problem_with(end.peer, deadline, "receive" if end.sending else "send")
-                if call := channel.waiting_call(end.peer):
-                    problem = problem or f"called {call}, while rank {channel.rank} waits to exchange a message with it"
-                if problem:
-                    if not channel.try_wait(self._bell):  # it may have done its part just before
-                        return
-                    raise channel.blame(end.peer, problem)
 
 
 @lru_cache(128)

@@ -10,23 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from codegen.runtime.transport import gloo_latency
-from codegen.runtime.transport.base import Choice, Route, Transport, fixed_route
+from codegen.runtime.transport import checks, gloo_latency
+from codegen.runtime.transport.base import Route, Transport, choose
 from codegen.runtime.transport.buffers import gathered_empty, large_empty
-from codegen.runtime.transport.profile.decisions import BySize, Decisions, Offer
-from codegen.runtime.transport.tensors import (
-    accumulator,
-    check_counts,
-    check_messages,
-    check_pieces,
-    check_root,
-    dense,
-    even_sizes,
-    full_bytes,
-    ordered_sum,
-    require_cpu,
-    resized,
-)
+from codegen.runtime.transport.profile.decisions import BySize, Decisions
+from codegen.runtime.transport.tensors import accumulator, dense, even_sizes, ordered_sum, resized, full_bytes
 
 T = TypeVar("T")
 
@@ -34,70 +22,74 @@ T = TypeVar("T")
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 _PADDED_GATHER, _PADDED_SCATTER = f"padded_{_GATHER}", f"padded_{_SCATTER}"
-_SUMMED = "all_to_all_single+local_sum"
+_SUMMED, _GATHERED_SUM = "all_to_all_single+local_sum", f"{_PADDED_GATHER}+local_sum"
 _TWO_STEPS = f"{_SUMMED}+{_PADDED_GATHER}"
 _DIRECT_BYTES = 256 << 10  # to all peers together; above it, a second step costs less than the extra bytes
 
 _Algorithms = dict[str, Callable[..., Tensor]]
+_Gather = Callable[[ProcessGroup, Tensor, Sequence[Sequence[int]]], list[Tensor]]  # gives every rank's tensor
+
+
+def all_gather_object(group: ProcessGroup, value: T) -> list[T]:
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
 
 
 def gathered_over(groups: Iterable[ProcessGroup], value: T) -> dict[int, T]:
     """The value of each rank that these groups reach, one after another."""
     known = {dist.get_rank(): value}
     for group in groups:
-        gathered: list[Any] = [None] * group.size()
-        dist.all_gather_object(gathered, known, group=group)
-        known = {rank: item for part in gathered for rank, item in part.items()}
+        known = {rank: item for part in all_gather_object(group, known) for rank, item in part.items()}
     return dict(sorted(known.items()))
 
 
 def process_group_transport(
-    group: ProcessGroup, device_type: str, backend: str, decisions: Mapping[str, Decisions] | None = None
+    group: ProcessGroup, device_type: str, backend: str, decisions: Mapping[str, Decisions]
 ) -> Transport:
     size = group.size()
 
     def route(collective: str, algorithms: _Algorithms, default: BySize[str] | None = None) -> Route:
-        """The default is the first algorithm, unless one is given."""
-        offer = Offer(tuple(algorithms), default or BySize((next(iter(algorithms)),)))
-        choice = Choice.of(collective, offer, decisions or {})
-        used = {name for table in (offer.default, *choice.measured.values()) for name in table.values}
+        choice = choose(collective, decisions, algorithms, default)
+        used = {name for table in (choice.offer.default, *choice.measured.values()) for name in table.values}
         only = algorithms[used.pop()] if len(used) == 1 else None
 
         def run(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if device_type == "cpu":
-                require_cpu(tensor)
+            if device_type == "cpu" and not tensor.is_cpu:
+                checks.require_cpu(tensor)
             function = only or algorithms[choice.at(tensor.dtype, full_bytes(collective, tensor, *args, **kwargs))]
             return function(group, tensor.detach(), *args, **kwargs)
 
-        return Route(collective, backend, str(offer.default), size, run, choice)
+        return Route(collective, backend, str(choice.offer.default), size, run, choice)
 
     reduce, gather, scatter = _host_algorithms(size) if device_type == "cpu" else _device_algorithms(backend)
     by_size = BySize((_SUMMED, _TWO_STEPS), (_DIRECT_BYTES >> (size - 1).bit_length(),))
-    messages = partial(_send_receive, group, device_type, backend)
+    messages, batched = partial(_send_receive, group, device_type, backend), "batch_isend_irecv"
     return Transport(
         group.rank(),
         route("all_reduce", reduce, by_size if device_type == "cpu" and size > 2 else None),
         route("all_gather", gather),
         route("reduce_scatter", scatter),
-        route("all_to_all", {"all_to_all_single": _exchange}),
+        route("all_to_all", {"all_to_all_single": _all_to_all}),
         route("broadcast", {"broadcast": _broadcast}),
-        fixed_route("send_receive", backend, "batch_isend_irecv", size, messages, decisions or {}),
+        Route("send_receive", backend, batched, size, messages, choose("send_receive", decisions, [batched])),
     )
 
 
 def _host_algorithms(size: int) -> tuple[_Algorithms, _Algorithms, _Algorithms]:
     """Summing locally fixes the order and the precision, and gloo's all_to_all is far quicker than its all_reduce."""
-    reduce: _Algorithms = {_SUMMED: _swap_and_sum, _TWO_STEPS: partial(_scatter_and_gather, _deal_and_sum)}
-    scatter: _Algorithms = {_SUMMED: _deal_and_sum}
-    if size != 2:
-        return reduce, {_PADDED_GATHER: _padded_gather, "all_to_all_single": _swap_and_join}, scatter
-    reduce["all_reduce"] = _widened_reduce  # only a sum of two is the same in gloo's order as in ours
-    return reduce, {"all_to_all_single": _swap_and_join, _PADDED_GATHER: _padded_gather}, scatter
+    reduce: _Algorithms = {_SUMMED: partial(_gather_and_sum, _send_to_all)}
+    reduce[_TWO_STEPS] = partial(_scatter_and_gather, _scatter_and_sum)
+    padded: _Algorithms = {_PADDED_GATHER: partial(_gather_and_cat, _padded_gather)}
+    direct: _Algorithms = {"all_to_all_single": partial(_gather_and_cat, _send_to_all)}
+    if size == 2:  # only a sum of two is the same in gloo's order as in ours
+        reduce["all_reduce"] = _upcast_reduce
+    return reduce, direct | padded if size == 2 else padded | direct, {_SUMMED: _scatter_and_sum}
 
 
 def _device_algorithms(backend: str) -> tuple[_Algorithms, _Algorithms, _Algorithms]:
-    reduce: _Algorithms = {"all_reduce": _native_reduce, f"{_PADDED_GATHER}+local_sum": _gather_and_sum}
-    gather: _Algorithms = {_PADDED_GATHER: _padded_gather}
+    reduce: _Algorithms = {"all_reduce": _native_reduce, _GATHERED_SUM: partial(_gather_and_sum, _padded_gather)}
+    gather: _Algorithms = {_PADDED_GATHER: partial(_gather_and_cat, _padded_gather)}
     scatter: _Algorithms = {"all_reduce+slice": _reduce_and_slice}
     if backend == "gloo":  # it stages device tensors through the host, and all_reduce is the sum it has always had
         return reduce, gather, scatter
@@ -111,57 +103,62 @@ def _native_reduce(group: ProcessGroup, tensor: Tensor) -> Tensor:
     return result
 
 
-def _widened_reduce(group: ProcessGroup, tensor: Tensor) -> Tensor:
+def _upcast_reduce(group: ProcessGroup, tensor: Tensor) -> Tensor:
     return _native_reduce(group, tensor.to(accumulator(tensor.dtype))).to(tensor.dtype)
 
 
-def _gather_and_sum(group: ProcessGroup, tensor: Tensor) -> Tensor:
-    received = tensor.new_empty(group.size(), *tensor.shape)
-    getattr(dist, _GATHER)(_bytes(received), _bytes(tensor), group=group)
-    return ordered_sum(received.unbind())
+def _gather_and_sum(gather: _Gather, group: ProcessGroup, tensor: Tensor) -> Tensor:
+    return ordered_sum(gather(group, tensor, [tensor.shape] * group.size()))
+
+
+def _gather_and_cat(gather: _Gather, group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    checks.shards(tensor.shape, dim, sizes, group.size(), group.rank())
+    shards = gather(group, tensor, [resized(tensor.shape, dim, size) for size in sizes])
+    full = resized(tensor.shape, dim, sum(sizes))
+    return torch.cat(shards, dim, out=gathered_empty(tensor, full, dim))  # with `out`, autocast keeps away
 
 
 def _reduce_and_slice(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    check_pieces(tensor.shape, dim, sizes, group.size(), None)
-    piece = _native_reduce(group, tensor).split(list(sizes), dim)[group.rank()]
-    return piece.clone(memory_format=torch.contiguous_format)
+    checks.shards(tensor.shape, dim, sizes, group.size(), None)
+    shard = _native_reduce(group, tensor).split(list(sizes), dim)[group.rank()]
+    return shard.clone(memory_format=torch.contiguous_format)
 
 
 def _padded_scatter(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    check_pieces(tensor.shape, dim, sizes, group.size(), None)
-    pieces = tensor.split(list(sizes), dim)
-    longest = max(piece.numel() for piece in pieces)
-    sent, received = tensor.new_empty(len(pieces), longest), tensor.new_empty(longest)
-    for row, piece in zip(sent, pieces, strict=True):
-        _pad_into(row, piece)
+    checks.shards(tensor.shape, dim, sizes, group.size(), None)
+    shards = tensor.split(list(sizes), dim)
+    longest = max(shard.numel() for shard in shards)
+    sent, received = tensor.new_empty(len(shards), longest), tensor.new_empty(longest)
+    for row, shard in zip(sent, shards, strict=True):
+        _pad_into(row, shard)
     getattr(dist, _SCATTER)(received, sent.view(-1), group=group)
-    own = pieces[group.rank()]
+    own = shards[group.rank()]
     return received[: own.numel()].view(own.shape)
 
 
-def _padded_gather(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    """Pads the pieces to one length, because backends refuse uneven ones."""
-    check_pieces(tensor.shape, dim, sizes, group.size(), group.rank())
-    shapes = [resized(tensor.shape, dim, size) for size in sizes]
+def _padded_gather(group: ProcessGroup, tensor: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Pads the shards to one length, because backends refuse uneven ones."""
     longest = max(map(prod, shapes))
     sent = tensor if tensor.numel() == longest else _pad_into(tensor.new_empty(longest), tensor)
-    received = tensor.new_empty(len(sizes), longest)
+    received = tensor.new_empty(len(shapes), longest)
     getattr(dist, _GATHER)(_bytes(received), _bytes(sent), group=group)
-    return _join([row[: prod(shape)].view(shape) for row, shape in zip(received, shapes, strict=True)], dim)
+    if shapes.count(tensor.shape) == len(shapes):  # even shards need no view each
+        return list(received.view(len(shapes), *tensor.shape).unbind())
+    return [row[: prod(shape)].view(shape) for row, shape in zip(received, shapes, strict=True)]
 
 
-def _exchange(group: ProcessGroup, tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+def _all_to_all(group: ProcessGroup, tensor: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
     rank = group.rank()
-    check_counts(tensor.shape, counts, group.size(), rank)
+    checks.counts(tensor.shape, counts, group.size(), rank)
     arriving, row_bytes = [row[rank] for row in counts], prod(tensor.shape[1:]) * tensor.itemsize
     result = large_empty(tensor, resized(tensor.shape, 0, sum(arriving)))
     incoming, outgoing = ([rows * row_bytes for rows in side] for side in (arriving, counts[rank]))
-    _all_to_all(group, _bytes(result), _bytes(tensor), incoming, outgoing)
+    _exchange(group, _bytes(result), _bytes(tensor), incoming, outgoing)
     return result
 
 
 def _broadcast(group: ProcessGroup, tensor: Tensor, root: int) -> Tensor:
-    check_root(root, group.size())
+    checks.root(root, group.size())
     result = large_empty(tensor, tensor.shape)
     if group.rank() == root:
         result.copy_(tensor)
@@ -172,10 +169,9 @@ def _broadcast(group: ProcessGroup, tensor: Tensor, root: int) -> Tensor:
 def _send_receive(
     group: ProcessGroup, device_type: str, backend: str, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
 ) -> None:
-    check_messages(sends, receives, group.size(), group.rank())
+    checks.messages(sends, receives, group.size(), group.rank())
     if device_type == "cpu":
-        for tensor in (*sends.values(), *receives.values()):
-            require_cpu(tensor)
+        checks.require_cpu(*sends.values(), *receives.values())
 
     def reachable(tensor: Tensor) -> Tensor:
         return tensor.cpu() if backend == "gloo" else tensor  # gloo sends only from the host
@@ -191,42 +187,32 @@ def _send_receive(
             target.copy_(landed[peer])
 
 
-def _swap_and_sum(group: ProcessGroup, tensor: Tensor) -> Tensor:
-    return ordered_sum(_swap(group, tensor, [tensor.shape] * group.size()))
-
-
-def _swap_and_join(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    check_pieces(tensor.shape, dim, sizes, group.size(), group.rank())
-    return _join(_swap(group, tensor, [resized(tensor.shape, dim, size) for size in sizes]), dim)
-
-
-def _swap(group: ProcessGroup, tensor: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    """The tensors of all ranks, in rank order. Each sends its own to every peer."""
+def _send_to_all(group: ProcessGroup, tensor: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     rank, size = group.rank(), len(shapes)
     incoming, outgoing = [prod(shape) * tensor.itemsize for shape in shapes], [tensor.nbytes] * size
     incoming[rank] = outgoing[rank] = 0
     if size == 2:
         theirs = large_empty(tensor, shapes[1 - rank])
-        _all_to_all(group, _bytes(theirs), _bytes(tensor), incoming, outgoing)
+        _exchange(group, _bytes(theirs), _bytes(tensor), incoming, outgoing)
         return [theirs, tensor] if rank else [tensor, theirs]
     received = large_empty(tensor, (sum(incoming) // tensor.itemsize,))
-    _all_to_all(group, _bytes(received), _bytes(tensor).repeat(size - 1), incoming, outgoing)
+    _exchange(group, _bytes(received), _bytes(tensor).repeat(size - 1), incoming, outgoing)
     parts = received.split([nbytes // tensor.itemsize for nbytes in incoming])
     return [tensor if peer == rank else part.view(shapes[peer]) for peer, part in enumerate(parts)]
 
 
-def _deal_and_sum(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    check_pieces(tensor.shape, dim, sizes, group.size(), None)
-    pieces = tensor.split(list(sizes), dim)
-    own = pieces[group.rank()]
-    sent, received = tensor.new_empty(tensor.numel()), tensor.new_empty(len(pieces), *own.shape)
-    for part, piece in zip(sent.split([piece.numel() for piece in pieces]), pieces, strict=True):
-        part.view(piece.shape).copy_(piece)
-    _all_to_all(group, _bytes(received), _bytes(sent), [own.nbytes] * len(pieces), [piece.nbytes for piece in pieces])
+def _scatter_and_sum(group: ProcessGroup, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    checks.shards(tensor.shape, dim, sizes, group.size(), None)
+    shards = tensor.split(list(sizes), dim)
+    own = shards[group.rank()]
+    sent, received = tensor.new_empty(tensor.numel()), tensor.new_empty(len(shards), *own.shape)
+    for part, shard in zip(sent.split([shard.numel() for shard in shards]), shards, strict=True):
+        part.view(shard.shape).copy_(shard)
+    _exchange(group, _bytes(received), _bytes(sent), [own.nbytes] * len(shards), [shard.nbytes for shard in shards])
     return ordered_sum(received.unbind())
 
 
-def _all_to_all(group: ProcessGroup, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]) -> None:
+def _exchange(group: ProcessGroup, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]) -> None:
     if sent.is_cpu and max(len(sent), len(received)) <= gloo_latency.POLLED_BYTES and gloo_latency.may_poll():
         gloo_latency.poll(dist.all_to_all_single(received, sent, incoming, outgoing, group=group, async_op=True))
     else:
@@ -236,19 +222,15 @@ def _all_to_all(group: ProcessGroup, received: Tensor, sent: Tensor, incoming: l
 def _scatter_and_gather(scatter: Callable[..., Tensor], group: ProcessGroup, tensor: Tensor) -> Tensor:
     """Moves as many bytes as a ring does, where sending everything to everyone would grow with the group."""
     sizes = even_sizes(tensor.numel(), group.size())
-    return _padded_gather(group, scatter(group, tensor.reshape(-1), 0, sizes), 0, sizes).view(tensor.shape)
+    summed = scatter(group, tensor.reshape(-1), 0, sizes)
+    return _gather_and_cat(_padded_gather, group, summed, 0, sizes).view(tensor.shape)
 
 
-def _pad_into(flat: Tensor, piece: Tensor) -> Tensor:
-    flat[: piece.numel()].view(piece.shape).copy_(piece)
-    if piece.numel() < len(flat):
-        _bytes(flat[piece.numel() :]).zero_()
+def _pad_into(flat: Tensor, shard: Tensor) -> Tensor:
+    flat[: shard.numel()].view(shard.shape).copy_(shard)
+    if shard.numel() < len(flat):
+        _bytes(flat[shard.numel() :]).zero_()
     return flat
-
-
-def _join(pieces: list[Tensor], dim: int) -> Tensor:
-    whole = resized(pieces[0].shape, dim, sum(piece.shape[dim] for piece in pieces))
-    return torch.cat(pieces, dim, out=gathered_empty(pieces[0], whole, dim))  # with `out`, autocast keeps away
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -6,15 +6,18 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from codegen.runtime.transport import host, segment
 from codegen.runtime.transport.channel import Channel, Layout
+from codegen.runtime.transport.process_group import all_gather_object
 
 T = TypeVar("T")
+
+_channels: WeakKeyDictionary[ProcessGroup, Channel] = WeakKeyDictionary()
 
 
 class Unavailable(Exception):
@@ -30,41 +33,37 @@ class _Member(NamedTuple):
     reusable_token: str | None
 
 
-def connect(group: ProcessGroup, previous: Channel | None, refusal: str) -> Channel:
-    """`previous` if it is sound on all ranks, else a new channel. A `refusal` on any rank stops all."""
-    members = _on_all_ranks(group, lambda: _introduce(previous, refusal))
-    for rank, member in enumerate(members):
-        if member.identity != members[0].identity:
+def connect(group: ProcessGroup, wanted: bool | None) -> Channel:
+    """The group's channel if it is sound on all ranks, else a new one. None leaves `wanted` to the environment."""
+    members = _on_all_ranks(group, lambda: _this_member(_channels.get(group), wanted))
+    identities, processes, affinities, quotas, ranks_on_host, tokens = zip(*members, strict=True)
+    for rank, identity in enumerate(identities):
+        if identity != identities[0]:
             raise Unavailable(f"ranks 0 and {rank} differ in host, namespace or user")
-    reuse = previous is not None and all(member.reusable_token == previous.token for member in members)
-    channel = previous if previous is not None and reuse else _new_channel(group, members)
-    channel.spin = host.every_rank_has_a_core(
-        [member.affinity for member in members],
-        min(member.quota for member in members),
-        max(len(members), *(member.ranks_on_host for member in members)),
-    )
+    if None in tokens or len(set(tokens)) > 1:
+        _channels[group] = _new_channel(group, processes)
+    channel = _channels[group]
+    channel.spin = host.every_rank_has_a_core(affinities, min(quotas), max(len(members), *ranks_on_host))
     with suppress(AttributeError, RuntimeError):  # torch has no public way to read it
         backend: Any = group._get_backend(torch.device("cpu"))
         channel.timeout = backend.options._timeout.total_seconds()
     return channel
 
 
-def _introduce(previous: Channel | None, refusal: str) -> _Member:
-    if refusal or sys.platform != "linux":
-        raise Unavailable(refusal or "it needs Linux")
-    return _Member(
-        host.identity(),
-        (os.getpid(), host.start_time(os.getpid())),
-        os.sched_getaffinity(0),
-        host.cpu_quota(),
-        host.ranks_on_host(),
-        previous.token if previous is not None and not previous.busy else None,
-    )
+def _this_member(previous: Channel | None, wanted: bool | None) -> _Member:
+    if wanted is None and os.environ.get("CODEGEN_SHARED_MEMORY", "").strip().lower() in ("0", "false", "no", "off"):
+        raise Unavailable("turned off by CODEGEN_SHARED_MEMORY")
+    if wanted is not None and not wanted:
+        raise Unavailable("turned off by shared_memory=False")
+    if sys.platform != "linux":
+        raise Unavailable("it needs Linux")
+    process = os.getpid(), host.start_time(os.getpid())
+    token = previous.token if previous and not previous.busy else None
+    return _Member(host.identity(), process, os.sched_getaffinity(0), host.cpu_quota(), host.ranks_on_host(), token)
 
 
-def _new_channel(group: ProcessGroup, members: list[_Member]) -> Channel:
-    rank, length = group.rank(), Layout(len(members)).length
-    processes = [member.process for member in members]
+def _new_channel(group: ProcessGroup, processes: tuple[tuple[int, int | None], ...]) -> Channel:
+    rank, length = group.rank(), Layout(len(processes)).length
     attached: list[Channel] = []
 
     def create() -> tuple[str, str]:
@@ -84,14 +83,11 @@ def _new_channel(group: ProcessGroup, members: list[_Member]) -> Channel:
 
 def _on_all_ranks(group: ProcessGroup, step: Callable[[], T]) -> list[T]:
     """Every rank's result of `step`."""
-    outcome: tuple[T | None, str]
     try:
-        outcome = step(), ""
+        own: Any = step()
     except Exception as error:  # whatever it is, the peers are waiting to hear of it
-        outcome = None, str(error) or repr(error)
-    outcomes: list[Any] = [None] * group.size()
-    dist.all_gather_object(outcomes, outcome, group=group)
-    for rank, (_, problem) in enumerate(outcomes):
-        if problem:
-            raise Unavailable(f"{problem} (rank {rank})")
-    return [result for result, _ in outcomes]
+        own = Unavailable(str(error) or repr(error))
+    for rank, outcome in enumerate(outcomes := all_gather_object(group, own)):
+        if isinstance(outcome, Unavailable):
+            raise Unavailable(f"{outcome} (rank {rank})")
+    return outcomes

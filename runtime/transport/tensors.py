@@ -1,6 +1,6 @@
-"""The local half of a collective, which all transports share: argument checks, shapes and sums."""
+"""The local half of a collective, which all transports share: shapes and sums."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -9,11 +9,6 @@ from torch import Tensor
 
 # torch cannot add these, but two's complement addition gives the same bits.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-
-
-def require_cpu(tensor: Tensor) -> None:
-    if not tensor.is_cpu:
-        raise ValueError(f"this transport was opened for CPU tensors, but got one on {tensor.device}")
 
 
 def resized(shape: Sequence[int], dim: int, extent: int) -> tuple[int, ...]:
@@ -26,37 +21,9 @@ def even_sizes(total: int, count: int) -> list[int]:
 
 
 def full_bytes(collective: str, tensor: Tensor, dim: Any = 0, sizes: Sequence[int] = ()) -> int:
-    """The size by which an algorithm is chosen. It is the same on all ranks, however uneven their pieces are."""
-    return (
-        prod(resized(tensor.shape, dim, sum(sizes)) if collective == "all_gather" else tensor.shape) * tensor.itemsize
-    )
-
-
-def check_pieces(shape: Sequence[int], dim: int, sizes: Sequence[int], group_size: int, rank: int | None) -> None:
-    """`shape` must be that of `rank`'s piece, or with None that of the whole."""
-    fits = len(sizes) == group_size and min(sizes) >= 0 and 0 <= dim < len(shape)
-    if not fits or shape[dim] != (sum(sizes) if rank is None else sizes[rank]):
-        raise ValueError(f"shape {list(shape)} does not fit sizes {list(sizes)} along dim {dim} on {group_size} ranks")
-
-
-def check_counts(shape: Sequence[int], counts: Sequence[Sequence[int]], group_size: int, rank: int) -> None:
-    square = len(counts) == group_size and all(len(row) == group_size and min(row) >= 0 for row in counts)
-    if not square or not shape or shape[0] != sum(counts[rank]):
-        raise ValueError(f"shape {list(shape)} does not fit counts {counts} on rank {rank} of {group_size}")
-
-
-def check_root(root: int, group_size: int) -> None:
-    if not 0 <= root < group_size:
-        raise ValueError(f"a group of {group_size} has no rank {root}")
-
-
-def check_messages(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], group_size: int, rank: int) -> None:
-    for peer in (*sends, *receives):
-        if peer == rank or not 0 <= peer < group_size:
-            raise ValueError(f"rank {rank} of {group_size} has no peer {peer}")
-    for peer, tensor in receives.items():
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-            raise ValueError(f"the tensor that receives from rank {peer} must be contiguous")
+    """The size by which an algorithm is chosen. It is the same on all ranks, however uneven their shards are."""
+    shape = resized(tensor.shape, dim, sum(sizes)) if collective == "all_gather" else tensor.shape
+    return prod(shape) * tensor.itemsize
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -85,13 +52,13 @@ def ordered_sum(parts: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         out.copy_(parts[0])
     elif dtype in _SIGNED:
         ordered_sum([part.view(_SIGNED[dtype]) for part in parts], out.view(_SIGNED[dtype]))
-    elif (wide := accumulator(dtype)) == dtype or is_one_add(dtype, len(parts)):
+    elif (upcast := accumulator(dtype)) == dtype or is_one_add(dtype, len(parts)):
         torch.add(parts[0], parts[1], out=out)
         for part in parts[2:]:
             out.add_(part)
     else:
-        total = parts[0].to(wide)
+        total = parts[0].to(upcast)
         for part in parts[1:]:
-            total.add_(part.to(wide))
+            total.add_(part.to(upcast))
         out.copy_(total)
     return out

@@ -53,6 +53,8 @@ def canned():
         (["--threshold", "nan"], "above 0"),
         (["--dtype", "int8"], "invalid choice"),
         (["--out", "."], "is a folder"),
+        (["--out", "one/"], "such as one/profile.json"),
+        (["--out", "one/."], "such as one/profile.json"),
         (["--out", "loop"], "cannot write"),
         (["--out", __file__], "left as it is"),
         (["--out", f"{__file__}/profile.json"], "cannot write"),
@@ -63,6 +65,12 @@ def test_bad_flags_are_refused_before_any_rank_starts(canned, capsys, tmp_path, 
     (tmp_path / "loop").symlink_to("loop")
     assert status_of(*arguments, "--allow-debug-build") == 2
     assert message in capsys.readouterr().err and not canned.called
+
+
+def test_a_folder_in_the_environment_is_refused_too(canned, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("CODEGEN_PROFILE", f"{tmp_path}/one/")
+    assert status_of("--allow-debug-build") == 2
+    assert "is a folder" in capsys.readouterr().err and not os.listdir(tmp_path)
 
 
 def test_a_refusal_needs_no_torch():
@@ -122,7 +130,7 @@ def test_sizes_end_at_the_largest():
     assert links.message_sizes(2 << 20)[-2:] == [1 << 20, 2 << 20]
 
 
-def test_the_product_streams_more_than_all_last_level_caches(tmp_path):
+def test_the_matmul_streams_more_than_all_last_level_caches(tmp_path):
     for cpu, index, level, shared, size in [(c, *i) for c in range(4) for i in ((0, 2, c, 512), (1, 3, c // 2, 98304))]:
         (folder := tmp_path / f"cpu{cpu}/cache/index{index}").mkdir(parents=True)
         for name, text in (("level", level), ("shared_cpu_list", shared), ("size", f"{size}K")):
@@ -138,11 +146,11 @@ def test_the_product_streams_more_than_all_last_level_caches(tmp_path):
 def test_each_side_of_a_pair_runs_while_the_other_does():
     computed, second = threading.Semaphore(0), mock.Mock(seconds=lambda work: (work(), 1.0)[1])
     link = Side(lambda: computed.acquire(timeout=30) or pytest.fail("no compute meanwhile"), 100, second)
-    product = Side(mock.Mock(side_effect=computed.release), 7, second)
+    matmul = Side(mock.Mock(side_effect=computed.release), 7, second)
     with ThreadPoolExecutor(1) as worker:
-        assert timing.contended(link, 5, product, worker) == Pass(500, 7 * product.step.call_count)
+        assert timing.contended(link, 5, matmul, worker) == Pass(500, 7 * matmul.step.call_count)
     finished = mock.Mock(**{"submit.return_value.result.return_value": Pass(9)})
-    assert timing.contended(link, 5, product, finished) == Pass(9, None)
+    assert timing.contended(link, 5, matmul, finished) == Pass(9, None)
 
 
 def scripted_passes():

@@ -1,4 +1,1 @@
-"""What `bench-bw` measures, and what follows from it. See docs/profiles.md.
-
-`records`, `files`, `decisions`, `hardware` and `skew` need no torch.
-"""
+"""What `bench-bw` measures, and what follows from it. Only `agreement` needs torch. See docs/profiles.md."""

@@ -1,19 +1,15 @@
 """All ranks of a group take the decisions of one of them, whatever each finds in its own file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import environ
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch.distributed import ProcessGroup
 
 from codegen.plan.errors import first_line
 from codegen.runtime.transport.profile import files, hardware
 from codegen.runtime.transport.profile.decisions import Decisions, Offer, decide
 from codegen.runtime.transport.profile.records import Run, Setup
-
-T = TypeVar("T")
 
 IGNORED = "profile ignored"
 
@@ -25,14 +21,10 @@ class Agreed(NamedTuple):
     notes: tuple[str, ...]
 
 
-def from_each(group: ProcessGroup, value: T) -> list[T]:
-    values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values
-
-
-def agree(group: ProcessGroup, device_type: str, backend: str, transport: str, offers: Mapping[str, Offer]) -> Agreed:
-    """The first rank whose file fits decides. Every rank must call this, and all get the same."""
+def agree(
+    gather: Callable[[Any], list[Any]], device_type: str, backend: str, transport: str, offers: Mapping[str, Offer]
+) -> Agreed:
+    """The first rank whose file fits decides. `gather` gives every rank's value, so all must call this."""
     place, path, problem = hardware.Place("", "unknown hardware"), "", ""
     runs: Sequence[Run] = ()
     try:
@@ -42,23 +34,17 @@ def agree(group: ProcessGroup, device_type: str, backend: str, transport: str, o
             problem = f"{IGNORED}: {files.VARIABLE} names {file}, which does not exist"
     except Exception as error:  # whatever it is, the peers are waiting
         problem = f"{IGNORED}: {first_line(error)}"
-    members = from_each(group, (place, bool(runs or problem)))
-    if not any(found for _, found in members):
-        return Agreed({}, ())
-
-    setup = hardware.setup_of([place for place, _ in members], device_type, backend)
+    setup = hardware.setup_of(gather(place), device_type, backend)
     try:
         own = _decided(runs, path, setup, transport, offers) if runs else Agreed({}, (problem,) * bool(problem))
     except Exception as error:  # the peers are waiting here too
         own = Agreed({}, (f"{IGNORED}: {path}: {first_line(error)}",))
-    proposals = from_each(group, own)
+    proposals: list[Agreed] = gather(own)
     leader = next((rank for rank, proposal in enumerate(proposals) if proposal.decisions), 0)
     chosen = proposals[leader]
     if all(proposal == chosen for proposal in proposals):
         return chosen
-    ignored = {
-        proposal.notes: rank for rank, proposal in reversed(list(enumerate(proposals))) if not proposal.decisions
-    }
+    ignored = {other.notes: proposals.index(other) for other in proposals if not other.decisions}
     notes = [f"{note} (rank {leader}'s, which all ranks follow)" for note in chosen.notes if chosen.decisions]
     notes += sorted(f"{note} (rank {rank})" for found, rank in ignored.items() for note in found)
     return Agreed(chosen.decisions, tuple(notes))

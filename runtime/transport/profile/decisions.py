@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Collection, Mapping
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Generic, TypeVar
 
 import attrs
@@ -67,9 +67,8 @@ def decide(run: Run, offers: Mapping[str, Offer]) -> Decisions:
         if winners
     }
     sums = chosen.get("all_reduce", {})
-    pays = _confirmed(
-        {size: (overlap_gain(run, sample) or 0) > MARGIN for size, sample in sums.items()}, BySize((False,))
-    )
+    gains = {size: overlap_gain(run, sample) or 0 for size, sample in sums.items()}
+    pays = _confirmed({size: gain > MARGIN for size, gain in gains.items()}, BySize((False,)))
     overlaps = {size: Overlap(pays[size], pair.share) for size, sample in sums.items() if (pair := sample.contended)}
     return Decisions(algorithms, _by_size(overlaps) if overlaps else BySize((Overlap(),)))
 
@@ -107,10 +106,8 @@ def predict_seconds(run: Run, collective: str, nbytes: int, algorithm: str | Non
 
 
 def size_text(nbytes: int) -> str:
-    unit, name = next(
-        pair for pair in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")) if nbytes >= pair[0]
-    )
-    return f"{nbytes / unit:.4g} {name}"
+    power = min(3, max(0, nbytes.bit_length() - 1) // 10)
+    return f"{nbytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def _winners(run: Run, collective: str, offer: Offer) -> dict[int, Sample]:
@@ -119,30 +116,25 @@ def _winners(run: Run, collective: str, offer: Offer) -> dict[int, Sample]:
     for sample in run.samples:
         if sample.collective == collective and sample.algorithm in offer.algorithms and sample.contended:
             samples.setdefault(sample.bytes, {})[sample.algorithm] = sample
-    best = {
-        size: _fastest(rivals.values(), default)
-        for size, rivals in samples.items()
-        if (default := rivals.get(offer.default.at(size)))
-    }
+    defaults = {size: candidates.get(offer.default.at(size)) for size, candidates in samples.items()}
+    best = {size: _fastest(samples[size].values(), default) for size, default in defaults.items() if default}
     return {size: samples[size][algorithm] for size, algorithm in _confirmed(best, offer.default).items()}
 
 
-def _fastest(rivals: Collection[Sample], default: Sample) -> str:
+def _fastest(candidates: Collection[Sample], default: Sample) -> str:
     """None that is clearly slower alone: contended rates scatter widely, and most calls have nothing beside them."""
     scores = {
-        rival.algorithm: rival.contended.link * (MARGIN if rival is default else 1)
-        for rival in rivals
-        if rival.contended and rival.link * MARGIN >= default.link
+        one.algorithm: one.contended.link * (MARGIN if one is default else 1)
+        for one in candidates
+        if one.contended and one.link * MARGIN >= default.link
     }
     return max(scores, key=scores.__getitem__)
 
 
 def _confirmed(measured: Mapping[int, T], default: BySize[T]) -> dict[int, T]:
     """A value that neither neighbouring size shares gives way to the default."""
-    shared = {
-        size for low, high in pairwise(sorted(measured)) if measured[low] == measured[high] for size in (low, high)
-    }
-    return {size: value if size in shared else default.at(size) for size, value in measured.items()}
+    alike = [(low, high) for low, high in pairwise(sorted(measured)) if measured[low] == measured[high]]
+    return {size: value if size in chain(*alike) else default.at(size) for size, value in measured.items()}
 
 
 def _by_size(measured: Mapping[int, T]) -> BySize[T]:

@@ -20,10 +20,8 @@ VARIABLE = "CODEGEN_PROFILE"
 
 def default_path() -> Path:
     """The file that install reads."""
-    named = os.environ.get(VARIABLE)
-    return (
-        Path(os.path.expanduser(named)) if named else platformdirs.user_cache_path("parallel-codegen") / "profile.json"
-    )
+    named = os.path.expanduser(os.environ.get(VARIABLE, ""))
+    return Path(named) if named else platformdirs.user_cache_path("parallel-codegen") / "profile.json"
 
 
 def read(path: Path) -> Profile:

@@ -44,9 +44,8 @@ def last_level_cache_bytes(cpus: Path = _CPUS) -> int | None:
         for size in cpus.glob("cpu[0-9]*/cache/index*/size")
     }
     last = max((level for level, _ in caches), default=None)
-    return (
-        sum(int(size.strip().removesuffix("K")) << 10 for (level, _), size in caches.items() if level == last) or None
-    )
+    sizes = [int(size.strip().removesuffix("K")) << 10 for (level, _), size in caches.items() if level == last]
+    return sum(sizes) or None
 
 
 @functools.cache
@@ -55,7 +54,5 @@ def processor() -> str:
     lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
     fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
     # Virtual machines give many generations one name, and Arm gives none.
-    numbers = "/".join(
-        fields[name] for name in ("cpu family", "model", "CPU implementer", "CPU part") if name in fields
-    )
+    numbers = "/".join(fields[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in fields)
     return " ".join(filter(None, (fields.get("model name"), numbers, platform.machine()))) + f", {os.cpu_count()} cores"

@@ -1,6 +1,6 @@
 """A profile holds measurements only. Decisions are derived when it is read.
 
-A collective's size is the bytes of its whole tensor: the result of an all_gather, and else one rank's argument.
+A collective's size is the bytes of its full tensor: the result of an all_gather, and else one rank's argument.
 All rates are one rank's, while every rank of the group does the same.
 """
 
@@ -38,7 +38,7 @@ class Setup:
 
 @attrs.frozen
 class Pair:
-    """Bytes a second of the link and of the streaming product. Neither side can be missing."""
+    """Bytes a second of the link and of the streaming matmul. Neither side can be missing."""
 
     link: float = attrs.field(validator=_positive)
     compute: float = attrs.field(validator=_positive)
@@ -62,9 +62,9 @@ class Sample:
 
 @attrs.frozen
 class Compute:
-    """Alone: bytes a second of a matrix-vector product over `streamed_bytes`, and FLOP/s of a matrix product.
+    """Alone: bytes a second of a matmul of one token over `streamed_bytes`, and FLOP/s of a matmul of many.
 
-    `operator_seconds` is the host's time for one small operator between such products, which leave the caches cold.
+    `operator_seconds` is the host's time for one small operator between such matmuls, which leave the caches cold.
     """
 
     bytes_per_second: float = attrs.field(validator=_positive)

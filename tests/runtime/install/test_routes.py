@@ -39,12 +39,12 @@ class Spy(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
     def watch(self, work):
-        def meet(channel, label, real=Channel.meet):
+        def barrier(channel, label, real=Channel.barrier):
             self.calls.append("shared " + re.search("all_reduce|all_gather|reduce_scatter", str(label))[0])
             return real(channel, label)
 
         self.calls = []
-        with self, mock.patch.object(Channel, "meet", meet):
+        with self, mock.patch.object(Channel, "barrier", barrier):
             return work(), self.calls
 
 

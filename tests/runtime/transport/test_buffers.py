@@ -1,4 +1,4 @@
-"""Recycled memory is never lent twice."""
+"""Recycled memory is never reused while something refers to it."""
 
 import pickle
 import weakref
@@ -29,7 +29,7 @@ def test_what_is_still_held_keeps_its_values(holder):
     assert read(held).eq(1).all()
 
 
-def test_a_free_block_of_a_fitting_size_is_lent_again_in_any_mode():
+def test_a_free_block_of_a_fitting_size_is_reused_in_any_mode():
     recycler = buffers.Recycler()
     with torch.inference_mode():
         recycler.empty(LIKE, (5 << 20,)).fill_(7)
@@ -48,9 +48,9 @@ def gathers(shared_memory):
     transport = open_transport(torch.distributed.group.WORLD, "cpu", shared_memory=shared_memory)
     kept = {}
     for step in range(6):
-        whole = torch.arange(1027.0).expand(SHAPE) + step
-        result = transport.all_gather.run(whole.split([514, 513], 2)[transport.rank], 2, [514, 513])
-        assert result.data_ptr() == buffers._logits._kept.data_ptr() and torch.equal(result, whole)
+        full = torch.arange(1027.0).expand(SHAPE) + step
+        result = transport.all_gather.run(full.split([514, 513], 2)[transport.rank], 2, [514, 513])
+        assert result.data_ptr() == buffers._logits._kept.data_ptr() and torch.equal(result, full)
         if step % 2:
             kept[step] = result
         del result

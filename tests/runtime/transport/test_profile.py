@@ -187,13 +187,13 @@ def test_ranks_agree_whatever_their_files_hold(ranks, tmp_path, names, tuned, no
 def step_with(folder, profile, dtype=torch.float32):
     calls = []
 
-    def meet(channel, call, real=Channel.meet):
+    def barrier(channel, call, real=Channel.barrier):
         calls.append(call)
         real(channel, call)
 
     with mock.patch.dict(os.environ, CODEGEN_PROFILE=str(profile)), TestCase().assertLogs("codegen", "DEBUG") as logs:
         model, report = installed(seeded(toys.Stack).to(dtype), folder)
-        with mock.patch.object(Channel, "meet", meet):
+        with mock.patch.object(Channel, "barrier", barrier):
             outputs = [model.eval()(floats(rows, 7, 5).to(dtype)).tolist() for rows in (1, 300)]
     warned = [record.getMessage() for record in logs.records if record.levelno == logging.WARNING]
     two_steps = {b"[300, " in call for call in calls if b"in two steps" in call}

@@ -10,10 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from codegen.runtime.transport import connect_transport, open_transport
+from codegen.runtime.transport import open_transport
 from codegen.runtime.transport.base import dtype_name
 from codegen.runtime.transport.process_group import process_group_transport
 from codegen.runtime.transport.profile.decisions import BySize, Decisions, Overlap
+from codegen.runtime.transport.selection import connect_transport
 
 NARROW = [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
 UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]
@@ -32,15 +33,15 @@ def opened(shared_memory, group=None):
 def sample(rank, shape, dtype):
     generator = torch.Generator().manual_seed(rank)
     if dtype.is_floating_point or dtype.is_complex:
-        wide = torch.complex128 if dtype.is_complex else torch.float64
-        return torch.randn(shape, dtype=wide, generator=generator, device="cpu").to(dtype)
+        upcast = torch.complex128 if dtype.is_complex else torch.float64
+        return torch.randn(shape, dtype=upcast, generator=generator, device="cpu").to(dtype)
     return torch.randint(2 if dtype == torch.bool else 120, shape, generator=generator, device="cpu").to(dtype)
 
 
 def expected_sum(parts):
     dtype = parts[0].dtype
-    wide = torch.float32 if dtype in NARROW else torch.int64 if dtype in UNSIGNED else dtype
-    return functools.reduce(torch.add, [part.to(wide) for part in parts]).to(dtype)
+    upcast = torch.float32 if dtype in NARROW else torch.int64 if dtype in UNSIGNED else dtype
+    return functools.reduce(torch.add, [part.to(upcast) for part in parts]).to(dtype)
 
 
 def assert_same(result, expected):
@@ -57,8 +58,8 @@ def check_collectives(transport, shape, dtype, dim=None, sizes=None, disguise=la
     results = [(transport.all_reduce.run(own), total)]
     if dim is not None:
         results.append((transport.reduce_scatter.run(own, dim, sizes), total.split(sizes, dim)[rank]))
-        piece = disguise(total.split(sizes, dim)[rank].clone())
-        results.append((transport.all_gather.run(piece, dim, sizes), total))
+        shard = disguise(total.split(sizes, dim)[rank].clone())
+        results.append((transport.all_gather.run(shard, dim, sizes), total))
     for result, expected in results:  # only now, so that a result which aliases a slot has been overwritten
         assert_same(result, expected)
     assert_same(own.detach().contiguous(), parts[rank])
@@ -173,7 +174,7 @@ def check_algorithms(shared_memory):
                 check_collectives(transport, shape, torch.float32)
         check_collectives(transport, (), torch.float32, disguise=torch.Tensor.requires_grad_)
 
-    # The limit lies between the pieces' sizes, and ranks that chose by their own would not meet.
+    # The limit lies between the shards' sizes, and ranks that chose by their own would run different algorithms.
     offer, sizes = build({}).offers["all_gather"], [1, 40, 2][:size]
     for order in itertools.permutations(offer.algorithms, 2):
         transport = build({"float32": Decisions({"all_gather": BySize(order, (64,))}, BySize((Overlap(),)))})
@@ -270,11 +271,11 @@ def check_named_calls(transport, chosen):
     for sizes in ([2] * size, [3, 0, 1][:size]):
         with warnings.catch_warnings(action="error"):
             check_collectives(transport, (2, sum(sizes), 3), torch.int64, 1, sizes, transposed)
-        whole, piece = torch.ones(sum(sizes)), torch.ones(sizes[transport.rank])
+        full, shard = torch.ones(sum(sizes)), torch.ones(sizes[transport.rank])
         for route, args in (
-            (transport.all_reduce, [whole]),
-            (transport.all_gather, [piece, 0, sizes]),
-            (transport.reduce_scatter, [whole, 0, sizes]),
+            (transport.all_reduce, [full]),
+            (transport.all_gather, [shard, 0, sizes]),
+            (transport.reduce_scatter, [full, 0, sizes]),
         ):
             with ExitStack() as patches:
                 spies = {

@@ -17,8 +17,10 @@ import torch
 import torch.distributed as dist
 
 from codegen.harness.ranks import RankFailure, tell
-from codegen.runtime.transport import TransportError, _channels, host, open_transport, segment
+from codegen.plan.errors import TransportError
+from codegen.runtime.transport import host, open_transport, segment
 from codegen.runtime.transport.channel import Layout
+from codegen.runtime.transport.rendezvous import _channels
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 
