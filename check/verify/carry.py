@@ -61,7 +61,7 @@ def with_widths(plan: Plan, big: nn.Module, small: nn.Module) -> Plan:
     if old.classes != new.classes or old.shapes.keys() != new.shapes.keys():
         raise Unfaithful("the model would have other modules")
     sites = resolve(plan, old)
-    cut_dims = [
+    sharded_dims = [
         (name, *extents)
         for path, site in sites.items()
         for parameter in site.parameters
@@ -72,26 +72,28 @@ def with_widths(plan: Plan, big: nn.Module, small: nn.Module) -> Plan:
     before, after = config_settings(big), config_settings(small)
     counts = {value for key, value in before.items() if type(value) is int and after.get(key) == value}
 
-    def activation_extents(path: str, cut: RangeShard) -> tuple[int, int]:
-        """An activation is as wide as the nearest cut weights of its width, unless it is a count, as of heads."""
+    def activation_extents(path: str, shard: RangeShard) -> tuple[int, int]:
+        """An activation is as wide as the nearest sharded weights of its width, unless it is a count, as of heads."""
         for scope in (path, *filter(None, paths.ancestors(path))):
-            found = {(a, b) for name, a, b in cut_dims if a == cut.period and name.startswith(f"{scope}.")}
+            found = {(a, b) for name, a, b in sharded_dims if a == shard.period and name.startswith(f"{scope}.")}
             if len(found) == 1:
                 return found.pop()
             if found:
                 break
         else:
-            if cut.period in counts:
-                return cut.period, cut.period
-        raise Unfaithful(f"cannot tell which width {cut} of {paths.shown(path)} cuts")
+            if shard.period in counts:
+                return shard.period, shard.period
+        raise Unfaithful(f"cannot tell which width {shard} of {paths.shown(path)} shards")
 
     def carried(path: str, entry: Entry) -> Entry:
         def layout(name: str | None, given: Layout) -> Layout:
-            def extents(cut: RangeShard) -> tuple[int, int] | None:
-                return _extents(old, new, paths.join(path, name), cut.dim) if name else activation_extents(path, cut)
+            def extents(shard: RangeShard) -> tuple[int, int] | None:
+                return (
+                    _extents(old, new, paths.join(path, name), shard.dim) if name else activation_extents(path, shard)
+                )
 
             return {
-                a: _recut(p, *e) if isinstance(p, RangeShard) and (e := extents(p)) else p for a, p in given.items()
+                a: _resharded(p, *e) if isinstance(p, RangeShard) and (e := extents(p)) else p for a, p in given.items()
             }
 
         def local(name: str, by_rank: Sequence[Any]) -> tuple[Any, ...]:
@@ -116,16 +118,16 @@ def _extents(old: Inventory, new: Inventory, name: str, dim: int) -> tuple[int, 
     return (shape[dim], new.shapes[name][dim]) if -len(shape) <= dim < len(shape) else None
 
 
-def _recut(cut: RangeShard, old: int, new: int) -> RangeShard:
+def _resharded(shard: RangeShard, old: int, new: int) -> RangeShard:
     if old == new:
-        return cut
-    if old % cut.period or new * cut.period % old:
-        raise Unfaithful(f"{cut} does not fit a width of {new}")
-    edges = sorted({edge for piece in cut.ranges for span in piece for edge in span})
-    lengths = _rescaled([stop - start for start, stop in pairwise(edges)], cut.period, new * cut.period // old)
+        return shard
+    if old % shard.period or new * shard.period % old:
+        raise Unfaithful(f"{shard} does not fit a width of {new}")
+    edges = sorted({edge for spans in shard.ranges for span in spans for edge in span})
+    lengths = _rescaled([stop - start for start, stop in pairwise(edges)], shard.period, new * shard.period // old)
     place = dict(zip(edges, accumulate(lengths, initial=0), strict=True))
     return RangeShard(
-        cut.dim, tuple(tuple((place[start], place[stop]) for start, stop in piece) for piece in cut.ranges)
+        shard.dim, tuple(tuple((place[start], place[stop]) for start, stop in spans) for spans in shard.ranges)
     )
 
 
@@ -145,5 +147,5 @@ def _rescaled(lengths: Sequence[int], old: int, new: int) -> list[int]:
     less, rest = divmod(old - new, len(lengths))
     even = max(lengths) - min(lengths) <= _NEARLY_EVEN * math.gcd(*lengths)
     if rest or sum(lengths) != old or not even or min(lengths) <= less:
-        raise Unfaithful(f"pieces of {list(lengths)} out of {old} have no like out of {new}")
+        raise Unfaithful(f"shards of {list(lengths)} out of {old} have no like out of {new}")
     return [length - less for length in lengths]

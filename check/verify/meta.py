@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from codegen.harness.meta import described
+
 aten = torch.ops.aten
 
 
@@ -33,10 +35,10 @@ class MetaRun(TorchDispatchMode):
             if func is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
                 return torch.zeros(first.shape, dtype=kwargs.get("dtype", first.dtype), device="cpu")
             if func is aten._grouped_mm.default:  # its meta kernel takes only what a GPU's does
-                return _grouped_product(first, args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
+                return _grouped_matmul(first, args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
         if func.is_view or func._schema.is_mutable:
             return func(*args, **kwargs)
-        key = func, _described(args), _described(tuple(kwargs.items()))
+        key = func, described(args, kwargs)
         if (layout := self._known.get(key)) is not None:
             return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device="meta")
         result = func(*args, **kwargs)
@@ -45,12 +47,6 @@ class MetaRun(TorchDispatchMode):
         return result
 
 
-def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Tensor:
+def _grouped_matmul(left: Tensor, right: Tensor, offsets: Any) -> Tensor:
     groups = () if left.dim() != right.dim() else (len(offsets if left.dim() == 2 else left),)
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
-
-
-def _described(value: Any) -> object:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.is_meta
-    return tuple(map(_described, value)) if isinstance(value, tuple | list) else (type(value), value)

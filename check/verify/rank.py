@@ -16,10 +16,11 @@ from codegen.check.verify.probes import Probes, Sample
 from codegen.check.verify.steps import example_inputs, prefill, training_inputs
 from codegen.harness import examples
 from codegen.harness.comparison import magnitude, probe_loss, relative_error
-from codegen.harness.models import build_recorded, perturb
+from codegen.harness.models import build_recorded
 from codegen.harness.ranks import tell
 from codegen.harness.simulation import twin
 from codegen.parallelize import parallelize
+from codegen.harness.weights import perturb
 from codegen.plan import Plan
 from codegen.plan.contracts import Site
 from codegen.plan.errors import first_line
@@ -72,7 +73,7 @@ def run_rank(folder: Path, device: str, dtype: torch.dtype) -> Outcome | str:
     torch.manual_seed(0)
     built = build_recorded(plan.source)
     model = built.model.to(dtype).eval()
-    perturb(model)
+    perturb(model.parameters())
     for parameter in model.parameters():
         dist.broadcast(parameter.detach(), 0)  # a factory may draw from a generator that has no seed
     model.to(device)

@@ -84,7 +84,7 @@ def _first_faithful(scaled: Scaled, what: str, attempts: Sequence[Attempt]) -> S
             return attempt(scaled)
         except Exception as error:  # a model may refuse a config in any way
             reason = str(error) if isinstance(error, Unfaithful) else first_line(error)
-    return attrs.evolve(scaled, notes=(*scaled.notes, f"{what} stayed whole: {reason}")) if reason else scaled
+    return attrs.evolve(scaled, notes=(*scaled.notes, f"{what} stayed at full size: {reason}")) if reason else scaled
 
 
 def _layer_attempts(scaled: Scaled, depth: int) -> list[Attempt]:

@@ -19,8 +19,8 @@ def weightless(plan: Plan, name: str | None) -> tuple[Plan, Built]:
     """The named model or else the recorded one, and the plan with a source that builds it."""
     with torch.device("meta"):
         built = build_named(name) if name else build_recorded(plan.source)
-    if misfit := next(fit.model_mismatches(built.model, plan, fit.live_inventory(built.model, plan)), None):
-        raise PlanError(f"the model is not the one that the plan is for: {misfit}")
+    if mismatch := next(fit.model_mismatches(built.model, plan, fit.live_inventory(built.model, plan)), None):
+        raise PlanError(f"the model is not the one that the plan is for: {mismatch}")
     cls = type(built.model.eval())
     source = attrs.evolve(
         plan.source,

@@ -34,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _override(text: str) -> tuple[str, Any]:
     pattern, _, what = text.partition("=")
     try:
-        return pattern, what if what == "replicate" else read_json(Path(what[1:])) if what[:1] == "@" else json.loads(
-            what
-        )
+        if what.startswith("@"):
+            return pattern, read_json(Path(what[1:]))
+        return pattern, what if what == "replicate" else json.loads(what)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text[:80]!r} is not PATTERN=replicate, =JSON or =@FILE: {error}") from None
 

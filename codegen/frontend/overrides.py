@@ -14,7 +14,7 @@ from codegen.plan.records import Entry, Injection
 
 @attrs.frozen
 class Overrides:
-    kept: list[str]  # parameters that stay whole
+    kept: list[str]  # parameters that stay replicated
     keys: dict[str, dict[str, Any]]  # by module path
     injections: tuple[Injection, ...]
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from codegen.plan.errors import PlanError
 from codegen.plan.records import ExampleInput, Source
+from codegen.runtime.collectives.containers import map_tensors
 
 # By argument name. A name of digits is a position.
 Inputs = dict[str, Any]
@@ -34,8 +35,8 @@ def describe(inputs: Inputs) -> tuple[dict[str, ExampleInput], dict[str, Any]]:
     tensors, plain = {}, {}
     for name, value in inputs.items():
         if isinstance(value, Tensor):
-            whole_numbers = not value.is_floating_point() and value.numel() and not value.is_meta
-            low, high = (int(value.min()), int(value.max())) if whole_numbers else (None, None)
+            integers = not value.is_floating_point() and value.numel() and not value.is_meta
+            low, high = (int(value.min()), int(value.max())) if integers else (None, None)
             tensors[name] = ExampleInput(tuple(value.shape), str(value.dtype).removeprefix("torch."), low, high)
         elif isinstance(value, int | float | str | None):
             plain[name] = value
@@ -98,10 +99,4 @@ def _tokens(vocabulary: int, batch: int = _BATCH, length: int = _LENGTH) -> Exam
 def fitted(inputs: Inputs, model: nn.Module) -> Inputs:
     """On the model's device, and floats in its dtype."""
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
-
-    def move(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return value.to(like.device, like.dtype if value.is_floating_point() else None, copy=True)
-
-    return {name: move(value) for name, value in inputs.items()}
+    return map_tensors(lambda it: it.to(like.device, like.dtype if it.is_floating_point() else None, copy=True), inputs)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import torch
 from torch import nn
 
 from codegen.plan.convert import is_dotted_name
@@ -46,22 +45,6 @@ def build_recorded(source: Source, **changes: Any) -> Built:
         raise PlanError("the plan does not say how to build its model; name it with --model")
     architectures = {"architectures": [source.architecture]} if source.architecture else {}
     return Built(_from_settings({**settings, **architectures, **changes}, "the plan's source"))
-
-
-def perturb(model: nn.Module) -> None:
-    """Add noise to every weight, so that no zero or one hides a fault.
-
-    The noise follows each weight's own spread, which its authors chose to keep a deep, wide model stable.
-    """
-    generator = torch.Generator("cpu").manual_seed(0)
-    for parameter in model.parameters():
-        if parameter.is_floating_point() and parameter.numel():
-            weight = parameter.detach()
-            spread = float(weight.std(correction=0)) / 2
-            for_constants = 0.05 if weight.dim() < 2 else min(0.05, max(weight.shape[-2:]) ** -0.5)
-            weight.add_(
-                torch.randn(weight.shape, generator=generator), alpha=spread if spread > 1e-6 else for_constants
-            )
 
 
 def _from_factory(name: str) -> Built:

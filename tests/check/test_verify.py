@@ -104,7 +104,7 @@ def frozen(name, tp=2, **changes):
 
 
 def llama_70b():
-    """Its cuts name no widths, so a small model's plan is the big one's too."""
+    """Its placements name no widths, so a small model's plan is the big one's too."""
     plan = frozen("llama")
     widths = {"hidden_size": 8192, "intermediate_size": 28672, "head_dim": 128, "vocab_size": 128256}
     counts = {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
@@ -226,12 +226,12 @@ def test_every_kind_of_layer_stays():
     assert small.model.config.layer_types == ["sliding_attention", "full_attention"]
 
 
-def test_a_width_that_cannot_be_carried_over_stays_whole():
+def test_a_width_that_cannot_be_carried_over_stays_at_full_size():
     plan = llama_70b()
     plan["param_plan"]["model.layers.*.mlp"]["params"]["up_proj.weight"] = {"tp": "C(0,0:1001|1001:28672)"}
     small = shrunk(plan)
     assert small.model.config.intermediate_size == 28672
-    assert small.notes[0].startswith("intermediate_size stayed whole")
+    assert small.notes[0].startswith("intermediate_size stayed at full size")
 
 
 def test_a_model_that_cannot_shrink_is_refused():

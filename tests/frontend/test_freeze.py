@@ -34,7 +34,7 @@ def _pair(between, folder):
 
 
 @pytest.mark.parametrize("between", BETWEEN)
-def test_code_between_two_products_is_split_only_where_that_is_safe(between, ranks, tmp_path):
+def test_code_between_two_matmuls_is_split_only_where_that_is_safe(between, ranks, tmp_path):
     ranks(2).run(_pair, between, tmp_path / "generated")
     plan = codegen.plan.load(tmp_path / "generated" / "plan.json")
     reduces_by_row = placements(plan).get("down.weight", "")[:3] in ("S(1", "C(1")
@@ -126,7 +126,7 @@ def test_the_plan_does_not_depend_on_weights_device_or_attention_kernel():
     assert str(CONFIGS) not in dumps(from_config)
 
 
-def test_heads_are_dealt_whole_and_kv_heads_copied():
+def test_no_head_is_split_and_kv_heads_are_copied():
     model = tiny("llama", num_attention_heads=9, num_key_value_heads=3, hidden_size=72, head_dim=8)
     entry = codegen.freeze(model, tp=4).param_plan["model.layers.*.self_attn"]
     assert str(entry.params["q_proj.weight"]["tp"]) == "C(0,0:16|16:24|24:48|48:72)"
@@ -139,7 +139,7 @@ def test_too_few_heads_is_given_as_the_reason():
     assert "too few heads" in plan.replicated["model.layers.*.self_attn.q_proj"]
 
 
-def test_an_override_keeps_one_block_whole():
+def test_an_override_replicates_one_block():
     plan = codegen.freeze(Gpt(), tp=2, overrides={"h.1.mlp": "replicate"})
     assert {"h.{0,2}.mlp.0.weight", "h.{0,2}.mlp.2.weight"} == {
         k for k in placements(plan) if "mlp" in k and "weight" in k

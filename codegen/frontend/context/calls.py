@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -11,13 +11,13 @@ import attrs
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from codegen.frontend.tensor.rules import Links
 from codegen.frontend.tracing.graph import Call, Graph, Value
 from codegen.frontend.tracing.recording import Recording
-from codegen.frontend.tracing.skeleton import noise
-from codegen.frontend.tracing.tracer import Tracer, leaves
-from codegen.harness.comparison import relative_error
+from codegen.frontend.tracing.rules import Links
+from codegen.frontend.tracing.tracer import Tracer, passed
+from codegen.harness.comparison import ATTENTION_PROOF, compare
 from codegen.harness.examples import Inputs
+from codegen.harness.weights import noise
 from codegen.plan.context import SDPA
 from codegen.plan.errors import first_line
 from codegen.runtime.parallel.context.interception import implementation_of, interface_terms
@@ -36,7 +36,7 @@ class Taken:
     start: int
     stop: int
     along: list[tuple[Value, int]]
-    whole: list[Value] = attrs.field(factory=list)
+    full: list[Value] = attrs.field(factory=list)
     heads: tuple[int, int] = (0, 0)
     fault: str = ""
 
@@ -44,6 +44,14 @@ class Taken:
     def links(self) -> Links:
         extents = {value.shape[dim] for value, dim in self.along}
         return Links(same=[self.along] if len(extents) == 1 and max(extents) > 1 else [])
+
+    @property
+    def calls(self) -> str | None:
+        """The torch function to intercept, where the module does not go through transformers' interface."""
+        return SDPA if self.kind == SDPA else None
+
+    def is_in(self, calls: Iterable[Call]) -> bool:
+        return any(call.start <= self.start < call.stop for call in calls)
 
 
 def record(model: nn.Module, inputs: Inputs) -> tuple[Recording, list[Taken]]:
@@ -54,12 +62,10 @@ def record(model: nn.Module, inputs: Inputs) -> tuple[Recording, list[Taken]]:
     inside = {index for each in taken for index in range(each.start, each.stop)}
     for op in recording.graph.ops:
         if op.name == SDPA and op.index not in inside:
-            tensors = [*op.inputs[:3], op.outputs[0]]
-            if all(len(value.shape) == 4 for value in tensors):
-                heads = tensors[0].shape[1], tensors[1].shape[1]
-                taken.append(
-                    Taken(SDPA, op.call, op.index, op.index + 1, [(v, 2) for v in tensors], op.inputs[3:], heads)
-                )
+            along = [(value, 2) for value in (*op.inputs[:3], op.outputs[0])]
+            if all(len(value.shape) == 4 for value, _ in along):
+                heads = op.inputs[0].shape[1], op.inputs[1].shape[1]
+                taken.append(Taken(SDPA, op.call, op.index, op.index + 1, along, op.inputs[3:], heads))
     return recording, taken
 
 
@@ -80,7 +86,7 @@ def _watching(found: list[tuple[Graph, Taken]]) -> Iterator[None]:
             start, result = len(tracer.graph.ops), function(*args, **kwargs)
             with tracer.pause():
                 if fields := describe(tracer, function, result, args, kwargs):
-                    taken = Taken(call=tracer._current, start=start, stop=len(tracer.graph.ops), **fields)
+                    taken = Taken(call=tracer.current, start=start, stop=len(tracer.graph.ops), **fields)
                     found.append((tracer.graph, taken))
             return result
 
@@ -94,14 +100,14 @@ def _watching(found: list[tuple[Graph, Taken]]) -> Iterator[None]:
 
 
 def _update(tracer: Tracer, _: Any, result: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
-    tensors = [*leaves(args[1:3]), *leaves(result)]
+    tensors = passed([*args[1:3], result], {})
     if len(tensors) != 4 or any(tensor.dim() != 4 for tensor in tensors):
         return None
     return {"kind": CACHE, "along": [(tracer.value(tensor), 2) for tensor in tensors]}
 
 
 def _attention(tracer: Tracer, function: Any, result: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
-    tensors = [*leaves(args[1:4]), result[0]]
+    tensors = passed([*args[1:4], result[0]], {})
     if len(tensors) != 4 or any(tensor.dim() != 4 for tensor in tensors):
         return None
     module, query, key, value, *rest = args
@@ -113,7 +119,7 @@ def _attention(tracer: Tracer, function: Any, result: Any, args: Any, kwargs: An
     return {
         "kind": INTERFACE,
         "along": list(zip(map(tracer.value, tensors), (2, 2, 2, 1), strict=True)),
-        "whole": [tracer.value(tensor) for tensor in leaves(read)],
+        "full": tracer.values_in(read),
         "heads": (query.shape[1], key.shape[1]),
         "fault": fault,
     }
@@ -135,6 +141,7 @@ def _difference(function: Any, module: nn.Module, tensors: tuple[Tensor, ...], r
         everywhere = ((0, query.shape[2]),)
         running = Forward(given[1], everywhere, terms, 0, value.shape[3])
         running.add(key, value, everywhere)
-        if relative_error(running.finish().transpose(1, 2), function(*given, **kwargs)[0]) > 1e-4:
+        ours, theirs = running.finish().transpose(1, 2), function(*given, **kwargs)[0]
+        if compare("attention", [ours], theirs, ATTENTION_PROOF).mismatch:
             return "its attention function is not softmax attention with a mask, a soft cap and sinks"
     return ""

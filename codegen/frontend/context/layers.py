@@ -1,21 +1,19 @@
 """Which parts of a layer can run on a shard of the tokens, judged by the operators that they ran."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from codegen.frontend.context.calls import CACHE, Taken
-from codegen.frontend.tensor.entries import by_port
-from codegen.frontend.tensor.propagate import Mask, Split
-from codegen.frontend.tensor.rules import Links, links_of
-from codegen.frontend.tracing.graph import CUSTOM, Call, Graph, Op, Unsafe, Value
+from codegen.frontend.layers import TOKENS, length_of, long_calls
+from codegen.frontend.tracing.graph import CUSTOM, Call, Graph, Op, Unsafe, Value, by_port, calls_of
+from codegen.frontend.tracing.propagate import Mask, Split
+from codegen.frontend.tracing.rules import Links, links_of
 from codegen.plan import paths
 
 Dims = dict[int | str, int | None]
 
-DIM = 1
 _RANDOM = frozenset("uniform bernoulli normal rand_like randn_like".split())
 _DRAWS = _RANDOM | frozenset("rand randn randint dropout feature_dropout".split())
 _CHOICES = frozenset("topk argmax max sort".split())
@@ -28,19 +26,11 @@ _COUNTING = frozenset("sum any max min".split())
 
 
 class Fault(Unsafe):
-    """A reason for which the module of this call needs the whole sequence."""
+    """A reason for which the module of this call needs the full sequence."""
 
     def __init__(self, call: Call, reason: str) -> None:
         super().__init__(reason)
         self.call = call
-
-
-@attrs.frozen
-class Ports:
-    """For each argument and result of a module, the dimension of its tokens, or None."""
-
-    inputs: Dims
-    outputs: Dims
 
 
 def two_shards(length: int) -> Mask:
@@ -50,36 +40,31 @@ def two_shards(length: int) -> Mask:
 
 
 class Layer:
-    """`cuts` are the inner modules that get the whole sequence, with the reasons."""
+    """`gathered` are the inner modules that get the full sequence, with the reasons."""
 
-    def __init__(self, graph: Graph, path: str, taken: Sequence[Taken], cuts: Mapping[str, str]) -> None:
-        self.graph, self.path, self.cuts = graph, path, dict(cuts)
+    def __init__(self, graph: Graph, path: str, taken: Sequence[Taken], gathered: Mapping[str, str]) -> None:
+        self.graph, self.path, self.gathered = graph, path, dict(gathered)
         self.calls = graph.calls[path]
-        for call in self.calls:
-            ends = [*call.input_values[:1], *call.output_values[:1]]
-            if len(ends) < 2 or len(ends[0].shape) < 3 or ends[0].shape != ends[1].shape:
-                raise Unsafe("it does not map a batch of sequences to another")
-        # One token shows nothing, since a dimension of one is never split.
-        self.long = [call for call in self.calls if length_of(call) > 1]
+        self.long = long_calls(self.calls)
+        self.samples = {call.scenario: call for call in reversed(self.long)}.values()  # the first of each scenario
         if not any(length_of(call) > 2 for call in self.calls):
             raise Unsafe("its example inputs have fewer than three tokens")
-        self.taken = [each for each in taken if not self._is_cut(each.call)]
+        self.taken = [each for each in taken if not self._is_gathered(each.call)]
         self.attentions = {each.call.path: each for each in self.taken if each.kind != CACHE}
         self.routers: set[str] = set()
         self._skipped = {index for each in self.taken for index in range(each.start, each.stop)}
-        self._linked = [(op, links_of(op)) for call in self.long for op in self._own_ops(call)]
-        joined = [(graph.ops[each.start], each.links) for each in self.taken if self._in_long_call(each)]
-        seeds = {
-            (value, DIM): two_shards(length_of(call))
-            for call in self.long
-            for value in (call.input_values[0], call.output_values[0])
-        }
+        own = (
+            op for op in graph.ops_of(*self.long) if op.index not in self._skipped and not self._is_gathered(op.call)
+        )
+        self._linked = [(op, links_of(op)) for op in own]
+        joined = [(graph.ops[each.start], each.links) for each in self.taken if each.is_in(self.long)]
+        seeds = {(value, TOKENS): two_shards(length_of(call)) for call in self.long for value in call.ends}
         self.split = Split([*self._linked, *joined], seeds)
         self.reporters: set[str] = set()
 
     def examine(self) -> None:
         """Raises the first Fault."""
-        # Such a product can smear the split over the whole layer, whose first operator would then get the blame.
+        # A matmul of tokens with tokens smears the split over the layer, whose first operator would then get the blame.
         if any(len(self.split.masks(call.input_values[0])) > 1 for call in self.long):
             for each in self.attentions.values():
                 raise Fault(each.call, "it relates tokens to each other outside its attention function")
@@ -87,62 +72,40 @@ class Layer:
             self._examine_op(op, links)
         self._examine_attention()
         self._examine_leaks()
-        for path in [self.path, *self.cuts, *self.attentions]:
+        for path in [self.path, *self.gathered, *self.attentions]:
             self._examine_ports(path)
         for name, value in self.graph.tensors.items():
             if value.weight and len(value.shape) > 1 and not value.consumers and paths.is_under(name, self.path):
                 call = next(self.graph.calls[at][0] for at in paths.ancestors(name) if self.graph.calls.get(at))
-                if not self._is_cut(call) and not any(paths.is_under(name, router) for router in self.routers):
+                if not self._is_gathered(call) and not any(paths.is_under(name, router) for router in self.routers):
                     raise Fault(call, f"{paths.relative(name, call.path)} did not run on the example inputs")
 
-    def dim_of(self, value: Value) -> int | None:
-        return next(iter(self.split.masks(value)), None)
+    def dim_of(self, value: Value | None) -> int | None:
+        return next(iter(self.split.masks(value)), None) if value else None
 
-    def calls_of(self, path: str, among: Sequence[Call]) -> list[Call]:
-        return [inner for call in among for inner in call.walk() if inner.path == path]
-
-    def ports(self, path: str) -> Ports:
-        calls, long = self.calls_of(path, self.calls), self.calls_of(path, self.long)
-
-        def dims(every: Mapping[int | str, list[Value]], telling: Mapping[int | str, list[Value]]) -> Dims:
-            found = {key: {self.dim_of(value) for value in telling.get(key, ())} or {None} for key in every}
-            if any(len(each) > 1 for each in found.values()):
-                raise Fault(calls[0], "one of its arguments or results runs along the sequence only at times")
-            return {key: each.pop() for key, each in found.items()}
-
-        return Ports(
-            dims(by_port([c.inputs for c in calls]), by_port([c.inputs for c in long])),
-            dims(by_port([c.outputs for c in calls]), by_port([c.outputs for c in long])),
-        )
+    def ports(self, path: str, side: str) -> Dims:
+        """For each of a module's "inputs" or "outputs", the dimension of its tokens, or None."""
+        calls = calls_of(path, self.calls)
+        every, long = (by_port(getattr(call, side) for call in some) for some in (calls, calls_of(path, self.long)))
+        found = {key: set(map(self.dim_of, long.get(key, ()))) or {None} for key in every}
+        if any(len(each) > 1 for each in found.values()):
+            raise Fault(calls[0], "one of its arguments or results runs along the sequence only at times")
+        return {key: each.pop() for key, each in found.items()}
 
     def is_reported(self, value: Value) -> bool:
-        """Whether only the model's caller sees this whole tensor, which every rank has computed alike."""
-        reporter = self.graph.reporter(value) if self.dim_of(value) is None else None
-        return reporter is not None and any(paths.is_under(reporter, at) for at in (*self.cuts, *self.attentions))
+        """Whether only the model's caller sees this replicated tensor, which every rank has computed alike."""
+        return self.dim_of(value) is None and self.graph.is_reported_in(value, (*self.gathered, *self.attentions))
 
     def has_sharded_work(self) -> bool:
         return bool(self.attentions) or any(op.weight for op, _ in self._linked)
 
     def work(self) -> object:
         """Equal for layers that differ only in their surroundings, which one numerical proof can serve."""
+        ops = (op.signature(self.path, lambda value: (value.shape, self.dim_of(value))) for op, _ in self._linked)
+        return *ops, *sorted(paths.relative(path, self.path) for path in self.gathered)
 
-        def plain(item: object) -> object:
-            if isinstance(item, Value):
-                return item.shape, self.dim_of(item)
-            return tuple(map(plain, item)) if isinstance(item, tuple | list) else str(item)
-
-        ops = [(paths.relative(op.call.path, self.path), op.name, *op.arguments.values()) for op, _ in self._linked]
-        return plain((ops, sorted(paths.relative(path, self.path) for path in self.cuts)))
-
-    def _own_ops(self, call: Call) -> Iterator[Op]:
-        ops = self.graph.ops[call.start : call.stop]
-        return (op for op in ops if op.index not in self._skipped and not self._is_cut(op.call))
-
-    def _is_cut(self, call: Call) -> bool:
-        return any(inner.path in self.cuts for inner in _outward(call))
-
-    def _in_long_call(self, taken: Taken) -> bool:
-        return any(call.start <= taken.start < call.stop for call in self.long)
+    def _is_gathered(self, call: Call) -> bool:
+        return any(inner.path in self.gathered for inner in call.outward())
 
     def _examine_op(self, op: Op, links: Links) -> None:
         """Only operators that treat every token alike, wherever it stands, may see a shard."""
@@ -153,7 +116,7 @@ class Layer:
             raise Fault(op.call, "it holds a tensor that runs along the sequence")
         if len({value for value, _ in dims}) < len(set(dims)):
             raise Fault(op.call, "it relates tokens to each other in its own code")
-        alike, flat = {dim for group in links.same for dim in group}, self.split._flat
+        alike, flat = {dim for group in links.same for dim in group}, self.split.flat
         for sides in links.regrouped:
             # The batch, or a token's choices, may be merged with the tokens.
             split = [[dim for dim in side if self.split.mask(dim) is not None] for side in sides]
@@ -161,7 +124,7 @@ class Layer:
                 alike.update(split[0] + split[1])
         if op.name == CUSTOM and any(value.root.differentiable for value in op.inputs):
             raise Fault(op.call, f"it uses {CUSTOM}")
-        # Each rank draws its own numbers here, so they would disagree on a whole sample, as in stochastic depth.
+        # Each rank draws its own numbers here, so they would disagree on an entire sample, as in stochastic depth.
         if op.name in _DRAWS and not any(map(self.split.splits, op.outputs)) and _draws(op):
             raise Fault(op.call, "it draws one random number for many tokens")
         if alike.issuperset(dims) or op.name in _RANDOM:
@@ -174,13 +137,12 @@ class Layer:
 
     def _router_around(self, op: Op) -> str | None:
         """The smallest module that chooses among weights for each token, and applies them."""
-        for call in _outward(op.call):
+        for call in op.call.outward():
             if call.path == self.path or any(paths.is_under(path, call.path) for path in self.attentions):
                 return None
-            ops = self.graph.ops[call.start : call.stop]
+            ops = self.graph.ops_of(call)
             choice = next((at for at, inner in enumerate(ops) if inner.name in _CHOICES), len(ops))
-            ends = call.input_values[:1] + call.output_values[:1]
-            if any(inner.weight for inner in ops[choice:]) and all(map(self.split.splits, ends)):
+            if any(inner.weight for inner in ops[choice:]) and all(map(self.split.splits, call.ends)):
                 return call.path
         return None
 
@@ -192,39 +154,38 @@ class Layer:
                 raise Fault(each.call, each.fault)
             if each.kind not in (CACHE, self.attentions[each.call.path].kind):
                 raise Fault(each.call, "it calls attention functions of two kinds")
-            if not self._in_long_call(each):
+            if not each.is_in(self.long):
                 continue
             if any(self.dim_of(value) != dim for value, dim in each.along):
                 raise Fault(each.call, "its attention is not among the tokens of its input")
-            if any(map(self.split.splits, each.whole)):
+            if any(map(self.split.splits, each.full)):
                 raise Fault(each.call, "its mask depends on its input")
         for path in self.attentions:
-            for inner in [*self.cuts, *self.attentions]:
+            for inner in [*self.gathered, *self.attentions]:
                 if inner != path and paths.is_under(inner, path):
-                    reason = self.cuts.get(inner, "it attends too")
+                    reason = self.gathered.get(inner, "it attends too")
                     raise Fault(self.graph.calls[path][0], f"in {paths.relative(inner, path)}, {reason}")
 
     def _examine_leaks(self) -> None:
         """Shards and gradients cross only where the plan can see them."""
         graph, sharded = self.graph, self.split.splits
-        for path in [*self.cuts, self.path]:
+        for path in [*self.gathered, self.path]:
             first = graph.calls[path][0]
             entering, leaving = graph.leaks(path)
             hidden = [value for value in leaving if not self._goes_to_caller(value, path)]
             if any(value.root.differentiable or sharded(value) for value in (*entering, *hidden)):
                 raise Fault(first, "it shares a tensor with code outside it, other than by argument or result")
-            arguments = {v.root for c in graph.calls[path] for v in c.input_values if v.root.differentiable}
-            if any(op.mutates and op.inputs[0].root in arguments for op in graph.ops_in(path)):
+            if graph.changes_argument(path):
                 raise Fault(first, "it changes an argument in place")
         for call in self.long:
-            made = (value for op in graph.ops[call.start : call.stop] for value in op.outputs)
+            made = (value for op in graph.ops_of(call) for value in op.outputs)
             for value in dict.fromkeys(value for value in made if value is not call.output_values[0]):
                 later = [op for op in value.consumers if not call.holds(op) and op.index not in self._skipped]
                 if sharded(value) and (value.returned or later or value in call.output_values):
                     self._examine_report(call, value, later)
                 elif value.returned and value.root.differentiable and not self.is_reported(value):
-                    handed = any(value in c.output_values for at in self.cuts for c in self.calls_of(at, [call]))
-                    if value not in call.output_values and (handed or not self._is_cut(value.producer.call)):  # type: ignore[union-attr]
+                    handed = any(value in c.output_values for at in self.gathered for c in calls_of(at, [call]))
+                    if value not in call.output_values and (handed or not self._is_gathered(value.producer.call)):  # type: ignore[union-attr]
                         raise Fault(value.producer.call, "a hook takes a tensor from it")  # type: ignore[union-attr]
 
     def _goes_to_caller(self, value: Value, path: str) -> bool:
@@ -243,25 +204,27 @@ class Layer:
         if later and value not in holder.output_values:
             raise Fault(value.producer.call, "it keeps a tensor of its tokens for later")
         for giver in (inner for inner in givers if inner.hooked or inner is call):
-            for outer in _outward(giver.parent or giver):
-                if outer.path in self.attentions or outer.path in self.cuts:
+            for outer in (giver.parent or giver).outward():
+                if outer.path in self.attentions or outer.path in self.gathered:
                     raise Fault(outer, "a module inside it reports a tensor of its tokens")
             self.reporters.add(giver.path)
 
     def _examine_ports(self, path: str) -> None:
-        ports, is_cut = self.ports(path), path in self.cuts
+        inputs, outputs = self.ports(path, "inputs"), self.ports(path, "outputs")
         for outer in self.calls:
-            for call in self.calls_of(path, [outer]):
-                sides: list[tuple[Any, Dims]] = [(call.inputs, ports.inputs), (call.outputs, ports.outputs)]
+            for call in calls_of(path, [outer]):
+                sides: list[tuple[Any, Dims]] = [(call.inputs, inputs), (call.outputs, outputs)]
                 for values, dims in sides[: 1 if path == self.path else 2]:
                     for key, dim in dims.items():
                         extents = {value.shape[dim] for value in values.get(key, ())} if dim is not None else set()
                         if extents - {length_of(outer)}:
-                            raise Fault(call, self.cuts.get(path, "it takes tokens in another shape than the layer"))
-                if next(iter(ports.outputs.values()), None) is None or not any(ports.inputs.values()):
-                    raise Fault(call, self.cuts.get(path, "it does not map tokens to tokens"))
-                others = [v for key, values in call.outputs.items() if ports.outputs[key] is None for v in values]
-                if path in self.attentions and not is_cut and not all(map(self.is_reported, others)):
+                            raise Fault(
+                                call, self.gathered.get(path, "it takes tokens in another shape than the layer")
+                            )
+                if next(iter(outputs.values()), None) is None or not any(inputs.values()):
+                    raise Fault(call, self.gathered.get(path, "it does not map tokens to tokens"))
+                others = [v for key, values in call.outputs.items() if outputs[key] is None for v in values]
+                if path in self.attentions and path not in self.gathered and not all(map(self.is_reported, others)):
                     raise Fault(call, "the model uses its attention weights")
 
 
@@ -269,16 +232,6 @@ def _draws(op: Op) -> bool:
     return bool(op.arguments.get("train", True)) and op.arguments.get("p") != 0
 
 
-def length_of(call: Call) -> int:
-    return call.input_values[0].shape[DIM]
-
-
 def enclosing(call: Call, layer: str) -> str:
     """The innermost module of the layer in which a call runs. A shared module may have its name elsewhere."""
-    return next(inner.path for inner in _outward(call) if paths.is_under(inner.path, layer))
-
-
-def _outward(call: Call | None) -> Iterator[Call]:
-    while call and call.parent:
-        yield call
-        call = call.parent
+    return next(inner.path for inner in call.outward() if paths.is_under(inner.path, layer))

@@ -9,54 +9,45 @@ import attrs
 from torch import Tensor, nn
 
 from codegen.frontend.experts.proof import Candidate, prove
-from codegen.frontend.tensor.blocks import OVERRIDDEN, Outcome
-from codegen.frontend.tracing.graph import Call, Graph, Unsafe, Value
+from codegen.frontend.outcome import OVERRIDDEN, Outcome
+from codegen.frontend.tracing.graph import Call, Graph, Unsafe, Value, once
 from codegen.frontend.tracing.recording import Recording
 from codegen.frontend.tracing.tracer import by_name
 from codegen.plan import paths
 from codegen.plan.experts import DENSE, EP, LISTED, PICKED, ROUTED, SORTED, Settings, held_by, shares, stacked_placement
 from codegen.plan.placement import R
-from codegen.plan.records import Entry, Injection, Layout
+from codegen.plan.records import Entry, Layout
 from codegen.runtime.parallel.experts.two_passes import expert_modules
 from codegen.runtime.sharding.modules import named_tensors
 
 _CHOOSING = ("topk", "argmax", "max", "sort", "argsort", "softmax", "_softmax", "sigmoid")
 _SELECTING = ("index", "index_select", "gather", "masked_select")
 _NUMBERING = re.compile("layer|depth|idx$|index$|_id$")  # attributes that only say which layer this is
-_BESIDE = "its block has experts that ep spreads, and tp does not cut those"
+_BESIDE = "its block has experts that ep spreads, and tp does not shard those"
 _NONE = "ep has nothing to spread, as the model ran no mixture-of-experts block"
 
 
-@attrs.define
-class Experts:
-    entries: dict[str, Entry] = attrs.field(factory=dict)
-    injections: dict[str, Injection] = attrs.field(factory=dict)
-    reasons: dict[str, str] = attrs.field(factory=dict)  # by module
-    tensors: set[str] = attrs.field(factory=set)  # all inside the experts, which no other axis may cut
-
-    def lay_over(self, outcome: Outcome, overridden: bool) -> None:
-        """In the outcome, reasons are by module. tp has taken the experts for weights that an override keeps whole."""
-        spread = {name.rpartition(".")[0] for name in self.tensors}
-        outcome.reasons = {
-            path: _BESIDE if reason == OVERRIDDEN and not overridden else reason
-            for path, reason in outcome.reasons.items()
-            if path not in spread
-        }
-        for path, reason in self.reasons.items():
-            outcome.reasons[path] = "; ".join(filter(None, (outcome.reasons.get(path), reason)))
-        for path, entry in self.entries.items():
-            other = outcome.entries.get(path)
-            outcome.entries[path] = attrs.evolve(other, params=other.params | entry.params) if other else entry
-        outcome.injections |= self.injections
+def place_experts(experts: Outcome, outcome: Outcome, overridden: bool) -> None:
+    """Lay them over what tp has decided, which took them for weights that an override replicates."""
+    spread = {name.rpartition(".")[0] for name in experts.kept}
+    outcome.replicated = {
+        path: _BESIDE if reason == OVERRIDDEN and not overridden else reason
+        for path, reason in outcome.replicated.items()
+        if path not in spread
+    }
+    for path in experts.entries.keys() & outcome.entries.keys():
+        other = outcome.entries[path]
+        experts.entries[path] = attrs.evolve(other, params=other.params | experts.entries[path].params)
+    outcome.absorb(experts, "")
 
 
-def find_experts(recording: Recording, ranks: int, kept: Collection[str]) -> Experts:
-    """Outer modules first. Equal modules are proven once."""
-    found, proofs, seen = Experts(), dict[object, Candidate | Unsafe](), dict[object, list[Candidate] | Unsafe]()
+def find_experts(recording: Recording, ranks: int, kept: Collection[str]) -> Outcome:
+    """Outer modules first. The outcome's `kept` holds all tensors inside the experts, which tp must not shard."""
+    found, proofs, seen = Outcome(), dict[object, Candidate | Unsafe](), dict[object, list[Candidate] | Unsafe]()
     for path in [path for path, _ in recording.model.named_modules()]:
         module = recording.model.get_submodule(path)
         first = next((name for name, _ in module.named_parameters(path)), None)
-        if first is None or first in found.tensors or path in found.reasons:
+        if first is None or first in found.kept or path in found.replicated:
             continue
         try:
             listed = isinstance(module, nn.ModuleList | nn.ModuleDict) and len(expert_modules(module)) > 1
@@ -70,19 +61,16 @@ def find_experts(recording: Recording, ranks: int, kept: Collection[str]) -> Exp
                 raise Unsafe(OVERRIDDEN)
             _require_private(recording, candidates[0], inside)
             key = candidates[0].kind, candidates[0].settings, _likeness(recording, candidates[0].path)
-            if key not in proofs:
-                proofs[key] = _first_proven(recording, candidates, ranks)
-            if isinstance(proven := proofs[key], Unsafe):
-                raise proven
+            proven = once(proofs, key, _first_proven, recording, candidates, ranks)
             _place(recording, attrs.evolve(proven, path=candidates[0].path), ranks, found)
-            found.tensors.update(inside)
+            found.kept.update(inside)
         except Unsafe as unsafe:
-            found.reasons[path] = f"its experts are not spread over ep: {unsafe}"
-    inner = (name.rpartition(".")[0] for name in found.tensors)
+            found.replicated[path] = f"its experts are not spread over ep: {unsafe}"
+    inner = (name.rpartition(".")[0] for name in found.kept)
     around = {outer for path in inner for outer in (path, *paths.ancestors(path))}
-    found.reasons = {path: reason for path, reason in found.reasons.items() if path not in around}
-    if not found.injections and not found.reasons:
-        found.reasons[""] = _NONE
+    found.replicated = {path: reason for path, reason in found.replicated.items() if path not in around}
+    if not found.injections and not found.replicated:
+        found.replicated[""] = _NONE
     return found
 
 
@@ -90,14 +78,7 @@ def _stacked_like(recording: Recording, path: str, seen: dict[object, list[Candi
     """Equal modules are looked at once, as the arguments of any but the first take another run of the model."""
     if not recording.graph.calls.get(path):
         return []
-    key = _likeness(recording, path)
-    if key not in seen:
-        try:
-            seen[key] = list(_stacked(recording, path))
-        except Unsafe as unsafe:
-            seen[key] = unsafe
-    if isinstance(known := seen[key], Unsafe):
-        raise known
+    known = once(seen, _likeness(recording, path), lambda: list(_stacked(recording, path)))
     return [attrs.evolve(candidate, path=path) for candidate in known]
 
 
@@ -197,7 +178,7 @@ def _listed(recording: Recording, path: str) -> Iterator[Candidate]:
 
 def _chooses(graph: Graph, call: Call | None, count: int, apart_from: Collection[Call] = ()) -> bool:
     """Whether this call scores or picks among that many things."""
-    ops = graph.ops[call.start : call.stop] if call else ()
+    ops = graph.ops_of(call) if call else ()
     choices = (op for op in ops if op.name in _CHOOSING and op.inputs[0].shape[-1:] == (count,))
     return any(not any(other.holds(op) for other in apart_from) for op in choices)
 
@@ -232,18 +213,18 @@ def _require_private(recording: Recording, candidate: Candidate, inside: dict[st
     """Only their arguments and results may link experts with the code around them."""
     graph, owners = recording.graph, dict[Value, str]()
     for name, path in inside.items():
-        value, short = recording.value_of(name), paths.relative(name, candidate.path)
+        value, short = recording.tensors[name], paths.relative(name, candidate.path)
         outside = [op for op in value.consumers if not graph.inside(op, path)]
         foreign = owners.setdefault(value, path) != path or not paths.is_under(value.name or "", path)
         if foreign or outside or not all(paths.is_under(reader, path) for reader in value.measured_by):
             raise Unsafe(f"code outside them uses {short}")
         if not value.shape and value.weight and candidate.kind == LISTED:
-            raise Unsafe(f"{short} has no dimension to cut")
+            raise Unsafe(f"{short} has no dimension to shard")
     for path in (path for path in _expert_paths(recording, candidate) if graph.calls.get(path)):
         entering, leaving = graph.leaks(path)
         if leaving or any(value.root.differentiable for value in entering):
             raise Unsafe("they share a tensor with code outside them, other than by argument or result")
-        given = {value.root for call in graph.calls[path] for value in call.input_values}
+        given = {value.root for value in graph.arguments(path)}
         for changed in (op.inputs[0].root for op in graph.ops_in(path) if op.mutates):
             if changed.name or (changed in given and candidate.kind != LISTED):
                 raise Unsafe("they change a buffer or an argument in place")
@@ -266,7 +247,7 @@ def _likeness(recording: Recording, path: str) -> object:
     return (repr(ports), call.flags, *map(type, module.modules()), *shapes, *plain)
 
 
-def _first_proven(recording: Recording, candidates: list[Candidate], ranks: int) -> Candidate | Unsafe:
+def _first_proven(recording: Recording, candidates: list[Candidate], ranks: int) -> Candidate:
     path, faults = candidates[0].path, []
     _, args, kwargs = _arguments(recording, recording.graph.calls[path][0])
     for candidate in candidates:
@@ -274,24 +255,24 @@ def _first_proven(recording: Recording, candidates: list[Candidate], ranks: int)
             return prove(candidate, recording.model.get_submodule(path), args, kwargs, ranks)
         except Unsafe as unsafe:
             faults.append(unsafe)
-    return faults[0]
+    raise faults[0]
 
 
 def _arguments(recording: Recording, call: Call) -> tuple[dict[str, Any], Any, Any]:
-    args, kwargs, _ = recording.snapshots(call.path)[call.index, "entered"].content
+    args, kwargs, _ = recording.snapshots(call.path)[call.index, "entered"]
     return by_name(recording.model.get_submodule(call.path), args, kwargs), args, kwargs
 
 
-def _place(recording: Recording, candidate: Candidate, ranks: int, found: Experts) -> None:
+def _place(recording: Recording, candidate: Candidate, ranks: int, found: Outcome) -> None:
     path, settings = candidate.path, candidate.settings
     found.injections[path] = settings.injection(candidate.kind)
-    whole: Layout = {EP: R}
+    full: Layout = {EP: R}
     if candidate.kind != LISTED:
-        extents = {name: recording.value_of(paths.join(path, name)).shape[0] for name in candidate.tensors}
+        extents = {name: recording.tensors[paths.join(path, name)].shape[0] for name in candidate.tensors}
         params: dict[str, Layout] = {
             name: {EP: stacked_placement(settings.experts, ranks, extent)} for name, extent in extents.items()
         }
-        inputs, outputs = dict.fromkeys(filter(None, (settings.rows, settings.weights)), whole), {"output": whole}
+        inputs, outputs = dict.fromkeys(filter(None, (settings.rows, settings.weights)), full), {"output": full}
         found.entries[path] = Entry(params, inputs, inputs, outputs, outputs, is_boundary=True)
         return
     found.entries[path] = Entry(is_boundary=True)

@@ -1,10 +1,11 @@
-"""Runs experts whole and as a region's ranks would, on made-up weights, and compares."""
+"""Runs experts in full and as a region's ranks would, on made-up weights, and compares."""
 
 import copy
+import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,13 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from codegen.frontend.tracing.graph import Unsafe
-from codegen.frontend.tracing.skeleton import copy_with, noise
+from codegen.frontend.tracing.skeleton import copy_with
 from codegen.frontend.tracing.tracer import by_name
-from codegen.harness.comparison import relative_error
+from codegen.harness.comparison import EXPERTS_PROOF, Results, first_mismatch
+from codegen.harness.weights import noise
 from codegen.plan import paths
 from codegen.plan.errors import first_line
 from codegen.plan.experts import ARGUMENTS, DENSE, LISTED, ROUTED, SORTED, Settings, shares
-from codegen.runtime.collectives.containers import tensors_in
+from codegen.plan.placement import P
+from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.parallel.experts.exchange import Ranks
 from codegen.runtime.parallel.experts.gradients import Sums
 from codegen.runtime.parallel.experts.region import Region
@@ -27,11 +30,13 @@ from codegen.runtime.sharding.modules import named_tensors
 
 Arguments = dict[str, Any]
 
-_TOKENS, _SHIFT, _TOLERANCE = 5, 16, 1e-3
+_TOKENS, _SHIFT = 5, 16
 _APART = "their results change when each expert's tokens are computed apart from the rest"
 # batched_mm copies a matrix for every pair, and reads the same attributes as grouped_mm.
 _IMPLEMENTATIONS = ("eager", "grouped_mm")
 _TRAINING = "eager, in training"
+
+_fresh = functools.partial(map_tensors, Tensor.clone)  # a forward may change its arguments
 
 
 @attrs.frozen
@@ -57,49 +62,45 @@ def prove(candidate: Candidate, module: nn.Module, args: Any, kwargs: Any, ranks
         raise Unsafe(f"they fail on made-up tokens ({first_line(error)})") from error
 
 
-def _prove_stacked(candidate: Candidate, whole: nn.Module, args: Any, kwargs: Any, ranks: int) -> Settings:
-    settings, given = candidate.settings, by_name(whole, args, kwargs)
-    named = {name for name, p in inspect.signature(whole.forward).parameters.items() if p.kind != p.VAR_KEYWORD}
+def _prove_stacked(candidate: Candidate, full: nn.Module, args: Any, kwargs: Any, ranks: int) -> Settings:
+    settings, given = candidate.settings, by_name(full, args, kwargs)
+    named = {name for name, p in inspect.signature(full.forward).parameters.items() if p.kind != p.VAR_KEYWORD}
     if not named.issuperset(getattr(settings, role) for role in ARGUMENTS[candidate.kind]):
         raise Unsafe("their forward does not name its arguments")
     usual, odd = _probes(candidate, given)
     cases: list[tuple[str, Arguments, Tensor]] = []
-    draws = _draws_in_training(_using("eager", whole), lambda module: module.forward(**_fresh(usual[0])))
+    draws = _draws_in_training(_using("eager", full), lambda module: module.forward(**_fresh(usual[0])))
     if not draws:
-        cases += [(_TRAINING, probe, _using(_TRAINING, whole).forward(**_fresh(probe))) for probe in usual]
-    for implementation in _IMPLEMENTATIONS if _configs(whole) else _IMPLEMENTATIONS[:1]:
+        cases += [(_TRAINING, probe, _using(_TRAINING, full).forward(**_fresh(probe))) for probe in usual]
+    for implementation in _IMPLEMENTATIONS if _configs(full) else _IMPLEMENTATIONS[:1]:
         for probe in (*usual, *(odd if implementation == "eager" else ())):
             try:
-                cases.append((implementation, probe, _using(implementation, whole).forward(**_fresh(probe))))
+                cases.append((implementation, probe, _using(implementation, full).forward(**_fresh(probe))))
             except Exception:
                 if implementation == "eager" and not any(probe is other for other in odd):
                     raise
     widths = given[settings.rows or ""].shape[-1], cases[0][2].shape[-1]
     settings = attrs.evolve(settings, widths=widths if widths[0] != widths[1] else (), draws=draws)
-    locals_ = [_shard(whole, candidate, own) for own in shares(settings.experts, ranks)]
+    locals_ = [_shard(full, candidate, own) for own in shares(settings.experts, ranks)]
 
-    fault = None
+    faults = []
     slots = given[settings.index].shape[-1] if settings.index else 1
-    for counters, per_token in _attribute_choices(whole, settings.experts, slots):
+    for counters, per_token in _attribute_choices(full, settings.experts, slots):
         tried = attrs.evolve(settings, counters=counters, slots=per_token)
         try:
             for implementation, probe, want in cases:
-                regions = [
-                    _region(_using(implementation, local), candidate.kind, tried, rank, ranks)
-                    for rank, local in enumerate(locals_)
-                ]
-                _require_equal(torch.stack([_through(region, _fresh(probe)) for region in regions]).sum(0), want)
+                modules = (_using(implementation, local) for local in locals_)
+                regions = (_region(module, candidate.kind, tried, rank, ranks) for rank, module in enumerate(modules))
+                _require_equal(want, *(_through(region, _fresh(probe)) for region in regions))
+            break
         except Exception as error:
-            fault = fault or error
-            continue
-        # One expert is enough to see this, and autocast copies all that it touches.
-        one = _region(_using("eager", _shard(whole, candidate, range(1))), candidate.kind, tried, 0, settings.experts)
-        return attrs.evolve(tried, autocast=_follows_autocast(lambda: _through(one, _fresh(usual[0]), raw=True)))  # noqa: B023
-    raise (
-        fault
-        if isinstance(fault, Unsafe)
-        else Unsafe(f"a part of them cannot run alone ({first_line(fault or Exception())})")
-    )
+            faults.append(error)
+    else:
+        first = faults[0]
+        raise first if isinstance(first, Unsafe) else Unsafe(f"a part of them cannot run alone ({first_line(first)})")
+    # One expert is enough to see this, and autocast copies all that it touches.
+    one = _region(_using("eager", _shard(full, candidate, range(1))), candidate.kind, tried, 0, settings.experts)
+    return attrs.evolve(tried, autocast=_follows_autocast(lambda: _through(one, _fresh(usual[0]), raw=True)))
 
 
 def _prove_listed(settings: Settings, block: nn.Module, args: Any, kwargs: Any) -> Settings:
@@ -113,7 +114,7 @@ def _prove_listed(settings: Settings, block: nn.Module, args: Any, kwargs: Any) 
         draws |= noisy
         for training in (not noisy, False):
             expert.train(training)
-            _require_equal(torch.cat([expert(part.clone()) for part in rows.split(2)]), expert(rows.clone()))
+            _require_equal(expert(rows.clone()), torch.cat([expert(part.clone()) for part in rows.split(2)]))
     settings = attrs.evolve(
         settings,
         widths=() if {*settings.widths} == {first.shape[-1]} else settings.widths,
@@ -134,13 +135,13 @@ def _prove_listed(settings: Settings, block: nn.Module, args: Any, kwargs: Any) 
                 output = local.forward(*given, **named)
             results.append([output, given, named])
             changes.append(_changes(local, block))
-        _require_equal(changes[1], changes[0], "the module that calls them would change a submodule's state twice")
-        _require_equal(results[1], results[0])
+        _require_equal(*changes, cause="the module that calls them would change a submodule's state twice")
+        _require_equal(*results)
     return attrs.evolve(settings, draws=draws)
 
 
 def _probes(candidate: Candidate, given: Arguments) -> tuple[list[Arguments], list[Arguments]]:
-    """Tokens that are spread out, and that crowd. Then odd ones, which count only if the whole module takes them."""
+    """Tokens that are spread out, and that crowd. Then odd ones, which count only if the full module takes them."""
     settings, count = candidate.settings, candidate.settings.experts
     rows = given[settings.rows or ""]
     generator = torch.Generator("cpu").manual_seed(0)
@@ -234,18 +235,15 @@ def _with_numbers(module: nn.Module, stacked: Sequence[str]) -> nn.Module:
     return stand_in
 
 
-def _sharing_weights(module: nn.Module, replaced: Mapping[int, Tensor] = {}) -> nn.Module:
-    return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()} | dict(replaced))
-
-
-def _shard(whole: nn.Module, candidate: Candidate, own: range) -> nn.Module:
-    pieces = {}
-    for name, _, _, tensor in named_tensors(whole):
+def _shard(full: nn.Module, candidate: Candidate, own: range) -> nn.Module:
+    """A copy that shares the weights' memory."""
+    memo: dict[int, Any] = {id(parameter): parameter for parameter in full.parameters()}
+    for name, _, _, tensor in named_tensors(full):
         if name in candidate.tensors:
             unit = len(tensor) // candidate.settings.experts
-            piece = tensor[own.start * unit : own.stop * unit]
-            pieces[id(tensor)] = nn.Parameter(piece, False) if isinstance(tensor, nn.Parameter) else piece
-    return _sharing_weights(whole, pieces)
+            shard = tensor[own.start * unit : own.stop * unit]
+            memo[id(tensor)] = nn.Parameter(shard, False) if isinstance(tensor, nn.Parameter) else shard
+    return copy.deepcopy(full, memo)
 
 
 def _configs(module: nn.Module) -> list[Any]:
@@ -273,13 +271,13 @@ def _with_own_state(module: nn.Module) -> nn.Module:
 
 
 def _changes(changed: nn.Module, original: nn.Module) -> dict[str, Tensor]:
-    """Differences, since a small step would vanish beside the values. Tensors that the two share have none."""
+    """Differences, since a small update would vanish beside the values. Tensors that the two share have none."""
     before = {name: tensor for name, _, _, tensor in named_tensors(original)}
     found = {}
     for name, _, _, tensor in named_tensors(changed):
         if (old := before.get(name)) is not tensor:
-            comparable = old is not None and old.shape == tensor.shape
-            found[name] = (tensor.double() - (old.double() if old is not None and comparable else 0)).nan_to_num()
+            start = old.double() if old is not None and old.shape == tensor.shape else 0
+            found[name] = (tensor.double() - start).nan_to_num()
     return found
 
 
@@ -291,14 +289,10 @@ def _follows_autocast(run: Callable[[], Tensor]) -> bool:
         return False
 
 
-def _require_equal(got: Any, want: Any, cause: str = _APART) -> None:
-    found, wanted = dict(tensors_in(got)), dict(tensors_in(want))
-    if found.keys() != wanted.keys() or any(not relative_error(found[n], t) <= _TOLERANCE for n, t in wanted.items()):
+def _require_equal(full: Any, *parts: Any, cause: str = _APART) -> None:
+    """Several `parts` are the ranks' partial sums of one tensor."""
+    if first_mismatch(Results.of(full), list(map(Results.of, parts)), EXPERTS_PROOF, {"output": [(P, len(parts))]}):
         raise Unsafe(cause)
-
-
-def _fresh(arguments: Arguments) -> Arguments:
-    return {name: value.clone() if isinstance(value, Tensor) else value for name, value in arguments.items()}
 
 
 def _same(value: Any) -> Any:

@@ -1,45 +1,28 @@
 """Finds the blocks of a model: the smallest modules in which a split begins and ends."""
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import attrs
 
-from codegen.frontend.tensor.entries import Drafter, with_attributes
-from codegen.frontend.tensor.propagate import CUTS_A_HEAD, Linked, Mask, Split, chunked, partitions
-from codegen.frontend.tensor.replay import prove
-from codegen.frontend.tensor.rules import GROUPED_PRODUCTS, Dim, Links, links_of
-from codegen.frontend.tracing.graph import Graph, Op, Unsafe, Value
+from codegen.frontend.outcome import OVERRIDDEN, Outcome
+from codegen.frontend.tensor.entries import MODULE, Drafter, with_attributes
+from codegen.frontend.tensor.proof import prove
+from codegen.frontend.tracing.graph import Op, Unsafe, once
+from codegen.frontend.tracing.propagate import SPLITS_A_HEAD, Linked, Mask, Split, chunked, partitions
 from codegen.frontend.tracing.recording import Recording
+from codegen.frontend.tracing.rules import GROUPED_MATMULS, Dim, Links, links_of
 from codegen.plan import paths
-from codegen.plan.records import Entry, Injection
 from codegen.runtime.sharding.modules import owner_of
 
 Seeds = Mapping[Dim, Mask]
-OVERRIDDEN = "an override keeps it, or a part of its block, whole"
-GATHERED = "only the matrix is split, and the work after it runs whole: "
+GATHERED = "only the matrix is sharded, and the work after it is replicated: "
 
 
-@attrs.define
-class Outcome:
-    """What was decided for some modules. Paths start from the module that was looked at."""
-
-    entries: dict[str, Entry] = attrs.field(factory=dict)
-    units: dict[str, tuple[int, ...]] = attrs.field(factory=dict)  # holds every sharded tensor
-    attributes: dict[str, Any] = attrs.field(factory=dict)
-    reasons: dict[str, str] = attrs.field(factory=dict)  # by parameter
-    kept: set[str] = attrs.field(factory=set)  # parameters that an override keeps whole
-    injections: dict[str, Injection] = attrs.field(factory=dict)  # by module, with no `match`
-    open: list[str] = attrs.field(factory=list)  # weights whose block may yet be a larger module
-
-    def absorb(self, other: "Outcome", path: str) -> None:
-        for field in ("entries", "units", "attributes", "reasons"):
-            getattr(self, field).update({paths.join(path, key): item for key, item in getattr(other, field).items()})
-
-
-def find_blocks(recording: Recording, ranks: int, kept: set[str]) -> Outcome:
+def find_blocks(recording: Recording, ranks: int, total: Outcome) -> None:
     """Inner modules first. Modules that ran the same operators are looked at once."""
-    graph, total = recording.graph, Outcome(kept=kept)
+    graph = recording.graph
     waiting: dict[str, list[str]] = {}
     for op in graph.ops:
         if op.weight and op.weight.weight and op.name != "embedding":
@@ -50,10 +33,10 @@ def find_blocks(recording: Recording, ranks: int, kept: set[str]) -> Outcome:
         weights = [name for name in dict.fromkeys(waiting.pop(path, ())) if name not in total.units]
         if weights and graph.calls.get(path):
             relative = tuple(paths.relative(name, path) for name in weights)
-            key = (type(recording.model.get_submodule(path)), relative, signature(graph, path, total.units, kept))
+            key = (type(recording.model.get_submodule(path)), relative, graph.signature(path, total.units, total.kept))
             first, outcome = outcomes.get(key, (path, None))
             if outcome is None or not _has_attributes(recording, path, outcome):
-                first, outcome = outcomes[key] = path, Host(recording, path, total).search(weights, ranks)
+                first, outcome = outcomes[key] = path, _Host(recording, path, total).search(weights, ranks)
             total.absorb(outcome, path)
             for name in outcome.attributes:
                 # What differs between equal modules, such as a layer's index, is no part of the structure.
@@ -63,30 +46,33 @@ def find_blocks(recording: Recording, ranks: int, kept: set[str]) -> Outcome:
             weights = [paths.join(path, name) for name in outcome.open]
         if path:
             waiting.setdefault(path.rpartition(".")[0], []).extend(weights)
-    return total
 
 
-def split_leftovers(recording: Recording, ranks: int, total: Outcome) -> None:
-    """A block that has to run whole can still hold its matrices in pieces, at one gather for each."""
-    outcomes: dict[object, Outcome | None] = {}
+def shard_leftovers(recording: Recording, ranks: int, total: Outcome) -> None:
+    """A block whose work is replicated can still shard its matrices, at one gather for each."""
+    outcomes: dict[object, Outcome | Unsafe] = {}
     for name, reason in list(total.reasons.items()):
         path = name.rpartition(".")[0]
         module, calls = recording.model.get_submodule(path), recording.graph.calls.get(path)
         plain = calls and all(call.returns_tensor for call in calls) and next(module.children(), None) is None
         if name in total.units or reason == OVERRIDDEN or not plain:
             continue
-        key = type(module), signature(recording.graph, path, total.units, total.kept)
-        if key not in outcomes:
-            try:
-                outcomes[key] = Host(recording, path, total).split_columns(lambda width: chunked(width, ranks))
-            except Unsafe:
-                outcomes[key] = None
-        if outcome := outcomes[key]:
-            total.absorb(outcome, path)
+        key = type(module), recording.graph.signature(path, total.units, total.kept)
+        with contextlib.suppress(Unsafe):
+            total.absorb(once(outcomes, key, shard_columns, recording, path, ranks, total), path)
             total.reasons[name] = GATHERED + reason
 
 
-class Host:
+def shard_columns(recording: Recording, path: str, ranks: int, taken: Outcome) -> Outcome:
+    """Shard the module's one matmul by column, and gather its result."""
+    host = _Host(recording, path, taken)
+    columns = next((links.columns for op, links in host.linked if op.weight and links.columns), None)
+    if columns is None:
+        raise Unsafe("it holds no matmul that could be sharded")
+    return host.attempt({columns: chunked(columns[0].shape[columns[1]], ranks)})
+
+
+class _Host:
     """One module as the possible home of a block."""
 
     def __init__(self, recording: Recording, path: str, taken: Outcome) -> None:
@@ -94,7 +80,7 @@ class Host:
         self.linked = [(op, links_of(op)) for op in self._graph.ops_in(path)]
 
     def search(self, weights: Collection[str], ranks: int) -> Outcome:
-        """Try to make each product, the last first, reduce by row."""
+        """Try to make each matmul, the last first, reduce by row."""
         rows = {op.weight.weight: links.summed for op, links in self.linked if op.weight and links.summed}
         extents = {extent for op, _ in self.linked for value in op.outputs for extent in value.shape}
         seeds: Seeds = {}
@@ -105,7 +91,7 @@ class Host:
                 continue
             dim = rows[name]
             width = dim[0].shape[dim[1]]
-            # Grouped products, which stacked experts may switch to at any time, need rows aligned to 16 bytes.
+            # Grouped matmuls, which stacked experts may switch to at any time, need rows aligned to 16 bytes.
             stacked = len(self._graph.tensors[name].shape) == 3 and width % 8 == 0 and width >= 8 * ranks
             masks = partitions(width, ranks, extents, 8 if stacked else 1)
             probe = Split(self.linked, {dim: masks[0]}) if masks else None
@@ -128,53 +114,41 @@ class Host:
         relative = {paths.relative(name, self._path): reason for name, reason in reasons.items()}
         return attrs.evolve(best, reasons=relative, open=[paths.relative(name, self._path) for name in still_open])
 
-    def split_columns(self, mask_for: Callable[[int], Mask]) -> Outcome:
-        """Split the module's one product by column, and gather its result."""
-        columns = next((links.columns for op, links in self.linked if op.weight and links.columns), None)
-        if columns is None:
-            raise Unsafe("it holds no product that could be split")
-        return self.attempt({columns: mask_for(columns[0].shape[columns[1]])})
-
     def attempt(self, seeds: Seeds) -> Outcome:
         """The outcome of these seeds, proven. Raises Unsafe."""
-        islands: list[str] = []
+        gathered: list[str] = []
         while True:
-            split = Split(self._with_islands(islands), seeds)
+            split = Split(self._with_gathered(gathered), seeds)
             faults = list(split.faults())
             if not faults:
                 break
-            island = next(filter(None, (self._island_around(fault.op) for fault in faults)), None)
-            if island is None or island in islands:
+            inner = next(filter(None, (self._gatherable_around(fault.op) for fault in faults)), None)
+            if inner is None or inner in gathered:
                 raise faults[0]
-            islands.append(island)
+            gathered.append(inner)
 
-        grouped = (op.inputs[1] for op, _ in split.linked if op.name in GROUPED_PRODUCTS)
-        if any(
-            size % 4
-            for weight in grouped
-            for rank in range(split.ranks)
-            for size in split.local_shape(weight, rank)[1:]
-        ):
-            raise Unsafe("its experts are too narrow to be cut into aligned rows")
+        grouped = (op.inputs[1] for op, _ in split.linked if op.name in GROUPED_MATMULS)
+        shapes = (split.local_shape(weight, rank) for weight in grouped for rank in range(split.ranks))
+        if any(size % 4 for shape in shapes for size in shape[1:]):
+            raise Unsafe("its experts are too narrow for shards of aligned rows")
         unsettled = {path.rpartition(".")[0] for path in self._recording.replaced}
         if any(op.call.path in unsettled and any(map(split.splits, op.outputs)) for op, _ in split.linked):
             raise Unsafe("the model replaces some of its modules while it runs")
         try:
-            entries = (drafter := Drafter(self._graph, self._path, split, islands)).entries()
+            entries = (drafter := Drafter(self._graph, self._path, split, gathered)).entries()
         except Unsafe:
-            entries = (drafter := Drafter(self._graph, self._path, split, islands, reduce_early=True)).entries()
+            entries = (drafter := Drafter(self._graph, self._path, split, gathered, reduce_early=True)).entries()
         if any(name in self._taken.units for name in drafter.tensors) or any(p in self._taken.entries for p in entries):
             raise Unsafe("it overlaps another block")
         if self._taken.kept.intersection(drafter.tensors):
             raise Unsafe(OVERRIDDEN)
-        found = prove(self._recording, self._path, split, islands)
-        for name in (name for name in found.local if self._graph.read_outside(name, self._path)):
+        read, local = prove(self._recording, self._path, split, gathered)
+        for name in (name for name in local if self._graph.read_outside(name, self._path)):
             raise Unsafe(f"code outside it reads its {name}, which would change")
         for path, entry in entries.items():
             inner = paths.relative(path, self._path)
-            mine = [name for name in found.local if self._site_of(name, entries) == path]
-            whole, local = ({paths.relative(n, inner): table[n] for n in mine} for table in (found.read, found.local))
-            entries[path] = with_attributes(entry, whole, local)
+            mine = {paths.relative(name, inner): name for name in local if self._site_of(name, entries) == path}
+            entries[path] = with_attributes(entry, {key: (read[name], local[name]) for key, name in mine.items()})
         host = entries[self._path]
         if not (host.params or host.tp_divide_attrs or host.tp_local_attrs or host.rank_local):
             idle = host.in_src == host.in_dst and host.out_src == host.out_dst
@@ -183,34 +157,28 @@ class Host:
         widths = [dim[0].shape[dim[1]] for dim in seeds]
         structural = {
             name: list(value) if isinstance(value, tuple) else value
-            for name, value in found.read.items()
-            if name in found.local or (type(value) is int and value > 1 and any(w % value == 0 for w in widths))
+            for name, value in read.items()
+            if name in local or (type(value) is int and value > 1 and any(w % value == 0 for w in widths))
         }
-        units = {
-            paths.relative(name, self._path): tuple(
-                split.unit((value, dim)) if dim in split.masks(value) else 1 for dim in range(len(value.shape))
-            )
-            for name, value in drafter.tensors.items()
-        }
+        units = {paths.relative(name, self._path): split.units(value) for name, value in drafter.tensors.items()}
         return Outcome({paths.relative(path, self._path): entry for path, entry in entries.items()}, units, structural)
 
     def _site_of(self, attribute: str, sites: Collection[str]) -> str:
         return next(path for path in paths.ancestors(paths.join(self._path, attribute)) if path in sites)
 
     def _columns(self, split: Split) -> list[str]:
-        products = ((op.weight, links.columns) for op, links in self.linked if op.weight and links.columns)
-        return [weight.weight for weight, dim in products if weight.weight and split.mask(dim) is not None]
+        matmuls = ((op.weight, links.columns) for op, links in self.linked if op.weight and links.columns)
+        return [weight.weight for weight, dim in matmuls if weight.weight and split.mask(dim) is not None]
 
     def _splits_main_flow(self, split: Split) -> bool:
-        """The stream between blocks stays whole."""
-        calls = self._graph.calls[self._path]
-        ends = [values[:1] for call in calls for values in (call.input_values, call.output_values)]
-        products = (op for op, _ in self.linked if op.name == "embedding" and op.inputs[1].given)
-        return any(split.splits(value) for end in (*ends, *(op.outputs for op in products)) for value in end)
+        """The stream between blocks stays replicated."""
+        ends = [value for call in self._graph.calls[self._path] for value in call.ends]
+        ends += [op.outputs[0] for op, _ in self.linked if op.name == "embedding" and op.inputs[1].given]
+        return any(map(split.splits, ends))
 
-    def _island_around(self, op: Op | None) -> str | None:
+    def _gatherable_around(self, op: Op | None) -> str | None:
         """A small inner module, such as a norm across heads, that can gather its input and slice its output."""
-        if op is None or op.call.path == self._path or op.name == "island":
+        if op is None or op.call.path == self._path or op.name == MODULE:
             return None
         path = op.call.path
         plain = all(call.returns_tensor for call in self._graph.calls[path])
@@ -218,23 +186,23 @@ class Host:
         private = all(self._graph.inside(inner, self._path) for inner in self._graph.ops_in(path))
         return path if plain and small and private and paths.is_under(path, self._path) else None
 
-    def _with_islands(self, islands: Collection[str]) -> Linked:
-        calls = [call for path in islands for call in self._graph.calls[path]]
+    def _with_gathered(self, gathered: Collection[str]) -> Linked:
+        calls = [call for path in gathered for call in self._graph.calls[path]]
         linked = [(op, links) for op, links in self.linked if not any(call.holds(op) for call in calls)]
         for call in calls:
             (result,) = call.output_values
             alike = [value for value in call.input_values if value.shape == result.shape]
             same = [[(value, dim) for value in (result, *alike)] for dim in range(len(result.shape))]
             same += [[(value, dim)] for value in call.input_values for dim in range(len(value.shape))]
-            linked.append((Op(call.start, "island", None, {}, call.input_values, [result], call, False), Links(same)))
+            linked.append((Op(call.start, MODULE, None, {}, call.input_values, [result], call, False), Links(same)))
         return sorted(linked, key=lambda pair: pair[0].index)
 
 
 def _reason(faults: list[Unsafe], ranks: int) -> str:
     """A fault that no one operator caused was found late, so it belongs to the best attempt."""
     fault = next((fault for fault in faults if fault.op is None), faults[0])
-    if str(fault) == CUTS_A_HEAD:
-        return f"it has too few heads to give each of {ranks} ranks whole ones"
+    if str(fault) == SPLITS_A_HEAD:
+        return f"it has too few heads to give one to each of {ranks} ranks"
     return str(fault)
 
 
@@ -253,33 +221,6 @@ def _attribute(recording: Recording, path: str, name: str) -> Any:
 
 def _has_attributes(recording: Recording, path: str, outcome: Outcome) -> bool:
     entries = outcome.entries.items()
-    changed = [
-        paths.join(at, name) for at, entry in entries for name in (*entry.tp_divide_attrs, *entry.tp_local_attrs)
-    ]
+    changed = [paths.join(at, name) for at, e in entries for name in (*e.tp_divide_attrs, *e.tp_local_attrs)]
     private = not any(recording.graph.read_outside(name, path) for name in changed)
     return private and all(_attribute(recording, path, name) == outcome.attributes[name] for name in changed)
-
-
-def signature(graph: Graph, path: str, *marked: Collection[str]) -> object:
-    """Equal for two modules that run the same operators on the same shapes, in the same surroundings."""
-    numbers: dict[Value, int] = {}
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, Value):
-            if item in numbers:
-                return numbers[item]
-            numbers[item] = len(numbers)
-            name = item.name and (paths.relative(item.name, path), *(item.name in names for names in marked))
-            return item.shape, item.root.differentiable, item.constant, item.returned, name
-        return tuple(map(plain, item)) if isinstance(item, tuple | list) else str(item)
-
-    calls = graph.calls[path]
-    ports = [(tuple(c.inputs), tuple(c.inputs.values()), tuple(c.outputs), c.flags) for c in calls]
-    ops = [
-        (paths.relative(op.call.path, path), op.name, tuple(op.arguments.values()), op.outputs)
-        for op in graph.ops_in(path)
-    ]
-    results = [
-        (v, [graph.inside(op, path) for op in v.consumers].count(False) > 0) for c in calls for v in c.output_values
-    ]
-    return plain((ports, ops, results, graph.leaks(path)))

@@ -5,24 +5,26 @@ from collections.abc import Collection, Mapping, Sequence
 import attrs
 import numpy as np
 
+from codegen.frontend.outcome import output_name, returns
 from codegen.frontend.tensor.partial import Exit, find_exit
-from codegen.frontend.tensor.propagate import Mask, Split
-from codegen.frontend.tracing.graph import CUSTOM, Graph, Op, Unsafe, Value
+from codegen.frontend.tracing.graph import CUSTOM, Graph, Op, Unsafe, Value, by_port
+from codegen.frontend.tracing.propagate import Mask, Split
 from codegen.plan import paths
 from codegen.plan.placement import P, Placement, R, RangeShard, Shard, Spans, simplest_placement
 from codegen.plan.records import TP, Entry, Layout
 
+MODULE = "a gathered module"  # the name of the one operator that stands for it
 _ATTENTIONS = "output_attentions"
 
 
 class Drafter:
-    """`host` is the module whose inputs and outputs are whole, and `islands` those inside it that run whole."""
+    """`host` is the module whose inputs and outputs are full. The `gathered` ones inside it run on full tensors."""
 
     def __init__(
-        self, graph: Graph, host: str, split: Split, islands: Collection[str], reduce_early: bool = False
+        self, graph: Graph, host: str, split: Split, gathered: Collection[str], reduce_early: bool = False
     ) -> None:
-        self._graph, self._host, self._split, self._islands = graph, host, split, islands
-        self._ops = [op for op, _ in split.linked if op.name != "island"]
+        self._graph, self._host, self._split, self._gathered = graph, host, split, gathered
+        self._ops = [op for op, _ in split.linked if op.name != MODULE]
         self._masked = {v for op, _ in split.linked for v in (*op.inputs, *op.outputs) if split.splits(v)}
         self.tensors = {v.name: v for v in sorted(self._masked, key=lambda value: value.id) if v.name}
         # Attention weights are gathered where they are first returned, since a hook may take them from there.
@@ -32,7 +34,7 @@ class Drafter:
 
     def entries(self) -> dict[str, Entry]:
         scopes = self._inner_scopes() if not self._starts_local(self._host) else None
-        sites = {self._host, *self._exits, *self._islands, *self._reporters.values(), *(scopes or ())}
+        sites = {self._host, *self._exits, *self._gathered, *self._reporters.values(), *(scopes or ())}
         if scopes is None:
             self._require_sealed(self._host, None)
         placed: dict[str, dict[str, Layout]] = {path: {} for path in sites}
@@ -73,9 +75,7 @@ class Drafter:
     def _starts_local(self, path: str) -> bool:
         """Whether the first output is sharded or partial, which makes a boundary rank-local."""
         partial = self._exits[path].outputs if path in self._exits else ()
-        firsts: list[tuple[object, list[Value]]] = [
-            next(iter(call.outputs.items()), (None, [])) for call in self._graph.calls[path]
-        ]
+        firsts = (next(iter(call.outputs.items()), ("", [])) for call in self._graph.calls[path])
         return all(key in partial or self._masked.intersection(values) for key, values in firsts)
 
     def _inner_scopes(self) -> list[str] | None:
@@ -84,10 +84,10 @@ class Drafter:
         pending = [child for call in self._graph.calls[self._host] for child in call.children]
         while pending:
             call = pending.pop()
-            weighted = any(value.name for op in self._graph.ops[call.start : call.stop] for value in op.inputs)
-            if call.path not in self._islands and weighted and self._starts_local(call.path):
+            weighted = any(value.name for op in self._graph.ops_of(call) for value in op.inputs)
+            if call.path not in self._gathered and weighted and self._starts_local(call.path):
                 scopes[call.path] = None
-            elif call.path not in self._islands:
+            elif call.path not in self._gathered:
                 pending += call.children
         try:
             for path in scopes:
@@ -102,17 +102,13 @@ class Drafter:
         for op in self._ops:
             if any(self._graph.inside(op, path) for path in scopes):
                 continue
-            if any(value.root in local for value in op.inputs if value.floating) or self._masked.intersection(
-                op.outputs
-            ):
-                if op.name == CUSTOM or any(
-                    value.root.differentiable and value.root not in local for value in op.inputs
-                ):
+            reads_local = any(value.root in local for value in op.inputs if value.floating)
+            if reads_local or self._masked.intersection(op.outputs):
+                if op.name == CUSTOM or any(v.root.differentiable and v.root not in local for v in op.inputs):
                     return None
                 local.update(value.root for value in op.outputs)
-        ports = [value for path in scopes for call in self._graph.calls[path] for value in call.input_values]
-        ports += [value for path in self._islands for call in self._graph.calls[path] for value in call.input_values]
-        ports += [value for call in self._graph.calls[self._host] for value in call.output_values]
+        ports = [value for path in (*scopes, *self._gathered) for value in self._graph.arguments(path)]
+        ports += self._graph.results(self._host)
         crossing = (v for v in ports if v.root in local and v not in self._masked and v.root.differentiable)
         return None if any(crossing) else list(scopes)
 
@@ -125,28 +121,27 @@ class Drafter:
         entering, leaving = self._graph.leaks(path)
         for value in filter(matters, (*entering, *leaving)):
             raise Unsafe(f"it shares {value.name or 'a tensor'} with code outside it, other than by argument or result")
-        whole = (op for op in self._graph.ops_in(path) if not any(self._graph.inside(op, at) for at in self._islands))
-        if among is None and any(op.name == CUSTOM and any(map(matters, op.inputs)) for op in whole):
+        own = (op for op in self._graph.ops_in(path) if not any(self._graph.inside(op, at) for at in self._gathered))
+        if among is None and any(op.name == CUSTOM and any(map(matters, op.inputs)) for op in own):
             raise Unsafe(f"{CUSTOM} in it would get only one rank's share of the gradient")
-        arguments = {value.root for call in self._graph.calls[path] for value in call.input_values if matters(value)}
-        if any(op.mutates and op.inputs[0].root in arguments for op in self._graph.ops_in(path)):
+        if self._graph.changes_argument(path, matters):
             raise Unsafe("it changes an argument in place")
 
     def _entry(self, path: str, params: dict[str, Layout], forced: bool) -> Entry:
-        calls, is_host, is_island = self._graph.calls[path], path == self._host, path in self._islands
+        calls, is_host, is_gathered = self._graph.calls[path], path == self._host, path in self._gathered
         exit = self._exits.get(path, Exit(frozenset(), (), ()))
-        inputs = by_port([call.inputs for call in calls])
-        outputs = by_port([call.outputs for call in calls])
+        inputs = by_port(call.inputs for call in calls)
+        outputs = by_port(call.outputs for call in calls)
         # Written-out ranges let the engine skip asking for sizes.
-        exact = is_island or (is_host and any(self._masked.intersection(values) for values in inputs.values()))
+        exact = is_gathered or (is_host and any(self._masked.intersection(values) for values in inputs.values()))
 
         in_src, in_dst, out_src, out_dst = {}, {}, {}, {}
         on_request: dict[str, str] = {}
         for position, (name, values) in enumerate(inputs.items()):
             placement = self._placement(values, exact)
             if position == 0 or placement != R or any(value.root.differentiable for value in values):
-                in_src[str(name)] = {TP: R if is_host else placement}
-                in_dst[str(name)] = {TP: R if is_island else placement}
+                in_src[name] = {TP: R if is_host else placement}
+                in_dst[name] = {TP: R if is_gathered else placement}
         reported = []
         for key, values in outputs.items():
             name = output_name(key)
@@ -160,7 +155,7 @@ class Drafter:
                 reported.append(name)
             elif reporters - {None, path if is_host else None}:
                 raise Unsafe("one of its results is used on some calls and only reported on others")
-            out_src[name] = {TP: R if is_island else placement}
+            out_src[name] = {TP: R if is_gathered else placement}
             out_dst[name] = {TP: R if is_host or placement == P or name in reported else placement}
         return Entry(
             params=params,
@@ -172,7 +167,7 @@ class Drafter:
             deferred_bias_params=tuple(paths.relative(name, path) for name in exit.deferred),
             split_bias_params=tuple(paths.relative(name, path) for name in exit.split),
             out_on_request=on_request,
-            returns="tensor" if all(call.returns_tensor for call in calls) else "fields",
+            returns=returns(calls),
             rank_local=forced or None,
             out_reported=tuple(reported),
         )
@@ -181,7 +176,7 @@ class Drafter:
         found: set[Placement] = set()
         for value in values:
             if value not in self._masked:
-                # A cache's first step, or an argument that this call does not use, says nothing.
+                # An empty cache, or an argument that this call does not use, says nothing.
                 found.update([R] if any(self._graph.inside(op, self._host) for op in value.consumers) else [])
                 found.update([R] if self._graph.inside(value.producer, self._host) else [])
                 continue
@@ -199,18 +194,15 @@ class Drafter:
         return masks
 
 
-def output_name(key: int | str) -> str:
-    return key if isinstance(key, str) else f"output_{key}" if key else "output"
-
-
 def spans_of(mask: Mask) -> tuple[Spans, ...]:
     edges = (np.flatnonzero(np.diff(row, prepend=False, append=False)).tolist() for row in mask)
     return tuple(tuple(zip(edge[::2], edge[1::2], strict=True)) for edge in edges)
 
 
-def with_attributes(entry: Entry, whole: Mapping[str, object], local: Mapping[str, tuple[object, ...]]) -> Entry:
-    even = [n for n, parts in local.items() if all(type(p) is int and p * len(parts) == whole[n] for p in parts)]
-    uneven = {name: parts for name, parts in local.items() if name not in even}
+def with_attributes(entry: Entry, changed: Mapping[str, tuple[object, tuple[object, ...]]]) -> Entry:
+    """`changed` holds each attribute's full value, and the ranks' values."""
+    even = [n for n, (full, parts) in changed.items() if all(type(p) is int and p * len(parts) == full for p in parts)]
+    uneven = {name: parts for name, (_, parts) in changed.items() if name not in even}
     return attrs.evolve(entry, tp_divide_attrs=tuple(sorted(even)), tp_local_attrs=uneven)
 
 
@@ -219,13 +211,3 @@ def _one_period(mask: Mask) -> Mask:
     extent = mask.shape[1]
     periods = (period for period in range(1, extent + 1) if extent % period == 0)
     return next(mask[:, :p] for p in periods if np.array_equal(np.tile(mask[:, :p], extent // p), mask))
-
-
-def by_port(
-    calls: Sequence[Mapping[int | str, list[Value]] | Mapping[str, list[Value]]],
-) -> dict[int | str, list[Value]]:
-    merged: dict[int | str, list[Value]] = {}
-    for ports in calls:
-        for key, values in ports.items():
-            merged.setdefault(key, []).extend(values)
-    return merged

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import attrs
 
-from codegen.frontend.tensor import rules
+from codegen.frontend.tracing import rules
 from codegen.frontend.tracing.graph import Graph, Op, Unsafe, Value
 
 _KEEPING = rules.RESHAPES | {"clone", "alias", "_to_copy"}
@@ -25,13 +25,13 @@ class Exit:
 def find_exit(graph: Graph, path: str, sources: Mapping[Op, Value | None], split: Collection[Value]) -> Exit:
     """Follow the results of `sources`, each given with its bias, to the outputs of the module at `path`."""
     partial: set[Value] = set()
-    plain: dict[Value, str | None] = {}  # still the product itself, with at most this bias added last
+    plain: dict[Value, str | None] = {}  # still the matmul's result, with at most this bias added last
     zero: set[Value] = set()
     biases: dict[str, list[Op]] = {}
 
     def add_bias(bias: Value, op: Op) -> None:
         if bias.weight is None or not _is_lookup(bias):
-            raise Unsafe("a whole tensor is added to a partial sum", op)
+            raise Unsafe("a replicated tensor is added to a partial sum", op)
         biases.setdefault(bias.weight, []).append(op)
 
     for op in graph.ops_in(path):
@@ -51,7 +51,7 @@ def find_exit(graph: Graph, path: str, sources: Mapping[Op, Value | None], split
         elif op.name in _ADDING and len(op.inputs) > 1:
             for other in (value for value in others if value.root not in zero):
                 if op.name != "add":
-                    raise Unsafe(f"`{op.name}` mixes a partial sum with whole tensors", op)
+                    raise Unsafe(f"`{op.name}` mixes a partial sum with replicated tensors", op)
                 add_bias(other, op)
         elif not _is_linear(op, tainted):
             raise Unsafe(f"`{op.name}` needs the finished sum", op)
@@ -69,7 +69,7 @@ def find_exit(graph: Graph, path: str, sources: Mapping[Op, Value | None], split
     results = [value for call in calls for key in outputs for value in call.outputs.get(key, ())]
     if not outputs or any(value.root not in partial and value not in zero for value in results):
         raise Unsafe("a partial sum is not returned on every call")
-    if any(value.root in partial for value in (*graph.leaks(path)[1], *(v for c in calls for v in c.input_values))):
+    if any(value.root in partial for value in (*graph.leaks(path)[1], *graph.arguments(path))):
         raise Unsafe("a partial sum leaves the module other than as a result")
     for name, uses in biases.items():
         if not _only_feeds(graph.tensors[name], set(uses)):

@@ -5,11 +5,12 @@ import contextlib
 import attrs
 from torch import nn
 
-from codegen.frontend.tensor.blocks import OVERRIDDEN, Host, Outcome
+from codegen.frontend.outcome import OVERRIDDEN, Outcome
+from codegen.frontend.tensor.blocks import shard_columns
 from codegen.frontend.tensor.entries import spans_of
 from codegen.frontend.tensor.partial import find_exit
-from codegen.frontend.tensor.propagate import Mask, chunked
-from codegen.frontend.tracing.graph import Op, Unsafe, Value
+from codegen.frontend.tracing.graph import Graph, Op, Unsafe, Value
+from codegen.frontend.tracing.propagate import Mask, chunked
 from codegen.frontend.tracing.recording import Recording
 from codegen.frontend.tracing.tracer import by_name
 from codegen.plan.errors import PlanError
@@ -27,12 +28,11 @@ def shard_vocabularies(recording: Recording, ranks: int, total: Outcome) -> None
     tables = list(dict.fromkeys(op.inputs[0] for op in lookups))
     largest = max((table.shape[0] for table in tables), default=0)
     sizes = {table.shape[0] for table in tables if table.shape[0] >= min(largest, _FEWEST_ROWS)}
-    # A head's scores reach the model's result without passing another product.
-    last = [op for op in graph.ops[: graph.calls[""][0].stop] if op.weight][-1:]
-    heads = [graph.tensors[op.weight.weight] for op in last if op.weight and op.weight.weight]
-    for weight in dict.fromkeys([*(table for table in tables if table.shape[0] in sizes), *heads]):
+    shardable = {table: table.shape[0] for table in tables}
+    if head := _head(graph):
+        shardable.setdefault(graph.tensors[head[1]], head[0].outputs[0].shape[-1])
+    for weight, rows in shardable.items():
         assert weight.name is not None
-        rows = weight.shape[0] if weight in tables else last[0].outputs[0].shape[-1]
         if weight.name in total.units or rows not in sizes:
             continue
         try:
@@ -42,13 +42,19 @@ def shard_vocabularies(recording: Recording, ranks: int, total: Outcome) -> None
 
 
 def keep_logits_sharded(recording: Recording, total: Outcome) -> None:
-    """Take the gather away from the head, which is the last product."""
-    last = [op for op in recording.graph.ops[: recording.graph.calls[""][0].stop] if op.weight][-1:]
-    entry = total.entries.get(last[0].call.path) if last else None
-    if entry is None or entry.out_src != {"output": {TP: Shard(-1)}}:
-        reason = total.reasons.get(last[0].weight.weight or "") if last and last[0].weight else None
+    """Take the gather away from the head."""
+    head = _head(recording.graph)
+    entry = total.entries.get(head[0].call.path) if head else None
+    if head is None or entry is None or entry.out_src != {"output": {TP: Shard(-1)}}:
+        reason = total.reasons.get(head[1]) if head else None
         raise PlanError(f"loss_parallel needs a head sharded by vocabulary, and {reason or 'this model has none'}")
-    total.entries[last[0].call.path] = attrs.evolve(entry, out_dst=entry.out_src, holds_logits=True)
+    total.entries[head[0].call.path] = attrs.evolve(entry, out_dst=entry.out_src, holds_logits=True)
+
+
+def _head(graph: Graph) -> tuple[Op, str] | None:
+    """The last matmul and its weight's name: a head's scores reach the model's result without passing another."""
+    ops = reversed(graph.ops_of(graph.calls[""][0]))
+    return next(((op, op.weight.weight) for op in ops if op.weight and op.weight.weight), None)
 
 
 def _shard(recording: Recording, weight: Value, rows: int, ranks: int, taken: Outcome) -> Outcome:
@@ -68,17 +74,17 @@ def _shard(recording: Recording, weight: Value, rows: int, ranks: int, taken: Ou
         elif recording.graph.calls.get(path):
             with contextlib.ExitStack() as stack:
                 for own_name, _ in module.named_parameters(prefix=path):
-                    value = recording.value_of(own_name)
+                    value = recording.tensors[own_name]
                     if value is weight or all(recording.graph.inside(op, path) for op in value.consumers):
                         stack.enter_context(recording.graph.as_owned(value, own_name, path))
-                outcome.absorb(Host(recording, path, taken).split_columns(lambda width: chunked(width, ranks)), path)
+                outcome.absorb(shard_columns(recording, path, ranks, taken), path)
     return outcome
 
 
 def _table_entry(recording: Recording, path: str, module: nn.Embedding, mask: Mask) -> Entry:
     graph = recording.graph
     if not is_plain_table(module):
-        raise Unsafe("max_norm and scale_grad_by_freq need the whole table")
+        raise Unsafe("max_norm and scale_grad_by_freq need the full table")
     if calls := graph.calls.get(path):
         sources: dict[Op, Value | None] = {op: None for op in graph.ops_in(path) if op.name == "embedding"}
         simple = len(sources) == len(calls) and all(

@@ -4,34 +4,32 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import attrs
 from torch import Tensor, nn
 
 from codegen.frontend.tracing.graph import Call, Op, Value
 from codegen.frontend.tracing.scenarios import scenarios
 from codegen.frontend.tracing.sizes import watching_sizes
-from codegen.frontend.tracing.skeleton import copy_with, skeleton
-from codegen.frontend.tracing.tracer import Tracer, leaves
+from codegen.frontend.tracing.skeleton import copy_with, hidden_tensors, skeleton
+from codegen.frontend.tracing.tracer import Tracer, passed
 from codegen.harness.examples import Inputs
 from codegen.plan import paths
 from codegen.plan.errors import PlanError, first_line
+from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.sharding.modules import named_tensors
 
-
-@attrs.frozen
-class Snapshot:
-    """A deep copy, and its tensors with the values that they are in the trace."""
-
-    content: Any
-    tensors: list[tuple[Value | None, Tensor]]
-
-
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
-Snapshots = dict[tuple[int, str], Snapshot]
+_RECORDED = "_recorded_as"
+# Deep copies of what a call or an operator saw, by its index and the moment.
+Snapshots = dict[tuple[int, str], Any]
+
+
+def recorded_value(tensor: Tensor) -> Value | None:
+    """The value in the trace that a snapshot's tensor is a copy of."""
+    return vars(tensor).get(_RECORDED)
 
 
 class Recording:
-    """Use it in inference mode."""
+    """Use it in inference mode. `tensors` holds each parameter and buffer under all of its names."""
 
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self._original = model
@@ -41,7 +39,6 @@ class Recording:
         while True:
             self._start_over()
             tracer = _Keeper(self, self._layers, None)
-            self._values = {name: tracer.value(tensor) for name, _, _, tensor in named_tensors(self.model)}
             try:
                 self._run(tracer)
                 break
@@ -50,10 +47,9 @@ class Recording:
                     advice = "pass example_inputs that the model accepts"
                     raise PlanError(f"the model failed on its inputs ({first_line(error)}); {advice}") from error
                 self.skipped[self.scenarios.pop(tracer.scenario).name] = first_line(error)
-        self.graph, self._snapshots = tracer.graph, tracer.snapshots
-        for call in self.graph.calls[""]:
-            for value in call.output_values:
-                value.returned = True
+        self.graph, self.tensors, self._snapshots = tracer.graph, tracer.tensors, tracer.snapshots
+        for value in self.graph.results(""):
+            value.returned = True
         for (path, _), found in tracer.left_behind.items():
             # What a later call reads again is the module's own state.
             if not any(
@@ -63,13 +59,9 @@ class Recording:
                     value.stashed = value.producer is not None and value.root.differentiable
         self.replaced = [path for path, module in self.model.named_modules() if id(module) not in self._shared]
 
-    def value_of(self, name: str) -> Value:
-        """A parameter or buffer, by any of its names."""
-        return self._values[name]
-
     def names_of(self) -> dict[Value, list[str]]:
         names: dict[Value, list[str]] = {}
-        for name, value in self._values.items():
+        for name, value in self.tensors.items():
             names.setdefault(value, []).append(name)
         return names
 
@@ -99,12 +91,7 @@ class Recording:
         for tracer.scenario, scenario in enumerate(self.scenarios):
             scenario.enter(self.model, self.model)
             with watching_sizes(self.model, tracer), tracer.watching():
-                scenario.run(self.model, lambda inputs: tracer.give(self._fresh(inputs, tracer)))
-
-    @staticmethod
-    def _fresh(inputs: Inputs, tracer: Tracer) -> Inputs:
-        with tracer.pause():
-            return copy_with(inputs, Tensor.clone)
+                scenario.run(self.model, tracer.give)
 
 
 class _Keeper(Tracer):
@@ -112,56 +99,48 @@ class _Keeper(Tracer):
 
     def __init__(self, recording: Recording, layers: Collection[str], values: Mapping[int, Value] | None) -> None:
         super().__init__(recording.model)
+        self.tensors = {name: self.own(name, tensor) for name, _, _, tensor in named_tensors(recording.model)}
         self.snapshots: Snapshots = {}
         self.left_behind: dict[tuple[str, str], list[tuple[int, Value]]] = {}
         self._recording, self._first_values = recording, values
         modules = recording.model.named_modules()
         self._kept = {path for path, _ in modules if any(at in layers for at in (path, *paths.ancestors(path)))}
-
-    @property
-    def needs_numbers(self) -> bool:
-        return self._current.path in self._kept
+        self.needs_numbers = False
 
     def entered(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if call.path in self._kept:
-            self.snapshots[call.index, "entered"] = self._keep((args, kwargs, module_state(module)))
-            self.snapshots[call.index, "arguments"] = self._keep_each(leaves((args, kwargs)))
+        self.needs_numbers = call.path in self._kept
+        if self.needs_numbers:
+            self.snapshots[call.index, "entered"] = self._copy_all((args, kwargs, module_state(module)))
+            self.snapshots[call.index, "arguments"] = list(map(self._copy, passed(args, kwargs)))
 
     def left(self, call: Call, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        self.needs_numbers = self.current.path in self._kept
         for name, item in vars(module).items():
-            for tensor in leaves(item) if name not in _MODULE_FIELDS else ():
+            for tensor in passed([item], {}) if name not in _MODULE_FIELDS else ():
                 self.left_behind.setdefault((call.path, name), []).append((call.stop, self.value(tensor)))
         if call.path in self._kept:
-            self.snapshots[call.index, "left"] = self._keep((args, kwargs, module_state(module)))
-            self.snapshots[call.index, "results"] = self._keep_each(leaves(result))
-            self.snapshots[call.index, "returned"] = self._keep(result)
+            state = hidden_tensors((args, kwargs, module_state(module)), self._recording.shared())
+            self.snapshots[call.index, "state"] = list(map(self._copy, state))
+            self.snapshots[call.index, "results"] = [self._copy(tensor) for _, tensor in tensors_in(result)]
+            self.snapshots[call.index, "returned"] = self._copy_all(result)
 
     def make_up(self, op: Op, args: Any, kwargs: Any) -> Any:
         if self.needs_numbers:
-            self.snapshots[op.index, "operands"] = self._keep_each(leaves((args, kwargs)))
+            self.snapshots[op.index, "operands"] = list(map(self._copy, passed(args, kwargs)))
         return super().make_up(op, args, kwargs)
 
     def ran(self, op: Op, result: Any) -> None:
         if op.faked and self.needs_numbers:
-            self.snapshots[op.index, "made up"] = self._keep(result)
+            self.snapshots[op.index, "made up"] = self._copy_all(result)
 
-    def _keep_each(self, tensors: list[Tensor]) -> Snapshot:
-        kept = [self._copy(tensor) for tensor in tensors]
-        return Snapshot([tensor for _, tensor in kept], kept)
+    def _copy_all(self, content: Any) -> Any:
+        return copy_with(content, self._copy, self._recording.shared())
 
-    def _keep(self, content: Any) -> Snapshot:
-        kept: list[tuple[Value | None, Tensor]] = []
-
-        def keep(tensor: Tensor) -> Tensor:
-            kept.append(self._copy(tensor))
-            return kept[-1][1]
-
-        return Snapshot(copy_with(content, keep, self._recording.shared()), kept)
-
-    def _copy(self, tensor: Tensor) -> tuple[Value | None, Tensor]:
+    def _copy(self, tensor: Tensor) -> Tensor:
         here = self.known(tensor)
-        value = self._first_values.get(here.id) if here and self._first_values else here
-        return value, tensor.detach() if here and here.hollow else tensor.clone()
+        copy = tensor.detach() if here and here.hollow else tensor.clone()
+        vars(copy)[_RECORDED] = self._first_values.get(here.id) if here and self._first_values else here
+        return copy
 
 
 def _layer_of(path: str) -> str | None:
@@ -184,8 +163,5 @@ def _first_of_each_kind(model: nn.Module) -> set[str]:
 
 def module_state(module: nn.Module) -> dict[tuple[str, str], Tensor | None]:
     """Tensors that modules keep as plain attributes, as a recurrent layer may."""
-    return {(path, name): item for path, inner in module.named_modules() for name, item in _plain_state(inner)}
-
-
-def _plain_state(module: nn.Module) -> list[tuple[str, Tensor | None]]:
-    return [(name, item) for name, item in vars(module).items() if item is None or isinstance(item, Tensor)]
+    held = ((path, name, item) for path, inner in module.named_modules() for name, item in vars(inner).items())
+    return {(path, name): item for path, name, item in held if item is None or isinstance(item, Tensor)}

@@ -8,8 +8,8 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from codegen.frontend.tracing.skeleton import noise
 from codegen.harness.examples import Inputs, call
+from codegen.harness.weights import noise
 
 Give = Callable[[Inputs], Inputs]
 

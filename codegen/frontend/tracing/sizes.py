@@ -1,8 +1,8 @@
-"""Who reads a module's whole-number attributes and its parameters' shapes. A shard would change what they see."""
+"""Who reads a module's integer attributes and its parameters' shapes. A shard would change what they see."""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -24,22 +24,27 @@ def watching_sizes(model: nn.Module, tracer: Tracer) -> Iterator[None]:
         if tracer.place is not None:
             readers.add(tracer.place)
 
-    classes = {module: type(module) for module in model.modules()}
-    measured = [parameter for parameter in model.parameters() if isinstance(parameter, Measured)]
-    try:
-        for path, module in model.named_modules():
-            if names := tuple(name for name, value in vars(module).items() if type(value) is int):
-                vars(module)[_NOTE] = functools.partial(note_attribute, path)
-                module.__class__ = _watched_class(type(module), names)  # type: ignore[arg-type]
-        for parameter in measured:
+    classes = {}
+    for path, module in model.named_modules():
+        if names := tuple(name for name, value in vars(module).items() if type(value) is int):
+            vars(module)[_NOTE] = functools.partial(note_attribute, path)
+            classes[module] = _watched_class(type(module), names)  # type: ignore[arg-type]
+    with with_classes(classes), contextlib.ExitStack() as undo:
+        for module in classes:
+            undo.callback(vars(module).pop, _NOTE)
+        for parameter in (parameter for parameter in model.parameters() if isinstance(parameter, Measured)):
             parameter.on_measure = functools.partial(note_shape, tracer.value(parameter).measured_by)
+            undo.callback(setattr, parameter, "on_measure", None)
         yield
-    finally:
+
+
+@contextlib.contextmanager
+def with_classes(classes: Mapping[nn.Module, type]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
         for module, cls in classes.items():
+            undo.callback(setattr, module, "__class__", type(module))
             module.__class__ = cls
-            vars(module).pop(_NOTE, None)
-        for parameter in measured:
-            parameter.on_measure = None
+        yield
 
 
 def disguised_subclass(cls: type, members: dict[str, Any]) -> type:

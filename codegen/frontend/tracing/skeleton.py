@@ -1,7 +1,6 @@
 """A copy of a model that can run on the CPU at any size, because its large weights take no memory."""
 
 import copy
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_POOL = 2**16 + 1
+from codegen.harness.weights import PERIOD, noise, noise_pool
+
 _BORROWED = 48
 
 
@@ -54,25 +54,18 @@ def hollow(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor
     return torch.ones((), dtype=dtype, device="cpu").as_strided(shape, [0] * len(shape))
 
 
-def noise(shape: tuple[int, ...], seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Repeatable numbers that are quick to make."""
-    count, start = math.prod(shape), seed * 7919 % _POOL
-    pool = _pool(torch.float32, 1 << (count // _POOL + 1).bit_length())
-    return pool[start : start + count].view(shape).to(dtype, copy=True)
-
-
 def borrowed(like: Tensor) -> Tensor:
     """A tensor laid out as `like` that costs nothing, for where numbers do not matter. Never write to it."""
     count = max(1, like.untyped_storage().nbytes() // like.element_size())
-    if count < _BORROWED * _POOL:
-        memory = _pool(like.dtype, _BORROWED)
+    if count < _BORROWED * PERIOD:
+        memory = noise_pool(like.dtype, _BORROWED)
     else:  # numpy gets its zeros from the system, which spends nothing on pages that are never read
         memory = torch.from_numpy(np.zeros(count * like.element_size(), np.uint8)).view(like.dtype)
     return memory.as_strided(like.shape, like.stride())
 
 
 def is_borrowed(tensor: Tensor) -> bool:
-    return tensor.untyped_storage().nbytes() >= _BORROWED * _POOL * tensor.element_size()
+    return tensor.untyped_storage().nbytes() >= _BORROWED * PERIOD * tensor.element_size()
 
 
 def copy_with(value: Any, change: Callable[[Tensor], Tensor], memo: dict[int, Any] | None = None) -> Any:
@@ -108,9 +101,3 @@ def real(tensor: Tensor) -> Tensor:
     if tensor.is_floating_point():
         return noise(tuple(tensor.shape), 0).abs() + 0.5
     return torch.full(tensor.shape, tensor.dtype == torch.bool, dtype=tensor.dtype, device="cpu")
-
-
-@functools.lru_cache(maxsize=16)
-def _pool(dtype: torch.dtype, times: int) -> Tensor:
-    numbers = 0.5 * torch.randn(_POOL, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
-    return numbers.to(dtype).repeat(times)

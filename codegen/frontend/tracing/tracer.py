@@ -1,4 +1,4 @@
-"""Runs a skeleton and writes down every operator. Products with weights are not computed, but made up."""
+"""Runs a skeleton and writes down every operator. Matmuls with weights are not computed, but made up."""
 
 import contextlib
 import functools
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from codegen.frontend.tensor import rules
+from codegen.frontend.tracing import rules
 from codegen.frontend.tracing.graph import CUSTOM, Call, Graph, Op, Value
-from codegen.frontend.tracing.skeleton import borrowed, hollow, is_borrowed, is_hollow, noise
+from codegen.frontend.tracing.skeleton import borrowed, copy_with, hollow, is_borrowed, is_hollow
 from codegen.harness.examples import Inputs
-from codegen.runtime.collectives.containers import has_fields, items_of
-from codegen.runtime.sharding.modules import named_tensors
+from codegen.harness.meta import META, described, on_meta
+from codegen.harness.weights import noise
+from codegen.runtime.collectives.containers import items_of, tensors_in
 
 _VALUE = "_traced_as"
 _KEEPS_TOKENS = ("clone", "_to_copy", "clamp", "clamp_min", "clamp_max", "masked_fill")
@@ -26,23 +27,27 @@ _HEAVY = 2**15
 
 
 class Tracer(TorchDispatchMode):
-    """Use it in inference mode, where operators such as `linear` arrive whole."""
+    """Use it in inference mode, where operators such as `linear` are not decomposed."""
 
     def __init__(self, root: nn.Module, path: str = "") -> None:
         super().__init__()
         self.graph = Graph()
         self.scenario = 0
         self.paused = False
+        self.needs_numbers = True  # where only the structure is wanted, heavy operators are skipped
         self._root, self._path = root, path
         self._values = self._calls = 0
         self._shapes: dict[object, Any] = {}
-        self._current = Call(-1, "<outside>", None, -1, 0)
-        for name, _, _, tensor in named_tensors(root):
-            if self.known(tensor) is None:
-                value = self.graph.tensors[name] = self._new(tensor)
-                value.name = name
-                if isinstance(tensor, nn.Parameter) and value.floating:
-                    value.weight, value.hollow, value.differentiable = name, is_hollow(tensor), True
+        self.current = Call(-1, "<outside>", None, -1, 0)
+
+    def own(self, name: str, tensor: Tensor) -> Value:
+        """Make a parameter or buffer known. It goes by the first of its names."""
+        if (value := self.known(tensor)) is None:
+            value = self.graph.tensors[name] = self._new(tensor)
+            value.name = name
+            if isinstance(tensor, nn.Parameter) and value.floating:
+                value.weight, value.hollow, value.differentiable = name, is_hollow(tensor), True
+        return value
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -63,11 +68,9 @@ class Tracer(TorchDispatchMode):
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
             result = original.__func__(cls, *args, **kwargs)
             if threading.get_ident() == thread and not cls.__module__.startswith("torch."):
-                inputs, outputs = (list(map(self.value, leaves(side))) for side in ((args, kwargs), result))
-                op = Op(len(self.graph.ops), CUSTOM, None, {}, inputs, outputs, self._current, False)
-                self.graph.ops.append(op)
-                for value in inputs:
-                    value.consumers.append(op)
+                inputs, outputs = self.values_in((args, kwargs)), self.values_in(result)
+                op = Op(len(self.graph.ops), CUSTOM, None, {}, inputs, outputs, self.current, False)
+                self._add(op)
                 for value in outputs:
                     value.root.differentiable |= value.floating and any(v.root.differentiable for v in inputs)
                 self.ran(op, result)
@@ -87,11 +90,13 @@ class Tracer(TorchDispatchMode):
     @property
     def place(self) -> str | None:
         """The module whose own code is running."""
-        return None if self.paused or self._current.parent is None else self._current.path
+        return None if self.paused or self.current.parent is None else self.current.path
 
     def give(self, inputs: Inputs) -> Inputs:
-        for tensor in leaves(inputs):
-            value = self.value(tensor)
+        """A copy, marked as the model's own inputs."""
+        with self.pause():
+            inputs = copy_with(inputs, Tensor.clone)
+        for value in self.values_in(inputs):
             value.given, value.differentiable = True, value.floating
         return inputs
 
@@ -102,10 +107,8 @@ class Tracer(TorchDispatchMode):
     def value(self, tensor: Tensor) -> Value:
         return self.known(tensor) or self._new(tensor)
 
-    @property
-    def needs_numbers(self) -> bool:
-        """Where only the structure is wanted, heavy operators are skipped."""
-        return False
+    def values_in(self, item: Any) -> list[Value]:
+        return [self.value(tensor) for _, tensor in tensors_in(item)]
 
     def make_up(self, op: Op, args: Any, kwargs: Any) -> Any:
         """The result of an operator that is not computed."""
@@ -139,11 +142,12 @@ class Tracer(TorchDispatchMode):
                 return func.decompose(*args, **kwargs)
 
         given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
-        inputs = [self.value(tensor) for tensor in leaves(given)]
+        arguments = {key: self._argument(item) for key, item in given.items()}
+        lists = (item if isinstance(item, tuple) else [item] for item in arguments.values())
+        inputs = [item for items in lists for item in items if isinstance(item, Value)]
         if mutates and name in ("mul", "div") and len(inputs) == 1 and inputs[0].weight and inputs[0].name:
             return args[0]  # rescaling a weight does the same to each of its shards
-        arguments = {key: self._as_values(item) for key, item in given.items()}
-        op = Op(len(self.graph.ops), name, func, arguments, inputs, [], self._current, mutates)
+        op = Op(len(self.graph.ops), name, func, arguments, inputs, [], self.current, mutates)
         read = [] if name in rules.SHAPE_ONLY else [value for value in inputs if value.floating]
         op.weight = rules.weight_of(op)
         from_weight = read[0].weight if read and all(value.weight for value in read) and not op.weight else None
@@ -169,12 +173,10 @@ class Tracer(TorchDispatchMode):
         if op.faked and mutates:
             result = args[0].copy_(result)
 
-        self.graph.ops.append(op)
-        for value in inputs:
-            value.consumers.append(op)
+        self._add(op)
         differentiable = name != "detach" and any(value.root.differentiable for value in read)
-        for tensor in leaves(result):
-            value = self.known(tensor)  # type: ignore[assignment]
+        for _, tensor in tensors_in(result):
+            value = self.known(tensor)
             if value is None or value.shape != tuple(tensor.shape):
                 value = self._new(tensor)
                 value.producer, value.weight = op, from_weight if value.floating else None
@@ -189,7 +191,7 @@ class Tracer(TorchDispatchMode):
 
     def _like(self, op: Op, args: Any, kwargs: Any, make: Callable[[Tensor], Tensor]) -> Any:
         """Tensors in the shapes that the operator would return."""
-        key = op.func, _described(args), _described(tuple(kwargs.items()))
+        key = op.func, described(args, kwargs)
         if key not in self._shapes:
             self._shapes[key] = _run_on_meta(op, args, kwargs)
         result = self._shapes[key]
@@ -201,9 +203,18 @@ class Tracer(TorchDispatchMode):
         vars(tensor)[_VALUE] = self.graph, value
         return value
 
-    def _as_values(self, item: Any) -> Any:
+    def _add(self, op: Op) -> None:
+        self.graph.ops.append(op)
+        for value in op.inputs:
+            value.consumers.append(op)
+
+    def _argument(self, item: Any) -> Any:
+        """An operator's schema allows one level of lists."""
+        return tuple(map(self._operand, item)) if isinstance(item, tuple | list) else self._operand(item)
+
+    def _operand(self, item: Any) -> Any:
         if not isinstance(item, Tensor):
-            return tuple(map(self._as_values, item)) if isinstance(item, tuple | list) else item
+            return item
         value = self.value(item)
         literal = not value.given and (value.producer is None or value.producer.name == "lift_fresh")
         if literal and value.name is None and item.dtype == torch.long and item.dim() == 1 and len(item) <= 4:
@@ -211,36 +222,37 @@ class Tracer(TorchDispatchMode):
         return value
 
     def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        call = Call(self._calls, path, self._current, self.scenario, len(self.graph.ops))
+        call = Call(self._calls, path, self.current, self.scenario, len(self.graph.ops))
         self._calls += 1
-        self._current.children.append(call)
+        self.current.children.append(call)
         self.graph.calls[path].append(call)
-        self._current = call
+        self.current = call
         arguments = by_name(module, args, kwargs)
-        call.inputs = {
-            name: found for name, item in arguments.items() if (found := list(map(self.value, leaves(item))))
-        }
+        call.inputs = {name: found for name, item in arguments.items() if (found := self._port(item))}
         call.flags = tuple(name for name, item in arguments.items() if item is True)
         with self.pause():
             self.entered(call, module, args, kwargs)
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        call = self._current
+        call = self.current
         call.stop, call.returns_tensor = len(self.graph.ops), isinstance(result, Tensor)
-        call.outputs = {key: list(map(self.value, leaves(item))) for key, item in by_position(result).items()}
+        items, by_position = items_of(result), isinstance(result, tuple | list)
+        outputs = {0: result} if items is None else items
+        call.outputs = {key: self._port(item) for key, item in outputs.items() if by_position or item is not None}
         call.hooked = len(module._forward_hooks) > 1
         assert call.parent is not None
-        self._current = call.parent
+        self.current = call.parent
         with self.pause():
             self.left(call, module, args, kwargs, result)
 
+    def _port(self, item: Any) -> list[Value]:
+        return [self.value(tensor) for tensor in passed([item], {})]
 
-def leaves(item: Any) -> list[Tensor]:
-    if isinstance(item, Tensor):
-        return [item]
-    if isinstance(item, tuple | list | dict):
-        return [leaf for part in (item.values() if isinstance(item, dict) else item) for leaf in leaves(part)]
-    return []
+
+def passed(args: Any, kwargs: Any) -> list[Tensor]:
+    """A call's tensors. A dataclass, or a mapping that is no dict, may be a cache and is skipped."""
+    plain = [item for item in (*args, *kwargs.values()) if isinstance(item, Tensor | tuple | list | dict)]
+    return [tensor for _, tensor in tensors_in(plain)]
 
 
 def by_name(module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -248,16 +260,6 @@ def by_name(module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
     names = _positional_names(type(module).forward)
     found = {names[at] if at < len(names) else str(at - len(names)): item for at, item in enumerate(args)} | kwargs
     return {name: found[name] for name in names if name in found} | found
-
-
-def by_position(result: Any) -> dict[int | str, Any]:
-    if isinstance(result, tuple | list):
-        return dict(enumerate(result))
-    return {
-        key: item
-        for key, item in ((items_of(result) or {}) if has_fields(result) else {0: result}).items()
-        if item is not None
-    }
 
 
 @functools.cache
@@ -287,20 +289,7 @@ def _is_heavy(inputs: list[Value]) -> bool:
     return any(math.prod(value.shape) > _HEAVY for value in inputs) and all(value.floating for value in inputs)
 
 
-def _described(item: Any) -> object:
-    if isinstance(item, Tensor):
-        return item.shape, item.stride(), item.dtype
-    return tuple(map(_described, item)) if isinstance(item, tuple | list) else (type(item), item)
-
-
 def _run_on_meta(op: Op, args: Any, kwargs: Any) -> Any:
-    def on_meta(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")
-        return [on_meta(part) for part in item] if isinstance(item, tuple | list) else item
-
-    if op.name in rules.GROUPED_PRODUCTS:  # their shape functions insist on one dtype and layout
+    if op.name in rules.GROUPED_MATMULS:  # their shape functions insist on one dtype and layout
         return args[0].new_empty((*args[0].shape[:-1], args[1].shape[-1]), device="meta")
-    return op.func(
-        *on_meta(args), **{key: "meta" if key == "device" else on_meta(item) for key, item in kwargs.items()}
-    )
+    return op.func(*on_meta(args), **on_meta(kwargs) | ({"device": META} if "device" in kwargs else {}))

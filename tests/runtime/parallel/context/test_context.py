@@ -44,7 +44,7 @@ def test_every_attention_is_sharded_and_right(ranks, tmp_path, name):
 def test_other_mixers_get_the_whole_sequence(ranks, tmp_path, name, mixer):
     changes = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} if name == "lfm2" else {"n_layer": 2}
     plan = ranks(3).run(check_architecture, name, tmp_path, changes)[0]
-    assert any(path.endswith(mixer) and "whole sequence" in why for path, why in plan.replicated.items())
+    assert any(path.endswith(mixer) and "full sequence" in why for path, why in plan.replicated.items())
 
 
 def plain_parts(folder):

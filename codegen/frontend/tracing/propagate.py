@@ -8,18 +8,18 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from codegen.frontend.tensor.rules import Dim, Links
 from codegen.frontend.tracing.graph import Op, Unsafe, Value
+from codegen.frontend.tracing.rules import Dim, Links
 from codegen.plan.placement import chunk_sizes
 
 # mask[rank, index] says whether that rank holds that index.
 Mask = NDArray[np.bool_]
 Linked = Sequence[tuple[Op, Links]]
-CUTS_A_HEAD = "the split would cut through a head"
+SPLITS_A_HEAD = "a head would be split between ranks"
 
 
 class Split:
-    """The masks that follow from the seeds. Every dimension starts whole, and links only take indices away."""
+    """The masks that follow from the seeds. Every dimension starts replicated, and links only take indices away."""
 
     def __init__(self, linked: Linked, seeds: Mapping[Dim, Mask]) -> None:
         self.linked = linked
@@ -55,7 +55,7 @@ class Split:
         return tuple(int(masks[dim][rank].sum()) if dim in masks else size for dim, size in enumerate(value.shape))
 
     def local_sizes(self) -> dict[int, list[tuple[int, ...]]]:
-        """For each whole extent, the per-rank extents that some dimension of it has."""
+        """For each full extent, the per-rank extents that some dimension of it has."""
         found: dict[int, dict[tuple[int, ...], None]] = defaultdict(dict)
         for mask in self._masks.values():
             found[mask.shape[1]][tuple(mask.sum(1).tolist())] = None
@@ -68,24 +68,27 @@ class Split:
             if not split:
                 continue
             for left, right in links.regrouped:
-                if self._involved(left + right) and not np.array_equal(self._flat(left), self._flat(right)):
-                    yield Unsafe(CUTS_A_HEAD, op)
+                if self._involved(left + right) and not np.array_equal(self.flat(left), self.flat(right)):
+                    yield Unsafe(SPLITS_A_HEAD, op)
             for dim in split:
-                mask = self._whole(dim)
+                mask = self._held(dim)
                 if not (mask.any(0).all() and mask.any(1).all()):
-                    yield Unsafe("its parts cannot be cut alike for every rank", op)
+                    yield Unsafe("its parts cannot be sharded alike for every rank", op)
             if links.summed and self.mask(links.summed) is not None and self.splits(op.outputs[0]):
-                yield Unsafe("a product would be split both by row and by column", op)
+                yield Unsafe("a matmul would be split both by row and by column", op)
             allowed = {dim for group in links.same for dim in group} | set(_indirect(links))
-            allowed |= {dim for dim, indices in links.picked if self._whole(dim)[:, list(indices)].all()}
+            allowed |= {dim for dim, indices in links.picked if self._held(dim)[:, list(indices)].all()}
             if not allowed.issuperset(split):
                 if op.name in ("scaled_dot_product_attention", "matmul", "bmm", "baddbmm"):
-                    yield Unsafe(CUTS_A_HEAD, op)
-                yield Unsafe(f"`{op.name}` needs the whole of the dimension that would be split", op)
+                    yield Unsafe(SPLITS_A_HEAD, op)
+                yield Unsafe(f"`{op.name}` needs all of the dimension that would be split", op)
 
-    def unit(self, dim: Dim) -> int:
-        """The head width along a split dimension: what is left whole when it is unflattened."""
-        mask, widths = self._whole(dim), []
+    def units(self, value: Value) -> tuple[int, ...]:
+        return tuple(self._unit((value, dim)) if dim in self.masks(value) else 1 for dim in range(len(value.shape)))
+
+    def _unit(self, dim: Dim) -> int:
+        """The head width along a split dimension: what stays unsharded when it is unflattened."""
+        mask, widths = self._held(dim), []
         seen, pending = {self._find(dim)}, [self._find(dim)]
         while pending:
             current = pending.pop()
@@ -95,10 +98,10 @@ class Split:
                         if [self._find(part) for part in merged] == [current]:
                             last = max((at for at, part in enumerate(spread) if self._involved([part])), default=-1)
                             widths.append(math.prod(value.shape[at] for value, at in spread[last + 1 :]))
-                for whole, _, piece in links.parts:
-                    if self._find(whole) == current and self._involved([piece]) and self._find(piece) not in seen:
-                        seen.add(self._find(piece))
-                        pending.append(self._find(piece))
+                for full, _, part in links.parts:
+                    if self._find(full) == current and self._involved([part]) and self._find(part) not in seen:
+                        seen.add(self._find(part))
+                        pending.append(self._find(part))
         edges = np.flatnonzero((mask[:, 1:] != mask[:, :-1]).any(0)) + 1
         return math.gcd(max(widths, default=1), mask.shape[1], *edges.tolist())
 
@@ -110,20 +113,20 @@ class Split:
             self._leader[dim] = leader
         return leader
 
-    def _whole(self, dim: Dim) -> Mask:
+    def _held(self, dim: Dim) -> Mask:
         mask = self.mask(dim)
         return np.ones((self.ranks, dim[0].shape[dim[1]]), bool) if mask is None else mask
 
     def _involved(self, dims: Sequence[Dim]) -> bool:
         return any(self._find(dim) in self._masks for dim in dims)
 
-    def _flat(self, dims: Sequence[Dim]) -> Mask:
+    def flat(self, dims: Sequence[Dim]) -> Mask:
         return functools.reduce(
-            lambda a, b: (a[:, :, None] & b[:, None, :]).reshape(self.ranks, -1), map(self._whole, dims)
+            lambda a, b: (a[:, :, None] & b[:, None, :]).reshape(self.ranks, -1), map(self._held, dims)
         )
 
     def _narrow(self, dim: Dim, mask: Mask) -> None:
-        old = self._whole(dim)
+        old = self._held(dim)
         if not np.array_equal(new := old & mask, old):
             self._masks[self._find(dim)] = new
             self._pending += self._touching[self._find(dim)]
@@ -131,50 +134,50 @@ class Split:
     def _spread(self, links: Links) -> None:
         for left, right in links.regrouped:
             if self._involved(left + right):
-                flat = self._flat(left) & self._flat(right)
+                flat = self.flat(left) & self.flat(right)
                 for side in (left, right):
                     shaped = flat.reshape(self.ranks, *(value.shape[at] for value, at in side))
                     for position, dim in enumerate(side, 1):
                         others = tuple(axis for axis in range(1, len(side) + 1) if axis != position)
                         self._narrow(dim, np.asarray(shaped.any(others)))
-        for whole, where, piece in links.parts:
-            if self._involved([whole, piece]):
-                mask = self._whole(whole).copy()
-                mask[:, where] &= self._whole(piece)
-                self._narrow(whole, mask)
-                self._narrow(piece, mask[:, where])
+        for full, where, part in links.parts:
+            if self._involved([full, part]):
+                mask = self._held(full).copy()
+                mask[:, where] &= self._held(part)
+                self._narrow(full, mask)
+                self._narrow(part, mask[:, where])
 
 
 def _indirect(links: Links) -> list[Dim]:
     regrouped = [dim for left, right in links.regrouped for dim in (*left, *right)]
-    return regrouped + [dim for whole, _, piece in links.parts for dim in (whole, piece)]
+    return regrouped + [dim for full, _, part in links.parts for dim in (full, part)]
 
 
 def partitions(width: int, ranks: int, extents: set[int], multiple: int = 1) -> list[Mask]:
-    """Ways to deal out a dimension, the most even first, in units whose counts the module's shapes suggest."""
+    """Ways to shard a dimension, the most even first, in units whose counts the module's shapes suggest."""
     counts = sorted(count for count in extents | {width // multiple} if count > 1 and width % (count * multiple) == 0)
     found: dict[tuple[int, ...], None] = {}
     for units in (count for count in counts if count >= ranks):
-        found[tuple(width // units * share for share in _dealt(units, ranks))] = None
+        found[tuple(width // units * share for share in _even_shares(units, ranks))] = None
         # With fewer groups than ranks, each group's heads go to that group's ranks.
         for groups in (count for count in counts if count < ranks and units % count == 0):
-            shares = [share for team in _dealt(ranks, groups) for share in _dealt(units // groups, team)]
+            shares = [share for size in _even_shares(ranks, groups) for share in _even_shares(units // groups, size)]
             if all(shares):
                 found[tuple(width // units * share for share in shares)] = None
     return [consecutive(sizes) for sizes in sorted(found, key=lambda sizes: (max(sizes), -min(sizes)))]
 
 
 def chunked(width: int, ranks: int) -> Mask:
-    """As `S(d)` cuts it, unless that leaves a rank with nothing."""
+    """As `S(d)` shards it, unless that leaves a rank with nothing."""
     if width < ranks:
         raise Unsafe(f"it has fewer rows than there are ranks ({ranks})")
     sizes = chunk_sizes(width, ranks)
-    return consecutive(sizes if all(sizes) else _dealt(width, ranks))
+    return consecutive(sizes if all(sizes) else _even_shares(width, ranks))
 
 
 def consecutive(sizes: Sequence[int]) -> Mask:
     return np.repeat(np.eye(len(sizes), dtype=bool), sizes, axis=1)
 
 
-def _dealt(count: int, takers: int) -> list[int]:
+def _even_shares(count: int, takers: int) -> list[int]:
     return [count // takers + (taker < count % takers) for taker in range(takers)]

@@ -29,16 +29,16 @@ class Links:
 Rule = Callable[[Op, Links], None]
 RULES: dict[str, Rule] = {}
 
-GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
+GROUPED_MATMULS = ("_grouped_mm", "grouped_mm_fallback")
 SHAPE_ONLY = frozenset(
     "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full rand_like randn_like".split()
 )
 RESHAPES = frozenset("view reshape _unsafe_view _reshape_alias squeeze unsqueeze".split())
-_PRODUCT_OPERANDS = {
+_MATMUL_OPERANDS = {
     "linear": (0, 1),
     "convolution": (0, 1),
     "embedding": (1, 0),
-    **dict.fromkeys(("mm", "bmm", "matmul", *GROUPED_PRODUCTS), (0, 1)),
+    **dict.fromkeys(("mm", "bmm", "matmul", *GROUPED_MATMULS), (0, 1)),
     **dict.fromkeys(("addmm", "baddbmm"), (1, 2)),
 }
 
@@ -52,14 +52,14 @@ def links_of(op: Op) -> Links:
 
 
 def weight_of(op: Op) -> Value | None:
-    """The operand that comes from a parameter, if this is a product with one."""
-    if op.name not in _PRODUCT_OPERANDS or (op.name == "convolution" and op.arguments["groups"] > 1):
+    """The operand that comes from a parameter, if this is a matmul with one."""
+    if op.name not in _MATMUL_OPERANDS or (op.name == "convolution" and op.arguments["groups"] > 1):
         return None
     return next((operand for operand in reversed(_operands(op)) if operand.weight), None)
 
 
 def _operands(op: Op) -> list[Value]:
-    return [op.inputs[position] for position in _PRODUCT_OPERANDS[op.name]]
+    return [op.inputs[position] for position in _MATMUL_OPERANDS[op.name]]
 
 
 def _rule(names: str | Iterable[str]) -> Callable[[Rule], Rule]:
@@ -146,21 +146,21 @@ def _slice(op: Op, links: Links) -> None:
 
 @_rule("split split_with_sizes unsafe_split cat")
 def _split(op: Op, links: Links) -> None:
-    whole, pieces = (op.outputs[0], op.inputs) if op.name == "cat" else (op.inputs[0], op.outputs)
-    dim, start = op.arguments["dim"] % len(whole.shape), 0
-    for piece in pieces:
-        if len(piece.shape) == len(whole.shape):  # `cat` skips an empty vector
-            _align(links, _without(whole, [dim]), _without(piece, [dim]))
-            links.parts.append(((whole, dim), slice(start, start + piece.shape[dim]), (piece, dim)))
-            start += piece.shape[dim]
+    full, parts = (op.outputs[0], op.inputs) if op.name == "cat" else (op.inputs[0], op.outputs)
+    dim, start = op.arguments["dim"] % len(full.shape), 0
+    for part in parts:
+        if len(part.shape) == len(full.shape):  # `cat` skips an empty vector
+            _align(links, _without(full, [dim]), _without(part, [dim]))
+            links.parts.append(((full, dim), slice(start, start + part.shape[dim]), (part, dim)))
+            start += part.shape[dim]
 
 
 @_rule("select unbind stack")
 def _unbind(op: Op, links: Links) -> None:
-    whole, pieces = (op.outputs[0], op.inputs) if op.name == "stack" else (op.inputs[0], op.outputs)
-    _align(links, _without(whole, [op.arguments["dim"]]), *map(_dims, pieces))
+    full, parts = (op.outputs[0], op.inputs) if op.name == "stack" else (op.inputs[0], op.outputs)
+    _align(links, _without(full, [op.arguments["dim"]]), *map(_dims, parts))
     if op.name == "select":
-        links.picked.append((_dims(whole, [op.arguments["dim"]])[0], [op.arguments["index"]]))
+        links.picked.append((_dims(full, [op.arguments["dim"]])[0], [op.arguments["index"]]))
 
 
 @_rule("repeat")
@@ -233,15 +233,15 @@ def _embedding(op: Op, links: Links) -> None:
     _align(links, [*_dims(op.inputs[1]), links.columns], _dims(result))
 
 
-@_rule(("linear", "mm", "addmm", "bmm", "baddbmm", "matmul", *GROUPED_PRODUCTS))
-def _product(op: Op, links: Links) -> None:
+@_rule(("linear", "mm", "addmm", "bmm", "baddbmm", "matmul", *GROUPED_MATMULS))
+def _matmul(op: Op, links: Links) -> None:
     (left, right), result = _operands(op), _dims(op.outputs[0])
     if op.name == "linear" and len(right.shape) == 2:
         (*_, depth), (column, inner) = _dims(left), _dims(right)
         _align(links, [*_dims(left)[:-1], column], result)
     elif min(len(left.shape), len(right.shape)) >= 2:
         (*batch, row, depth), (*other_batch, inner, column) = _dims(left), _dims(right)
-        _align(links, batch, [] if op.name in GROUPED_PRODUCTS else other_batch, result[:-2])
+        _align(links, batch, [] if op.name in GROUPED_MATMULS else other_batch, result[:-2])
         _align(links, [row, column], result[-2:])
         column = column if op.weight is not left else row
     else:
