@@ -1,4 +1,6 @@
+import collections
 import copy
+import dataclasses
 import json
 import subprocess
 import sys
@@ -85,6 +87,29 @@ def _encoder(folder):
 
 def test_torchs_own_encoder_layer(ranks, tmp_path):
     ranks(2).run(_encoder, tmp_path / "generated")
+
+
+@dataclasses.dataclass
+class Extras:
+    gate: torch.Tensor
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(6, 8), nn.Linear(8, 6)
+
+    def forward(self, x, extras):
+        gate = extras.gate if isinstance(extras, Extras) else extras["gate"]
+        return self.down(self.up(x).tanh() * gate)
+
+
+@pytest.mark.parametrize("container", [dict, collections.UserDict, Extras])
+def test_only_a_plain_container_counts_as_an_argument(container):
+    """The others may be caches, which must not be copied. So the gate's gradient cannot be summed at the boundary."""
+    inputs = torch.randn(2, 5, 6), container(gate=torch.randn(2, 5, 1))
+    plan = codegen.freeze(Gated(), tp=2, example_inputs=inputs)
+    assert placements(plan)["down.weight"] == ("S(1)" if container is dict else "S(0)")
 
 
 def test_renaming_every_module_leaves_the_plan_as_it_is():
