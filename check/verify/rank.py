@@ -19,8 +19,8 @@ from codegen.harness.comparison import magnitude, probe_loss, relative_error
 from codegen.harness.models import build_recorded
 from codegen.harness.ranks import tell
 from codegen.harness.simulation import twin
-from codegen.parallelize import parallelize
 from codegen.harness.weights import perturb
+from codegen.parallelize import parallelize
 from codegen.plan import Plan
 from codegen.plan.contracts import Site
 from codegen.plan.errors import first_line

@@ -14,7 +14,7 @@ from codegen.runtime.transport import checks, gloo_latency
 from codegen.runtime.transport.base import Route, Transport, choose
 from codegen.runtime.transport.buffers import gathered_empty, large_empty
 from codegen.runtime.transport.profile.decisions import BySize, Decisions
-from codegen.runtime.transport.tensors import accumulator, dense, even_sizes, ordered_sum, resized, full_bytes
+from codegen.runtime.transport.tensors import accumulator, dense, even_sizes, full_bytes, ordered_sum, resized
 
 T = TypeVar("T")
 
