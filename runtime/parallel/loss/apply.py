@@ -26,5 +26,6 @@ def apply_loss_parallel(model: Any, installation: Installation) -> None:
             widths[record.module] = sum(tp.output_widths)
     if widths:  # the head is the widest linear layer whose result is gathered
         tile_the_loss(model, max(widths, key=widths.__getitem__))
-    elif "cp" in axes and "tp" not in axes and (own := getattr(model, "get_output_embeddings", bool)()):
-        tile_the_loss(model, own)
+    elif "cp" in axes and "tp" not in axes and hasattr(model, "get_output_embeddings"):
+        if own := model.get_output_embeddings():
+            tile_the_loss(model, own)
