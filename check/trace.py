@@ -1,7 +1,6 @@
 """The op log of one step, for all ranks of a plan, in one process and without weights. See docs/trace.md."""
 
 import contextlib
-import logging
 import math
 import tempfile
 from collections import Counter, defaultdict
@@ -15,12 +14,13 @@ from torch import Tensor, nn
 
 from codegen.check.estimate import Estimate, closest_run, estimate
 from codegen.check.soundness import find_unsound
-from codegen.check.verify.meta import MetaRun
-from codegen.check.verify.steps import example_inputs, prefill, training_inputs
 from codegen.check.verify.subject import emit_unchecked, weightless
 from codegen.check.workload import Workload
 from codegen.harness import examples
+from codegen.harness.meta import MetaRun
+from codegen.harness.models import without_warnings
 from codegen.harness.simulation import simulate, twin
+from codegen.harness.steps import example_inputs, prefill, training_inputs
 from codegen.parallelize import parallelize
 from codegen.plan import files, paths
 from codegen.plan.errors import CodegenError, PlanError, UnsoundPlanError, first_line
@@ -112,24 +112,20 @@ def trace(
         return log
 
     workload = Workload()
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # its warnings would be about made-up values
     try:
-        logs = [] if alone else simulate(built.model, prepared, step)
-        if run:
-            first, axes = twin(built.model), {name: workload.axis(name, size) for name, size in sizes.items()}
-            parallelize(first, prepared, axes)
-            first.register_forward_pre_hook(workload.model_input, with_kwargs=True)
-            own = step(first, workload.counted)
-            logs = logs or [own]
+        with without_warnings():
+            logs = [] if alone else simulate(built.model, prepared, step)
+            if run:
+                first, axes = twin(built.model), {name: workload.axis(name, size) for name, size in sizes.items()}
+                parallelize(first, prepared, axes)
+                first.register_forward_pre_hook(workload.model_input, with_kwargs=True)
+                own = step(first, workload.counted)
+                logs = logs or [own]
     except CodegenError:
         raise
     except Exception as error:
         how = "on meta tensors" + " as its first rank alone, which needs sizes that the ranks divide" * alone
         raise PlanError(f"the model does not run this step {how}: {first_line(error)}") from error
-    finally:
-        logger.setLevel(level)
     shapes = {name: tuple(value.shape) for name, value in inputs.items() if isinstance(value, Tensor)}
     return Trace(shapes, [op for log in logs for op in log], estimate(workload, run) if run else None, alone)
 

@@ -2,13 +2,14 @@
 
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 from torch import Tensor, nn
 
-from codegen.plan.contracts import Port, Site
+from codegen.plan.contracts import Placements, Port, Site
 from codegen.runtime.collectives.ports import Outputs
 
 
@@ -20,12 +21,21 @@ class Sample:
     value: Tensor
     gradient: Tensor | None = None
 
+    @property
+    def placements(self) -> Placements:
+        return self.port.src if self.entering else self.port.dst
+
+
+# In execution order, by the boundary, the port, the side, and the number of the call.
+Samples = dict[object, Sample]
+
 
 class Probes:
-    """`samples` are in execution order. `moved` hears which boundary is running, so that a crash has a place."""
+    """`moved` hears which boundary is running, so that a crash has a place."""
 
     def __init__(self, model: nn.Module, sites: Mapping[str, Site], moved: Callable[[str], None]) -> None:
-        self.samples: list[Sample] = []
+        self._samples: Samples = {}
+        self._calls: Counter[object] = Counter()
         self._moved = moved
         self._open: list[str] = []
         boundaries = {model.get_submodule(path): site for path, site in reversed(list(sites.items()))}
@@ -35,8 +45,8 @@ class Probes:
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
                 module.register_forward_hook(functools.partial(self._leave, site))
 
-    def take(self) -> list[Sample]:
-        samples, self.samples = self.samples, []
+    def take(self) -> Samples:
+        samples, self._samples, self._calls = self._samples, {}, Counter()
         return samples
 
     def _enter(self, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,8 +80,9 @@ class Probes:
 
     def _keep(self, path: str, port: Port, entering: bool, tensor: Tensor) -> None:
         tensor = vars(tensor).get("local", tensor)  # loss parallelism hands on a stand-in for the head's shard
+        self._calls[place := (path, port.name, entering)] += 1
         sample = Sample(path, port, entering, tensor.detach().to("cpu", copy=True))
-        self.samples.append(sample)
+        self._samples[place, self._calls[place]] = sample
 
         def keep_gradient(gradient: Tensor | None) -> None:
             if not entering:

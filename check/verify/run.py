@@ -14,9 +14,9 @@ from codegen.check.verify.judge import Judge
 from codegen.check.verify.rank import PREPARING, Outcome, Position, run_rank
 from codegen.check.verify.report import Mismatch, Report
 from codegen.check.verify.shrink import Scaled, shrink
-from codegen.check.verify.steps import example_inputs
 from codegen.check.verify.subject import emit_unchecked, parameter_count, weightless
 from codegen.harness.ranks import LocalRanks, RankFailure
+from codegen.harness.steps import example_inputs
 from codegen.plan import files
 from codegen.plan.errors import CodegenError, InstallError, PlanError
 from codegen.runtime.install.model_checks import live_inventory
@@ -91,7 +91,7 @@ def verify(
 
 
 def _gib(scaled: Scaled, ranks: int) -> float:
-    """Each rank holds the whole weights and gradients, and its share of both."""
+    """Each rank holds the full weights and gradients, and its share of both."""
     return parameter_count(scaled.model) * 4 * 2 * (ranks + 1) / _GIB
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from codegen.check.verify.carry import Unfaithful, with_layers, with_widths
-from codegen.check.verify.meta import MetaRun
-from codegen.check.verify.steps import example_inputs
 from codegen.harness import examples
+from codegen.harness.meta import MetaRun
 from codegen.harness.models import Built, build_recorded
+from codegen.harness.steps import example_inputs
 from codegen.plan import Plan, paths
 from codegen.plan.contracts import resolve
 from codegen.plan.errors import first_line

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -22,6 +22,7 @@ from codegen.frontend.tensor.vocabulary import keep_logits_sharded
 from codegen.frontend.tracing.recording import Recording
 from codegen.frontend.tracing.skeleton import copy_with, real
 from codegen.harness import examples
+from codegen.harness.models import without_warnings
 from codegen.plan import paths
 from codegen.plan.errors import PlanError
 from codegen.plan.records import Entry, ParallelDims, Plan, Source
@@ -52,7 +53,14 @@ def freeze(
         raise PlanError(f"cannot tell what a {type(model).__name__} takes; pass example_inputs")
 
     outcome = Outcome()
-    with _tracing():
+    with (
+        torch.inference_mode(),
+        contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),
+        without_warnings(),
+        warnings.catch_warnings(action="ignore"),
+    ):
         if dims.tp_size > 1 or dims.ep_size > 1:
             _shard_weights(model, inputs, dims, overrides, outcome)
         if dims.cp_size > 1:
@@ -79,25 +87,6 @@ def _shard_weights(
     outcome.edges = find_edges(recording.graph, outcome.entries)
     place_experts(experts, outcome, bool(kept))
     _place_aliases(model, recording, outcome)
-
-
-@contextlib.contextmanager
-def _tracing() -> Iterator[None]:
-    """The model's complaints about made-up numbers are not the user's business, and neither is its use of chance."""
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with (
-            torch.inference_mode(),
-            contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
-            torch.autocast("cpu", enabled=False),
-            torch.random.fork_rng(devices=[]),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 def _place_aliases(model: nn.Module, recording: Recording, outcome: Outcome) -> None:

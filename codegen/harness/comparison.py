@@ -7,11 +7,13 @@ from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from codegen.plan.errors import PlanError
 from codegen.plan.placement import Partial, Placement, R, Shard, Sharded
 from codegen.runtime.collectives.containers import tensors_in
+from codegen.runtime.sharding.modules import named_tensors
+from codegen.runtime.sharding.parameters import spec_of
 
 # Each axis's placement and size, outermost first.
 Placed = Sequence[tuple[Placement, int]]
@@ -113,6 +115,11 @@ def compare(
     error = max(relative_error(got, want, floor) for got, want in pairs)
     limit = tolerance.half if tolerance.half and is_half(present[0]) else tolerance.relative
     return Difference(name, error, "differs" if error > limit else "")
+
+
+def shards_of(model: nn.Module) -> dict[str, Callable[[Tensor], Tensor]]:
+    """The `shard` of an installed model's results."""
+    return {name: spec.shard for name, owner, key, _ in named_tensors(model) if (spec := spec_of(owner, key))}
 
 
 def gradient_floor(gradients: Iterable[Tensor | None]) -> float:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from codegen.plan.errors import PlanError
-from codegen.plan.records import ExampleInput, Source
+from codegen.plan.records import ExampleInput, Plan
 from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.parallel.context.tokens import zigzag
 
 # By argument name. A name of digits is a position.
 Inputs = dict[str, Any]
@@ -45,9 +46,21 @@ def describe(inputs: Inputs) -> tuple[dict[str, ExampleInput], dict[str, Any]]:
     return tensors, plain
 
 
-def for_plan(model: nn.Module, source: Source) -> Inputs | None:
-    specs = source.inputs or guess(model)
-    return {**make(specs), **source.arguments} if specs else None
+def for_plan(model: nn.Module, plan: Plan, given: Any = None) -> Inputs | None:
+    """A factory's `given` inputs, or else those that the plan recorded, or else a guess."""
+    if given is not None:
+        return _lengthened(named(given), plan.parallel_dims.cp_size)
+    specs = plan.source.inputs or guess(model)
+    return _lengthened({**make(specs), **plan.source.arguments}, plan.parallel_dims.cp_size) if specs else None
+
+
+def _lengthened(inputs: Inputs, ranks: int) -> Inputs:
+    """Repeats the tokens until cp shards them. On a shorter sequence, a check would prove nothing."""
+    sequences = {name: it for name, it in inputs.items() if isinstance(it, Tensor) and it.dim() in (2, 3)}
+    lengths = {it.shape[1] for name, it in sequences.items() if name.endswith("input_ids") or name == min(sequences)}
+    short = {length for length in lengths if length and ranks > 1 and zigzag(length, ranks).has_copies}
+    longer = torch.arange(2 * ranks + 3, device="cpu")
+    return inputs | {name: it[:, longer % it.shape[1]] for name, it in sequences.items() if it.shape[1] in short}
 
 
 def make(specs: Mapping[str, ExampleInput]) -> Inputs:

@@ -1,13 +1,16 @@
-"""An operator's arguments without their numbers."""
+"""Running operators without numbers, on meta tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from codegen.runtime.collectives.containers import named_leaves
 
+aten = torch.ops.aten
 META = torch.device("meta")
 
 
@@ -28,3 +31,43 @@ def on_meta(arguments: Any) -> Any:
         return META if isinstance(item, torch.device) else item
 
     return tree_map(move, arguments)
+
+
+class MetaRun(TorchDispatchMode):
+    """Makes up the values that Python code reads: conditions hold, and numbers are zero.
+
+    torch works out most meta results in Python. Equal layers ask the same questions, so `known` keeps the answers.
+    """
+
+    def __init__(self, known: dict[object, Any] | None = None) -> None:
+        super().__init__()
+        self._known = {} if known is None else known
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        first = args[0] if args else None
+        if isinstance(first, Tensor) and first.is_meta:
+            if func is aten._local_scalar_dense.default:
+                return True if first.dtype == torch.bool else 0.0 if first.is_floating_point() else 0
+            if func is aten.equal.default:
+                return True
+            if func is aten.nonzero.default:
+                return first.new_empty((first.numel(), first.dim()), dtype=torch.long)
+            if func is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+                return torch.zeros(first.shape, dtype=kwargs.get("dtype", first.dtype), device="cpu")
+            if func is aten._grouped_mm.default:  # its meta kernel takes only what a GPU's does
+                return _grouped_matmul(first, args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs)
+        key = func, described(args, kwargs)
+        if (layout := self._known.get(key)) is not None:
+            return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device="meta")
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.is_meta:
+            self._known[key] = result.shape, result.stride(), result.dtype
+        return result
+
+
+def _grouped_matmul(left: Tensor, right: Tensor, offsets: Any) -> Tensor:
+    groups = () if left.dim() != right.dim() else (len(offsets if left.dim() == 2 else left),)
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])

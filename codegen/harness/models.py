@@ -1,6 +1,9 @@
 """Building a model, with fresh weights, from what a user or a plan names."""
 
+import contextlib
+import logging
 import pkgutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +39,27 @@ def build_named(name: str) -> Built:
     return Built(_from_config(config, name))
 
 
-def build_recorded(source: Source, **changes: Any) -> Built:
-    """The model that a plan was made for. `changes` go into its config."""
+def build_recorded(source: Source) -> Built:
+    """The model that a plan was made for."""
     if source.factory:
         return _from_factory(source.factory)
     settings = source.config or {"model_type": source.model_type, **source.structure}
     if not settings.get("model_type"):
         raise PlanError("the plan does not say how to build its model; name it with --model")
     architectures = {"architectures": [source.architecture]} if source.architecture else {}
-    return Built(_from_settings({**settings, **architectures, **changes}, "the plan's source"))
+    return Built(_from_settings({**settings, **architectures}, "the plan's source"))
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """What transformers says about made-up weights and inputs is not the user's business."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _from_factory(name: str) -> Built:

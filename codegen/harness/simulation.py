@@ -72,10 +72,10 @@ class _World:
     def __init__(self, ranks: int) -> None:
         self.turn = threading.Condition()
         self.errors: list[BaseException] = []
-        self._runnable = ranks
+        self._unfinished = ranks
+        self._waits: list[Callable[[], object]] = []
         self._pending: dict[object, dict[int, tuple[str, Tensor]]] = {}
         self._messages: dict[object, deque[Tensor]] = defaultdict(deque)
-        self._awaited: set[object] = set()
 
     def axis(self, name: str, group: object, rank: int, size: int) -> Axis:
         def exchange(collective: str, tensor: Tensor) -> list[Tensor]:
@@ -101,9 +101,10 @@ class _World:
 
         def send_receive(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
             for peer, tensor in sends.items():
-                self._send((group, rank, peer), tensor.detach().clone())
+                self._messages[group, rank, peer].append(tensor.detach().clone())
             for peer, tensor in receives.items():
-                sent = self._receive((group, peer, rank))
+                self._wait_for((queue := self._messages[group, peer, rank]).__len__)
+                sent = queue.popleft()
                 if (sent.shape, sent.dtype) != (tensor.shape, tensor.dtype):
                     raise RuntimeError(f"rank {rank} expects another message than rank {peer} sends")
                 tensor.copy_(sent)
@@ -132,40 +133,30 @@ class _World:
         return Axis(name, rank, transport, redistribute=route("redistribute", redistribute))
 
     def leave(self) -> None:
-        self._runnable -= 1
-        if not self._runnable and (self._pending or self._awaited or any(self._messages.values())):
+        self._unfinished -= 1
+        self._pass_turn()
+
+    def _wait_for(self, ready: Callable[[], object]) -> None:
+        if not ready():
+            self._waits.append(ready)
+            self._pass_turn()
+            self.turn.wait_for(lambda: ready() or self.errors)
+            self._waits.remove(ready)
+        if not ready():
+            raise RuntimeError("another rank failed")
+
+    def _pass_turn(self) -> None:
+        nobody_can_run = len(self._waits) == self._unfinished and not any(ready() for ready in self._waits)
+        if nobody_can_run and (self._waits or any(self._messages.values())):
             self.errors.append(RuntimeError("the ranks do not issue the same collectives"))
         self.turn.notify_all()
-
-    def _send(self, pair: object, tensor: Tensor) -> None:
-        self._messages[pair].append(tensor)
-        if pair in self._awaited:
-            self._awaited.remove(pair)
-            self._runnable += 1
-            self.turn.notify_all()
-
-    def _receive(self, pair: object) -> Tensor:
-        queue = self._messages[pair]
-        if not queue:
-            self._awaited.add(pair)
-            self.leave()
-            self.turn.wait_for(lambda: queue or self.errors)
-        if not queue:
-            raise RuntimeError("another rank failed")
-        return queue.popleft()
 
     def _exchange(self, group: object, rank: int, size: int, collective: str, tensor: Tensor) -> list[Tensor]:
         arrived = self._pending.setdefault(group, {})
         arrived[rank] = collective, tensor.clone()
         if len(arrived) == size:
             del self._pending[group]
-            self._runnable += size - 1
-            self.turn.notify_all()
-        else:
-            self.leave()
-            self.turn.wait_for(lambda: len(arrived) == size or self.errors)
-        if len(arrived) < size:
-            raise RuntimeError("another rank failed")
+        self._wait_for(lambda: len(arrived) == size)
         if len(names := {name for name, _ in arrived.values()}) > 1:
             raise RuntimeError(f"the ranks issue different collectives: {', '.join(sorted(names))}")
         return [arrived[peer][1] for peer in range(size)]

@@ -8,7 +8,6 @@ from torch import nn
 
 from codegen.harness import examples
 from codegen.harness.examples import Inputs
-from codegen.harness.lengths import lengthened
 from codegen.harness.models import Built
 from codegen.plan import Plan
 from codegen.plan.errors import PlanError
@@ -16,10 +15,8 @@ from codegen.runtime.collectives.containers import items_of
 
 
 def example_inputs(built: Built, plan: Plan) -> Inputs:
-    if built.example_inputs is not None:
-        return lengthened(examples.named(built.example_inputs), plan)
-    if inputs := examples.for_plan(built.model, plan.source):
-        return lengthened(inputs, plan)
+    if (inputs := examples.for_plan(built.model, plan, built.example_inputs)) is not None:
+        return inputs
     raise PlanError(f"cannot tell what a {type(built.model).__name__} takes; let a factory return example inputs too")
 
 
