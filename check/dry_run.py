@@ -122,10 +122,10 @@ def _stand_in(model: nn.Module) -> nn.Module:
         raise _NoReference(first_line(error)) from error
     small = sum(parameter.numel() for parameter in local.parameters()) <= _SMALL_MODEL
     for _, _, _, tensor in named_tensors(local):
-        if small or tensor.numel() <= _SMALL_PARAMETER:
+        if light := small or tensor.numel() <= _SMALL_PARAMETER:
             tensor.data = _upcast(tensor.data)
-    for parameter in local.parameters():
-        parameter.requires_grad_(parameter.is_floating_point() and (small or parameter.numel() <= _SMALL_PARAMETER))
+        if isinstance(tensor, nn.Parameter):
+            tensor.requires_grad_(light and tensor.is_floating_point())
     perturb(parameter for parameter in local.parameters() if parameter.requires_grad or not parameter.any())
     return local
 
@@ -145,7 +145,7 @@ class _InSinglePrecision(TorchDispatchMode):
 def _train(inputs: examples.Inputs, local: nn.Module) -> Results:
     given = examples.fitted(inputs, local)
     floats = {name: value for name, value in given.items() if isinstance(value, Tensor) and value.is_floating_point()}
-    leaves = {name: it for name, it in local.named_parameters() if it.requires_grad}
+    leaves: dict[str, Tensor] = {name: it for name, it in local.named_parameters() if it.requires_grad}
     leaves |= {f"input {name}": value.requires_grad_() for name, value in floats.items()}
     with torch.enable_grad():
         # Copies, since a forward may change its input in place.

@@ -190,8 +190,8 @@ def _through(region: Region, arguments: Arguments, raw: bool = False) -> Tensor:
 
 def _region(module: nn.Module, kind: str, settings: Settings, rank: int, ranks: int) -> Region:
     """One rank that talks to nobody, so that the caller has to add up."""
-    wire = SimpleNamespace(watchers=(), boundary="the block")
-    group: Any = SimpleNamespace(rank=rank, size=ranks, **vars(wire), sum_grad=_same, all_reduce=_same)
+    collectives = dict.fromkeys(("sum_grad", "all_reduce"), lambda value: value)
+    group: Any = SimpleNamespace(rank=rank, size=ranks, watchers=(), boundary="the block", **collectives)
     settings = attrs.evolve(settings, few_tokens=2**62)
     return Region(module, kind, settings, Ranks(group, group, shares(settings.experts, ranks)), Sums(group))
 
@@ -293,7 +293,3 @@ def _require_equal(full: Any, *parts: Any, cause: str = _APART) -> None:
     """Several `parts` are the ranks' partial sums of one tensor."""
     if first_mismatch(Results.of(full), list(map(Results.of, parts)), EXPERTS_PROOF, {"output": [(P, len(parts))]}):
         raise Unsafe(cause)
-
-
-def _same(value: Any) -> Any:
-    return value

@@ -37,11 +37,8 @@ def shard_sequence(recording: Recording, outcome: Outcome) -> None:
 
 def _layers(graph: Graph, entries: Collection[str]) -> list[str]:
     """Members of a list that hold blocks, and are no block themselves."""
-    found = set()
-    for path in entries:
-        outer = [at for at in paths.ancestors(path) if at.rpartition(".")[2].isdecimal() and graph.calls.get(at)]
-        found.update(outer[-1:])
-    return sorted(found, key=paths.natural_key)
+    around = {at for path in entries for at in paths.ancestors(path)}
+    return outermost(at for at in around if at.rpartition(".")[2].isdecimal() and graph.calls.get(at))
 
 
 def _decide(recording: Recording, path: str, inner: Mapping[str, Entry]) -> dict[str, Entry]:

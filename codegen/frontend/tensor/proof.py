@@ -16,7 +16,7 @@ from codegen.frontend.tracing.graph import Call, Op, Unsafe, Value
 from codegen.frontend.tracing.propagate import Split
 from codegen.frontend.tracing.recording import Recording, module_state, recorded_value
 from codegen.frontend.tracing.rerun import Rerun
-from codegen.frontend.tracing.sizes import disguised_subclass, with_classes
+from codegen.frontend.tracing.sizes import answering_reads
 from codegen.frontend.tracing.skeleton import hidden_tensors, hollow
 from codegen.frontend.tracing.tracer import Tracer, passed
 from codegen.harness.comparison import TENSOR_PROOF, Results, first_mismatch
@@ -38,8 +38,7 @@ def prove(
     """
     proof, furthest = _Proof(recording, split, gathered), (-1, "")
     recording.snapshots(path)  # first, since it may build the model anew
-    modules = recording.model.get_submodule(path).named_modules()
-    with with_classes({module: _spy_class(type(module), name, proof.attribute) for name, module in modules}):
+    with answering_reads(dict(recording.model.get_submodule(path).named_modules()), proof.attribute):
         # Stopping at the first wrong shape is quick, but mistaken where a shard takes another branch.
         for proof.impatient in (True, False):
             choices: dict[str, int] = {}
@@ -189,12 +188,3 @@ class _SpyView(LocalView):
         found = super().__getattr__(name)
         prefix, answer = self._spy
         return answer(f"{prefix}.{name}", found) if type(found) is int and not name.startswith("_") else found
-
-
-def _spy_class(cls: type, path: str, answer: Callable[[str, Any], Any]) -> type:
-    def read(self: nn.Module, name: str) -> Any:
-        found = cls.__getattribute__(self, name)  # type: ignore[call-arg,arg-type]
-        own = not name.startswith("_") and name in object.__getattribute__(self, "__dict__")
-        return answer(paths.join(path, name), found) if own else found
-
-    return disguised_subclass(cls, {"__getattribute__": read})

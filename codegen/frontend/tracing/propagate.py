@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from codegen.frontend.tracing.graph import Op, Unsafe, Value
 from codegen.frontend.tracing.rules import Dim, Links
 from codegen.plan.placement import chunk_sizes
+from codegen.runtime.transport.tensors import even_sizes
 
 # mask[rank, index] says whether that rank holds that index.
 Mask = NDArray[np.bool_]
@@ -158,10 +159,10 @@ def partitions(width: int, ranks: int, extents: set[int], multiple: int = 1) -> 
     counts = sorted(count for count in extents | {width // multiple} if count > 1 and width % (count * multiple) == 0)
     found: dict[tuple[int, ...], None] = {}
     for units in (count for count in counts if count >= ranks):
-        found[tuple(width // units * share for share in _even_shares(units, ranks))] = None
+        found[tuple(width // units * share for share in even_sizes(units, ranks))] = None
         # With fewer groups than ranks, each group's heads go to that group's ranks.
         for groups in (count for count in counts if count < ranks and units % count == 0):
-            shares = [share for size in _even_shares(ranks, groups) for share in _even_shares(units // groups, size)]
+            shares = [share for size in even_sizes(ranks, groups) for share in even_sizes(units // groups, size)]
             if all(shares):
                 found[tuple(width // units * share for share in shares)] = None
     return [consecutive(sizes) for sizes in sorted(found, key=lambda sizes: (max(sizes), -min(sizes)))]
@@ -172,12 +173,8 @@ def chunked(width: int, ranks: int) -> Mask:
     if width < ranks:
         raise Unsafe(f"it has fewer rows than there are ranks ({ranks})")
     sizes = chunk_sizes(width, ranks)
-    return consecutive(sizes if all(sizes) else _even_shares(width, ranks))
+    return consecutive(sizes if all(sizes) else even_sizes(width, ranks))
 
 
 def consecutive(sizes: Sequence[int]) -> Mask:
     return np.repeat(np.eye(len(sizes), dtype=bool), sizes, axis=1)
-
-
-def _even_shares(count: int, takers: int) -> list[int]:
-    return [count // takers + (taker < count % takers) for taker in range(takers)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from codegen.frontend.tracing.graph import Call, Op, Value
+from codegen.frontend.tracing.graph import Op, Value
 from codegen.frontend.tracing.scenarios import scenarios
 from codegen.frontend.tracing.sizes import watching_sizes
 from codegen.frontend.tracing.skeleton import copy_with, hidden_tensors, skeleton
@@ -107,22 +107,27 @@ class _Keeper(Tracer):
         self._kept = {path for path, _ in modules if any(at in layers for at in (path, *paths.ancestors(path)))}
         self.needs_numbers = False
 
-    def entered(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.needs_numbers = call.path in self._kept
+    def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        super()._enter(path, module, args, kwargs)
+        self.needs_numbers = path in self._kept
         if self.needs_numbers:
-            self.snapshots[call.index, "entered"] = self._copy_all((args, kwargs, module_state(module)))
-            self.snapshots[call.index, "arguments"] = list(map(self._copy, passed(args, kwargs)))
+            with self.pause():
+                self.snapshots[self.current.index, "entered"] = self._copy_all((args, kwargs, module_state(module)))
+                self.snapshots[self.current.index, "arguments"] = list(map(self._copy, passed(args, kwargs)))
 
-    def left(self, call: Call, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+    def _leave(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        call = self.current
+        super()._leave(module, args, kwargs, result)
         self.needs_numbers = self.current.path in self._kept
-        for name, item in vars(module).items():
-            for tensor in passed([item], {}) if name not in _MODULE_FIELDS else ():
-                self.left_behind.setdefault((call.path, name), []).append((call.stop, self.value(tensor)))
-        if call.path in self._kept:
-            state = hidden_tensors((args, kwargs, module_state(module)), self._recording.shared())
-            self.snapshots[call.index, "state"] = list(map(self._copy, state))
-            self.snapshots[call.index, "results"] = [self._copy(tensor) for _, tensor in tensors_in(result)]
-            self.snapshots[call.index, "returned"] = self._copy_all(result)
+        with self.pause():
+            for name, item in vars(module).items():
+                for tensor in passed([item], {}) if name not in _MODULE_FIELDS else ():
+                    self.left_behind.setdefault((call.path, name), []).append((call.stop, self.value(tensor)))
+            if call.path in self._kept:
+                state = hidden_tensors((args, kwargs, module_state(module)), self._recording.shared())
+                self.snapshots[call.index, "state"] = list(map(self._copy, state))
+                self.snapshots[call.index, "results"] = [self._copy(tensor) for _, tensor in tensors_in(result)]
+                self.snapshots[call.index, "returned"] = self._copy_all(result)
 
     def make_up(self, op: Op, args: Any, kwargs: Any) -> Any:
         if self.needs_numbers:

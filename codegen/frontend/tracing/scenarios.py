@@ -34,8 +34,8 @@ class Scenario:
 def scenarios(model: Any, inputs: Inputs) -> list[Scenario]:
     """The first must run. The model may well not support the others."""
 
-    def forward(**more: Any) -> Callable[[Any, Give], object]:
-        return lambda model, give: call(model, give(inputs) | more)
+    def forward(given: Inputs = inputs, /, **options: Any) -> Callable[[Any, Give], object]:
+        return lambda model, give: call(model, give(given) | options)
 
     if not hasattr(model, "_supports_sdpa"):
         return [Scenario("forward", forward()), Scenario("training", forward(), training=True)]
@@ -56,10 +56,7 @@ def scenarios(model: Any, inputs: Inputs) -> list[Scenario]:
         memory: Inputs = (
             {"encoder_hidden_states": states} if "encoder_hidden_states" in takes else {"encoder_outputs": [states]}
         )
-
-        def attend(model: Any, give: Give) -> object:
-            return call(model, give(inputs | memory) | no_cache | everything)
-
+        attend = forward(inputs | memory, **no_cache, **everything)
         found.append(Scenario("cross-attention", attend, training=True, attention="eager"))
     if model.can_generate():
         found.append(Scenario("generate", lambda model, give: _generate(model, give, inputs), attention="sdpa"))

@@ -79,13 +79,8 @@ class Tracer(TorchDispatchMode):
         with mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)):
             yield
 
-    @contextlib.contextmanager
-    def pause(self) -> Iterator[None]:
-        earlier, self.paused = self.paused, True
-        try:
-            yield
-        finally:
-            self.paused = earlier
+    def pause(self) -> contextlib.AbstractContextManager[object]:
+        return mock.patch.object(self, "paused", True)
 
     @property
     def place(self) -> str | None:
@@ -120,12 +115,6 @@ class Tracer(TorchDispatchMode):
         return self._like(op, args, kwargs, make)
 
     def ran(self, op: Op, result: Any) -> None:
-        """For subclasses."""
-
-    def entered(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
-        """For subclasses."""
-
-    def left(self, call: Call, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         """For subclasses."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -230,8 +219,6 @@ class Tracer(TorchDispatchMode):
         arguments = by_name(module, args, kwargs)
         call.inputs = {name: found for name, item in arguments.items() if (found := self._port(item))}
         call.flags = tuple(name for name, item in arguments.items() if item is True)
-        with self.pause():
-            self.entered(call, module, args, kwargs)
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         call = self.current
@@ -242,8 +229,6 @@ class Tracer(TorchDispatchMode):
         call.hooked = len(module._forward_hooks) > 1
         assert call.parent is not None
         self.current = call.parent
-        with self.pause():
-            self.left(call, module, args, kwargs, result)
 
     def _port(self, item: Any) -> list[Value]:
         return [self.value(tensor) for tensor in passed([item], {})]
