@@ -66,7 +66,8 @@ def dry_run(model: nn.Module, prepared: Prepared) -> DryRun:
         if generates and not problem:
             problem = optional(functools.partial(_decode, inputs))
         if problem:
-            raise InstallError(f"in a dry run, {problem}; `python -m codegen verify` names the boundary at fault")
+            advice = "`python -m codegen verify` names the boundary at fault"
+            raise InstallError(f"the plan does not equal one process: in a dry run, {problem}; {advice}")
         flags = FLAGS if is_transformer(model) else ()
         refused = tuple(flag for flag in flags if optional(functools.partial(_train_with, flag, inputs)))
     return DryRun((f"{_PREFIX}; a dry run equalled the single-process model", *map(refusal, refused)), refused)
