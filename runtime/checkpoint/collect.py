@@ -17,7 +17,7 @@ from codegen.runtime.sharding.spec import ShardSpec, local_part
 
 
 def collect(held: Mapping[str, tuple[Tensor, ShardSpec]], group: MeshGroup) -> tuple[int, dict[str, Tensor]]:
-    """The rank that gets the values, and the whole tensors. All ranks must then fetch the same parts in turn."""
+    """The rank that gets the values, and the full tensors. All ranks must then fetch the same parts in turn."""
     own = {name: dict(spec.parts(without_copies=True)) for name, (_, spec) in held.items()}
     offers = group.gather({name: (spec.shape, str(spec.dtype), list(own[name])) for name, (_, spec) in held.items()})
     receiver = min(offers)
@@ -33,7 +33,7 @@ def collect(held: Mapping[str, tuple[Tensor, ShardSpec]], group: MeshGroup) -> t
             for box in offer[name][2]:
                 holders.setdefault(box, rank)
         if sum(math.prod(boxes.sizes(box)) for box in holders) != math.prod(spec.shape):
-            raise CheckpointError(f"the shards of {name} on ranks {list(offers)} do not make up the whole")
+            raise CheckpointError(f"the shards of {name} on ranks {list(offers)} do not make up the full tensor")
         source = functools.partial(_fetch, local_part(tensor), own[name], holders, receiver, group.device_type)
         full_tensors[name] = Deferred(spec.shape, spec.dtype, source)
     return receiver, full_tensors

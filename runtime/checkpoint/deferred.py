@@ -37,7 +37,7 @@ class Deferred(Tensor):
         if func is aten.equal.default:
             return _equal(*args)
         if func._schema.is_mutable:
-            raise CheckpointError(f"{func} changes a weight before it is read; load the model whole, then install")
+            raise CheckpointError(f"{func} changes a weight before it is read; load the full model, then install")
         meta_args, meta_kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
         results = func(*meta_args, **meta_kwargs | ({"device": "meta"} if "device" in kwargs else {}))
         forms = tree_leaves(results)
@@ -132,7 +132,7 @@ def _selected(tensor: Tensor, dim: int, index: int, box: Box, out: Tensor) -> No
 
 
 class _Call:
-    """Any other operator runs on whole operands, when a part of its result is first wanted."""
+    """Any other operator runs on full operands, when a part of its result is first wanted."""
 
     def __init__(self, func: Any, args: Any, kwargs: Any) -> None:
         self.func, self.args, self.kwargs = func, args, kwargs

@@ -1,4 +1,4 @@
-"""What a state dict holds for a cut tensor: the whole tensor's shape, and this rank's values."""
+"""What a state dict holds for a sharded tensor: the full tensor's shape, and this rank's values."""
 
 import copy
 import warnings
@@ -23,7 +23,7 @@ _TESTS = frozenset("equal allclose all any".split())
 
 class LocalShard(Tensor):
     """torch.distributed.checkpoint reads and writes it in place. It can be copied, cast, compared and changed
-    element by element. Whatever would take it for the whole tensor raises."""
+    element by element. Whatever would take it for the full tensor raises."""
 
     local: Tensor
     spec: ShardSpec
@@ -94,7 +94,7 @@ class LocalShard(Tensor):
         return LocalShard(copy.deepcopy(self.local, memo), self.spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        warnings.warn(f"this file gets only this rank's shards. To save the whole model, {_ADVICE}", stacklevel=1)
+        warnings.warn(f"this file gets only this rank's shards. To save the full model, {_ADVICE}", stacklevel=1)
         return restore_shard, (_PICKLE_VERSION, self.local, self.spec.shape, self.spec.ranges)
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
@@ -109,7 +109,7 @@ def restore_shard(version: int, local: Tensor, shape: Any, ranges: Any) -> Local
 
 
 def to_held(value: Any, spec: ShardSpec, name: str) -> Any:
-    """A loaded shard or whole tensor, as this rank holds it. Anything else is left for torch to judge."""
+    """A loaded shard or full tensor, as this rank holds it. Anything else is left for torch to judge."""
     if isinstance(value, LocalShard) or (isinstance(value, Tensor) and value.shape == spec.shape):
         return spec.as_held(_local_values(value, spec, name))
     return value
@@ -121,13 +121,13 @@ def _local_values(value: Any, spec: ShardSpec, name: str) -> Tensor:
     if value.spec != spec:
         raise CheckpointError(
             f"{name}: this is the shard of another rank or another plan; "
-            "only torch.distributed.checkpoint and whole tensors can move between them"
+            "only torch.distributed.checkpoint and full tensors can move between them"
         )
     return value.local
 
 
 def _not_full(who_needs: str) -> CheckpointError:
-    return CheckpointError(f"this tensor of a state dict is one rank's shard, and {who_needs} the whole; {_ADVICE}")
+    return CheckpointError(f"this state dict entry is one rank's shard, and {who_needs} the full tensor; {_ADVICE}")
 
 
 torch.serialization.add_safe_globals([restore_shard])

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint's save, such that a kill leaves the folder's previous checkpoint whole."""
+"""torch.distributed.checkpoint's save, such that a kill leaves the folder's previous checkpoint intact."""
 
 import dataclasses
 import os

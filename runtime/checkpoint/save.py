@@ -38,17 +38,12 @@ def save_pretrained(
 ) -> None:
     """All ranks must call this. The first one writes."""
     model = unwrapped(model)
-    _save(
-        model,
-        folder,
-        held_state(model) if state_dict is None else _given(model, state_dict),
-        group_of(model),
-        options,
-    )
+    held = held_state(model) if state_dict is None else _given(model, state_dict)
+    _save(model, folder, held, group_of(model), options)
 
 
 def save_alone(model: nn.Module, folder: Path, state_dict: Mapping[str, Tensor], **options: Any) -> None:
-    """For a rank that has the whole tensors already."""
+    """For a rank that has the full tensors already."""
     _save(model, folder, _given(model, state_dict), MeshGroup((dist.get_rank(),)), options)
 
 
@@ -147,8 +142,8 @@ def _weights(
     return write
 
 
-def _like(held: Tensor, whole: Tensor) -> Tensor:
-    return nn.Parameter(deferred.on_meta(whole), False) if isinstance(held, nn.Parameter) else whole
+def _like(held: Tensor, full: Tensor) -> Tensor:
+    return nn.Parameter(deferred.on_meta(full), False) if isinstance(held, nn.Parameter) else full
 
 
 def _write_settings(model: Any, begun: Path) -> None:
@@ -166,7 +161,7 @@ def _write_settings(model: Any, begun: Path) -> None:
 
 
 def _adapters(model: Any, full_tensors: dict[str, Tensor], **options: Any) -> Write:
-    """Adapters are small, so the writer gets them whole and peft does the rest."""
+    """Adapters are small, so the writer gets them in full and peft does the rest."""
     from peft import get_peft_model_state_dict
 
     embeddings = options.get("save_embedding_layers", "auto")

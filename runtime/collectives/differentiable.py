@@ -78,7 +78,7 @@ class Collectives(Communicator):
         return paired(value, self._run_all_reduce, self._sum_grad)
 
     def all_gather(self, value: Any, dim: int, sum_grad: bool = False) -> Any:
-        """S(dim) -> R, from pieces of any sizes. Backward: this rank's piece, or with `sum_grad` reduce_scatter."""
+        """S(dim) -> R, from shards of any sizes. Backward: this rank's shard, or with `sum_grad` reduce_scatter."""
         if not isinstance(value, Tensor):
             return map_tensors(lambda tensor: self.all_gather(tensor, dim, sum_grad), value)
         dim = checked_dim(value, dim, self.boundary)
@@ -131,25 +131,25 @@ class Collectives(Communicator):
                 return self.scatter(gradient, dim, sizes)
             return self._sum_grad(gradient).narrow(dim, sum(sizes[: self.rank]), sizes[self.rank])
 
-        return paired(tensor, lambda piece: self.run("all_gather", piece, dim, sizes), back)
+        return paired(tensor, lambda shard: self.run("all_gather", shard, dim, sizes), back)
 
     def gather_split(self, shard: Tensor, split: Split, sum_grad: bool = False) -> Tensor:
         return split.assemble(self.gather(shard, split.dim, split.sizes, sum_grad))
 
     def _expected_sizes(self, tensor: Tensor, dim: int) -> list[int]:
-        """A graph cannot wait for its shapes. Pieces are taken to be those of the model's input, or else equal."""
+        """A graph cannot wait for its shapes. Shards are taken to be those of the model's input, or else equal."""
         sizes = [tensor.shape[dim]] * self.size
         if dim < len(shape := self.model_input.shape):
-            pieces = chunk_sizes(shape[dim], self.size)
-            sizes = pieces if pieces[self.rank] == tensor.shape[dim] else sizes
-        complaint = "torch.compile cannot foresee these uneven pieces; use a size that the ranks divide"
+            shards = chunk_sizes(shape[dim], self.size)
+            sizes = shards if shards[self.rank] == tensor.shape[dim] else sizes
+        complaint = "torch.compile cannot foresee these uneven shards; use a size that the ranks divide"
         self.expect_equal(torch.tensor(sizes, device=tensor.device), complaint)
         return sizes
 
     def scatter(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         return paired(
             tensor,
-            lambda whole: self.run("reduce_scatter", whole, dim, sizes),
+            lambda full: self.run("reduce_scatter", full, dim, sizes),
             lambda gradient: self.gather(gradient, dim, sizes, sum_grad=True),
         )
 

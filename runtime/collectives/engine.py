@@ -88,8 +88,8 @@ def _parsed_steps(moves: tuple[tuple[str, str, str], ...]) -> tuple[Move, ...]:
 
 @functools.cache
 def steps(moves: tuple[Move, ...]) -> tuple[Move, ...]:
-    """Axes that may cut one dimension nest in the plan's order, so they are undone from the inside."""
-    # An axis that stays as it is has to be undone only if it cuts what a changing axis has cut.
+    """Axes that may shard one dimension nest in the plan's order, so they are undone from the inside."""
+    # An axis that stays as it is has to be undone only if it shards what a changing axis has sharded.
     inner = itertools.dropwhile(lambda move: move[1] == move[2], moves)
     involved = [(axis, src, dst) for axis, src, dst in inner if src != dst or isinstance(src, Sharded)]
     if any(may_share_dim(a, b) for x, y in itertools.combinations(involved, 2) for a in x[1:] for b in y[1:]):
@@ -97,8 +97,8 @@ def steps(moves: tuple[Move, ...]) -> tuple[Move, ...]:
         involved = undone + [(axis, R, dst) for axis, _, dst in involved]
     result: list[Move] = []
     for axis, src, dst in involved:
-        by_way_of_whole = src != dst and (dst == P or may_share_dim(src, dst))
-        result += [(axis, src, R), (axis, R, dst)] if by_way_of_whole else [(axis, src, dst)]
+        by_way_of_full = src != dst and (dst == P or may_share_dim(src, dst))
+        result += [(axis, src, R), (axis, R, dst)] if by_way_of_full else [(axis, src, dst)]
     return tuple(step for step in result if step[1] != step[2])
 
 
@@ -144,8 +144,8 @@ def dtensor_redistribute(mesh: DeviceMesh, local: Tensor, src: Placement, dst: P
         return [dtensor.Partial() if placement == P else dtensor.Replicate()]
 
     stride = torch.empty(shape, device="meta").stride()
-    whole = dtensor.DTensor.from_local(local.detach().contiguous(), mesh, spelled(src), shape=shape, stride=stride)
-    result = whole.redistribute(mesh, spelled(dst)).to_local()
+    start = dtensor.DTensor.from_local(local.detach().contiguous(), mesh, spelled(src), shape=shape, stride=stride)
+    result = start.redistribute(mesh, spelled(dst)).to_local()
     # A copy: the result may still be in flight, or be the caller's own memory.
     return result.clone(memory_format=torch.contiguous_format)
 
@@ -164,7 +164,7 @@ def _through_dtensor(tensor: Tensor, src: Placement, dst: Placement, collectives
         sizes = collectives.exchange_sizes(tensor, dim)
         shape[dim] = sum(sizes)
         if sizes != chunk_sizes(shape[dim], collectives.size):
-            raise ValueError(f"{boundary}: pieces of {sizes} are not {src}; write their ranges as C({src.dim},...)")
+            raise ValueError(f"{boundary}: shards of {sizes} are not {src}; write their ranges as C({src.dim},...)")
 
     def run(start: Placement, end: Placement, local: Tensor) -> Tensor:
         if route := _dtensor_route(start, end):

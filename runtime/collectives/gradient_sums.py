@@ -1,18 +1,17 @@
 """The gradient sums that no generated forward holds: those of parameters, and of identity boundaries."""
 
 import copy
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from codegen.plan.contracts import Contract, Port
-from codegen.runtime.collectives.containers import map_tensors
+from codegen.plan.contracts import Contract
+from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.collectives.engine import Engine
-from codegen.runtime.collectives.ports import Outputs
+from codegen.runtime.collectives.ports import Outputs, by_key, ports_by_key
 from codegen.runtime.sharding.installation import installed
 from codegen.runtime.sharding.parameters import spec_of
 
@@ -77,33 +76,9 @@ class ParameterSum:
         return gradient
 
 
-class _ArgumentHook:
-    """Finds the declared input, if any, that each argument of a call is."""
-
-    def __init__(self, module: nn.Module, contract: Contract) -> None:
-        parameters = inspect.signature(module.forward).parameters
-        by_position = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        self._ports: dict[str | int, Port] = {}
-        for port in contract.inputs:
-            name = port.name
-            if name.isdecimal():
-                variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters.values())
-                position = int(name) + len(by_position) * variadic
-                self._ports[position] = port
-                name = by_position[position] if position < len(by_position) else name
-            elif name not in parameters and len(contract.inputs) == 1:
-                self._ports[0] = port
-                first = next(iter(parameters.values()), None)
-                name = first.name if first and first.kind not in (first.VAR_POSITIONAL, first.VAR_KEYWORD) else name
-            self._ports[name] = port
-            if name in by_position:
-                self._ports[by_position.index(name)] = port
-
-
-class PortSums(_ArgumentHook):
+class PortSums:
     def __init__(self, module: nn.Module, contract: Contract, collectives: Mapping[str, Collectives]) -> None:
-        super().__init__(module, contract)
-        self._contract, self._engine = contract, Engine(collectives)
+        self._contract, self._ports, self._engine = contract, ports_by_key(module, contract.inputs), Engine(collectives)
 
     def before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
@@ -124,27 +99,22 @@ class PortSums(_ArgumentHook):
         return outputs.pack()
 
 
-class UnplannedGradientGuard(_ArgumentHook):
+class UnplannedGradientGuard:
     """For a module whose own code mixes replicated and sharded work: no sum covers an argument, such as a
     mask, that needed no gradient when the plan was frozen."""
 
     def __init__(self, module: nn.Module, contract: Contract, path: str) -> None:
-        super().__init__(module, contract)
-        self._path = path
+        self._ports, self._path = ports_by_key(module, contract.inputs), path
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for key, value in (*enumerate(args), *kwargs.items()) if torch.is_grad_enabled() else ():
+        for key, value in by_key(args, kwargs).items() if torch.is_grad_enabled() else ():
             # A mapping is a store that layers share, and freeze has followed what goes through it.
-            if key not in self._ports and not isinstance(value, Mapping):
-                map_tensors(lambda tensor, key=key: self._refuse(key, tensor), value)  # type: ignore[misc]
-
-    def _refuse(self, key: object, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad:
-            raise RuntimeError(
-                f"{self._path}: argument {key!r} requires a gradient, which the plan does not sum over ranks; "
-                "freeze again with example_inputs that include it"
-            )
-        return tensor
+            unplanned = key not in self._ports and not isinstance(value, Mapping)
+            if unplanned and any(tensor.requires_grad for _, tensor in tensors_in(value)):
+                raise RuntimeError(
+                    f"{self._path}: argument {key!r} requires a gradient, which the plan does not sum over ranks; "
+                    "freeze again with example_inputs that include it"
+                )
 
 
 def attach_parameter_sums(model: nn.Module) -> None:

@@ -1,12 +1,44 @@
 """A call's arguments and results under the names that a plan gives them."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from codegen.plan.contracts import Port
 from codegen.runtime.collectives.containers import has_fields, items_of, with_items
+
+Values = dict[Any, Any]  # a call's arguments, by position or keyword
+
+
+def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Values:
+    return {**dict(enumerate(args)), **kwargs}
+
+
+def call_with(function: Callable[..., Any], values: Values) -> Any:
+    args = [value for key, value in values.items() if isinstance(key, int)]
+    return function(*args, **{key: value for key, value in values.items() if isinstance(key, str)})
+
+
+def ports_by_key(module: nn.Module, inputs: Sequence[Port]) -> dict[int | str, Port]:
+    """The declared input that each position and each keyword of a call is, in the order of the signature."""
+    parameters = inspect.signature(module.forward).parameters
+    by_position = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    found: dict[int | str, Port] = {}
+    for port in inputs:
+        name = port.name
+        if name.isdecimal():
+            variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters.values())
+            position = int(name) + len(by_position) * variadic
+            found[position] = port
+            name = by_position[position] if position < len(by_position) else name
+        elif name not in parameters and len(inputs) == 1:
+            found[0] = port
+            first = next(iter(parameters.values()), None)
+            name = first.name if first and first.kind not in (first.VAR_POSITIONAL, first.VAR_KEYWORD) else name
+        found[name] = port
+    return {key: found[name] for at, name in enumerate(by_position) if name in found for key in (at, name)} | found
 
 
 class _Slots:
@@ -48,7 +80,7 @@ class Arguments(_Slots):
                 keys[name] = 0
             else:
                 raise TypeError(f"cannot tell which positional argument is {name!r}; pass it by keyword")
-        super().__init__({**dict(enumerate(args)), **kwargs}, keys)
+        super().__init__(by_key(args, kwargs), keys)
 
     @property
     def args(self) -> list[Any]:

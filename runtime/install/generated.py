@@ -34,7 +34,7 @@ class Generated:
             manifest = read_manifest(folder)
             texts = {name: read_text(folder / name) for name in (CODE, PLAN)}
         except (CodegenError, OSError) as error:
-            raise InstallError(f"{folder} is no whole generated folder ({error}); {mend}") from None
+            raise InstallError(f"{folder} is not a complete generated folder ({error}); {mend}") from None
         for name, text in texts.items():
             if digest(text) != manifest.files.get(name):
                 raise InstallError(f"{folder / name} was edited, or is stale: emit did not write it this way; {mend}")

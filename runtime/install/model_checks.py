@@ -82,7 +82,7 @@ def site_mismatches(model: nn.Module, plan: Plan, sites: Mapping[str, Site], cla
                 f"{shown(path)}: {cause}" for cause in (*_bad_target(module, contract), *_bad_nesting(contract))
             )
         if contract.lookup_axis and not is_plain_table(module):
-            yield f"{shown(path)}: only an nn.Embedding without max_norm or scale_grad_by_freq can be cut by rows"
+            yield f"{shown(path)}: only an nn.Embedding without max_norm or scale_grad_by_freq can be sharded by rows"
         try:
             local_values(module, site.entry, 0, plan.parallel_dims.tp_size)
         except (AttributeError, ValueError) as error:
@@ -101,12 +101,12 @@ def _bad_target(module: nn.Module, contract: Contract) -> Iterator[str]:
 
 
 def _bad_nesting(contract: Contract) -> Iterator[str]:
-    """A bare collective joins or cuts a rank's own tensor, which is right only for the innermost cut."""
+    """A bare collective gathers or shards a rank's own tensor, which is right only for the innermost axis."""
     for port in (port for port in contract.ports if port.op):
         at = contract.axes.index("tp")
         for axis, inner in zip(contract.axes[at + 1 :], port.src[at + 1 :], strict=True):
             if may_share_dim(inner, port.src[at]) or may_share_dim(inner, port.dst[at]):
-                yield f"tp and {axis} may cut one dimension of {port.name!r}; put tp last in the plan's mesh_dim_names"
+                yield f"tp and {axis} may shard one dimension of {port.name!r}; put tp last in mesh_dim_names"
 
 
 def _broken_ties(model: nn.Module, plan: Plan, sites: Mapping[str, Site]) -> Iterator[str]:

@@ -30,7 +30,7 @@ class BoundaryReport:
     """Equal boundaries. `forward` and `backward` hold (axis, route) pairs; `fallback` is the reason for one.
 
     `on_request` holds the pairs that only an optional output takes. With `asks_sizes`, a gather is preceded by an
-    all_gather of one integer, the size of each rank's piece. `dtypes` are the model's, whose choices the line shows.
+    all_gather of one integer, the size of each rank's shard. `dtypes` are the model's, whose choices the line shows.
     """
 
     patterns: tuple[str, ...]

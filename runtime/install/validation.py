@@ -125,7 +125,7 @@ def _verdict(votes: Mapping[int, _Vote]) -> str:
 
 
 def _device_mismatches(model: nn.Module, mesh: DeviceMesh) -> Iterable[str]:
-    # A model on the CPU may be cut first and moved afterwards.
+    # A model on the CPU may be sharded first and moved afterwards.
     devices = {parameter.device.type for parameter in model.parameters()} - {"cpu", "meta", mesh.device_type}
     return [f"the model is on {device}, and the mesh is for {mesh.device_type}" for device in sorted(devices)]
 

@@ -23,7 +23,7 @@ from codegen.runtime.integrations.accelerate import ReplicaAccelerator
 from codegen.runtime.loading.pretrained import load_weights
 from codegen.runtime.parallel.loss.sharded_logits import full_logits
 from codegen.runtime.sharding.installation import Installation
-from codegen.runtime.sharding.modules import shadowed, unwrapped
+from codegen.runtime.sharding.modules import overridden, unwrapped
 from codegen.runtime.sharding.parameters import current_spec, full_state_dict
 from codegen.runtime.training.batches import DataRanks
 from codegen.runtime.training.optimizers import replicas_of
@@ -72,12 +72,9 @@ class ReplicaTrainer(Trainer):
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """Samplers and the workers' seeds go by the rank, which here must be the replica's number."""
-        real = self.args
-        self.args = _seen_as(real, self.accelerator.process_index, self.accelerator.num_processes)
-        try:
+        seen = _seen_as(self.args, self.accelerator.process_index, self.accelerator.num_processes)
+        with overridden([(self, "args", seen)]):
             return super()._get_dataloader(*args, **kwargs)
-        finally:
-            self.args = real
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         self.accelerator.data_ranks.require_same_batch(inputs)
@@ -115,11 +112,11 @@ class ReplicaTrainer(Trainer):
         model = unwrapped(self.model)
         if isinstance(model, PreTrainedModel) or hasattr(model, "peft_config"):
             save_pretrained(model, folder)
-            with shadowed(model, ("save_pretrained",), lambda _: lambda *_, **__: None):
+            with overridden([(model, "save_pretrained", lambda *_, **__: None)]):
                 yield
         else:
             state = full_state_dict(model)
-            with shadowed(self.model, ("state_dict",), lambda _: lambda: state):
+            with overridden([(self.model, "state_dict", lambda: state)]):
                 yield
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -187,7 +184,7 @@ def _beneath(theirs: type, ours: type) -> type:
 
 
 def _seen_as(args: Any, rank: int, size: int) -> Any:
-    """A copy of the arguments. accelerate's state is shared by the full process, and stays as it is."""
+    """A copy of the arguments. accelerate's state is shared by the process, and stays as it is."""
     seen, state = copy.copy(args), object.__new__(type(args.distributed_state))
     vars(state).update(vars(args.distributed_state), process_index=rank, num_processes=size)
     if state.distributed_type == DistributedType.NO:

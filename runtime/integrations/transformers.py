@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from torch import nn
 from codegen.plan.errors import CheckpointError, InstallError
 from codegen.runtime.checkpoint.local_shard import LocalShard
 from codegen.runtime.checkpoint.models import FullState, group_of
+from codegen.runtime.collectives.ports import by_key, call_with
 from codegen.runtime.loading.reads import reads_are_deferred
 from codegen.runtime.parallel.loss.sharded_logits import sharded_head
 from codegen.runtime.serving.generation import start_together
@@ -33,7 +35,7 @@ def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
         return original(model, *args, **kwargs)
     from transformers import MaxTimeCriteria, StoppingCriteriaList
 
-    values: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    values = by_key(args, kwargs)
     config_at, criteria_at = 1 if len(args) > 1 else "generation_config", 3 if len(args) > 3 else "stopping_criteria"
     config, criteria = values.get(config_at), list(values.get(criteria_at) or ())
     limits = kwargs.get("max_time"), getattr(config, "max_time", None), model.generation_config.max_time
@@ -48,8 +50,7 @@ def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
             config.max_time = math.inf
     if agreed := start_together(installation.batch_axes, model.device, criteria):
         values[criteria_at] = StoppingCriteriaList(agreed)
-    positional = [values.pop(at) for at in range(len(args))]
-    return original(model, *positional, **values)
+    return call_with(functools.partial(original, model), values)
 
 
 def generate_from_full_logits(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

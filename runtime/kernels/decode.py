@@ -1,6 +1,6 @@
 """The compiler backend for a decode step on the CPU.
 
-A token's products wait for memory, and BLAS reads a matrix at about half the speed that memory allows. Written as
+A token's matmuls wait for memory, and BLAS reads a matrix at about half the speed that memory allows. Written as
 multiplications and sums they become inductor's own loops, which do reach it, and which fuse with their neighbours:
 all that lies between two collectives is then one function, and C++ calls them in turn.
 """
@@ -16,7 +16,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-_MOST_ROWS = 8  # above this, a product is worth BLAS's blocking
+_MOST_ROWS = 8  # above this, a matmul is worth BLAS's blocking
 _STREAMS = 4  # a core needs several runs of addresses in flight to get its share of the bandwidth
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 OPTIONS: dict[str, Any] = {

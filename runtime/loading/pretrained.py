@@ -203,9 +203,9 @@ def _fill(model: nn.Module, stored: Mapping[str, Tensor], group: MeshGroup) -> N
     }
     total, quiet = sum(local.nbytes for _, local, _ in targets.values()), dist.get_rank() != group.ranks[0]
     with transformers.logging.tqdm(desc="Loading shards", total=total, unit="B", unit_scale=True, disable=quiet) as bar:
-        for whole, local, spec in targets.values():
+        for full, local, spec in targets.values():
             for box, in_local in spec.parts():
                 for block in boxes.blocks(box, spec.shape, local.itemsize):
-                    deferred.fetch(whole, block, boxes.view(boxes.view(local, in_local), block, box))
+                    deferred.fetch(full, block, boxes.view(boxes.view(local, in_local), block, box))
             bar.update(local.nbytes)
     deferred.release()

@@ -28,13 +28,13 @@ def local_values(module: nn.Module, entry: Entry, rank: int, ranks: int) -> dict
     """Raises AttributeError or ValueError where the module does not fit the entry."""
     values: dict[str, Any] = {}
     for name in entry.tp_divide_attrs:
-        whole = getattr(*owner_of(module, name))
-        if type(whole) is not int or whole % ranks:
-            raise ValueError(f"tp_divide_attrs: {name} is {whole!r}, which {ranks} ranks cannot divide")
-        values[name] = whole // ranks
+        full = getattr(*owner_of(module, name))
+        if type(full) is not int or full % ranks:
+            raise ValueError(f"tp_divide_attrs: {name} is {full!r}, which {ranks} ranks cannot divide")
+        values[name] = full // ranks
     for name, by_rank in entry.tp_local_attrs.items():
-        whole = getattr(*owner_of(module, name))
-        values[name] = type(whole)(by_rank[rank]) if isinstance(whole, tuple | list) else by_rank[rank]
+        full = getattr(*owner_of(module, name))
+        values[name] = type(full)(by_rank[rank]) if isinstance(full, tuple | list) else by_rank[rank]
     for name in values:
         owner, attribute = owner_of(module, name)
         computed = getattr(type(owner), attribute, None)

@@ -24,7 +24,7 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 
 def view(tensor: Tensor, box: Box, within: Box | None = None) -> Tensor:
-    """The part `box` of a tensor that holds the part `within`, or else the whole."""
+    """The part `box` of a tensor that holds the part `within`, or else everything."""
     for dim, span in enumerate(box):
         tensor = tensor.narrow(dim, span.start - (within[dim].start if within else 0), len(span))
     return tensor

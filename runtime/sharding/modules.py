@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,17 +18,23 @@ def owner_of(module: nn.Module, name: str) -> tuple[Any, str]:
 
 
 @contextlib.contextmanager
-def shadowed(module: nn.Module, names: tuple[str, ...], change: Callable[[Any], Any]) -> Iterator[None]:
-    """Show the forward other values for these attributes. Registered parameters stay as they are."""
-    owners = [_holder(*owner_of(module, name)) for name in names]
-    earlier = [vars(owner).get(attribute) for owner, attribute in owners]
+def overridden(values: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Inside, each owner's attribute has this value. Registered parameters stay as they are."""
+    earlier = [(owner, attribute, vars(owner).get(attribute)) for owner, attribute, _ in values]
     try:
-        for owner, attribute in owners:
-            _show(owner, attribute, change(getattr(owner, attribute)))
+        for each in values:
+            _show(*each)
         yield
     finally:
-        for (owner, attribute), value in zip(owners, earlier, strict=True):
-            _show(owner, attribute, value)
+        for each in earlier:
+            _show(*each)
+
+
+def shadowed(
+    module: nn.Module, names: tuple[str, ...], change: Callable[[Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    owners = [_holder(*owner_of(module, name)) for name in names]
+    return overridden([(owner, attribute, change(getattr(owner, attribute))) for owner, attribute in owners])
 
 
 def _holder(owner: Any, attribute: str) -> tuple[Any, str]:

@@ -23,7 +23,7 @@ _known: weakref.WeakKeyDictionary[optim.Optimizer, tuple[list[int], Replicas]] =
 
 
 def forget_optimizers() -> None:
-    """One that has stepped already may hold the parameters that install has just cut."""
+    """One that has stepped already may hold the parameters that install has just sharded."""
     _known.clear()
 
 
@@ -56,14 +56,14 @@ def _require_elementwise(kind: type[optim.Optimizer], parameters: Sequence[Insta
         return
     if any(_NOT_ELEMENTWISE.search(base.__name__) for base in kind.__mro__):
         raise RuntimeError(
-            f"{kind.__name__} computes its update from whole tensors, and this rank holds only a shard of {shard}; "
+            f"{kind.__name__} computes its update from full tensors, and this rank holds only a shard of {shard}; "
             "use an elementwise optimizer, such as AdamW or SGD, for sharded parameters"
         )
     # A subclass that keeps its parent's step is as good as the parent.
     if getattr(kind.step, "__qualname__", "").removesuffix(".step") not in _ELEMENTWISE:
         warnings.warn(
             f"{kind.__name__} sees only this rank's shard of {shard}. It equals one process only if it updates each "
-            "element by itself, with no norm, mean or product over a tensor",
+            "element by itself, with no norm, mean or matmul over a tensor",
             RuntimeWarning,
             stacklevel=2,
         )

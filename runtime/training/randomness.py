@@ -135,7 +135,7 @@ def _ends(contract: Contract) -> list[tuple[Port, str]]:
 
 
 def _sharded_sides(layer: nn.Module) -> tuple[bool, ...]:
-    """For a layer whose matrix is cut on tp: whether its input, and its result, is a shard."""
+    """For a layer whose matrix is sharded on tp: whether its input, and its result, is a shard."""
     spec = spec_of(layer, "weight")
     if not spec or len(spec.shape) < 2 or not (split := spec.on("tp")):
         return ()

@@ -1,5 +1,6 @@
 """What install does for context parallelism."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,8 @@ from codegen.plan.context import CP, kind_of
 from codegen.plan.contracts import Site
 from codegen.plan.placement import R, Zigzag
 from codegen.plan.schedules import KEYWORD
-from codegen.runtime.collectives.containers import map_tensors, tensors_in
-from codegen.runtime.collectives.ports import Outputs
+from codegen.runtime.collectives.containers import tensors_in
+from codegen.runtime.collectives.ports import Outputs, by_key, ports_by_key
 from codegen.runtime.parallel.context import decode
 from codegen.runtime.parallel.context.tokens import Pass, Tokens, recomputing, zigzag
 from codegen.runtime.parallel.context.wrapper import ShardedAttention, input_dims, is_cache
@@ -20,6 +21,7 @@ from codegen.runtime.parallel.sequence.layers import gather_marks_around, guard_
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.installation import Installation, Usage, after_forward, before_forward
 from codegen.runtime.sharding.modules import is_transformer, requested
+from codegen.runtime.sharding.split import Split
 
 _ROUTES = {
     "all_gather": (["all_gather"], ["all_gather", "reduce_scatter"]),
@@ -80,20 +82,19 @@ class _Begin:
 
 
 class _Open:
-    """On a layer that cuts an argument. If that is its first tensor, a new sequence begins."""
+    """On a layer that shards an argument. If that is its first tensor, a new sequence begins."""
 
     def __init__(self, module: nn.Module, site: Site, current: Pass, ranks: int) -> None:
         self._current, self._ranks = current, ranks
-        at = site.contract.axes.index(CP)
-        self._dims = input_dims(module, site.contract.inputs, at)
-        self._cut = input_dims(module, tuple(port for port in site.contract.inputs if port.src[at] == R), at)
+        self._dims, at = input_dims(module, site.contract), site.contract.axes.index(CP)
+        self._full = {key for key, port in ports_by_key(module, site.contract.inputs).items() if port.src[at] == R}
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        values: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        values = by_key(args, kwargs)
         first = next((key for key in self._dims if key in values), None)
-        if first in self._cut and not recomputing():
+        if first is not None and first in self._full and not recomputing():
             _name, stream = next(tensors_in(values[first]))
-            self._current.split = zigzag(stream.shape[self._cut[first]], self._ranks)
+            self._current.split = zigzag(stream.shape[self._dims[first]], self._ranks)
 
 
 class _Mark:
@@ -108,11 +109,10 @@ class _Mark:
             return
         outputs = Outputs(result, *self._names)
         for name, placement in self._shards.items():
+            for _name, shard in tensors_in(outputs[name]):
+                mark(shard, CP, functools.partial(self._gather, placement.dim, split))
 
-            def whole(shard: Tensor, dim: int = placement.dim) -> Tensor:
-                # Routers flatten the batch into the sequence.
-                apart = shard.unflatten(dim, (-1, split.sizes[tokens.collectives.rank]))
-                dim %= shard.dim()
-                return tokens.join(apart, dim + 1, split).flatten(dim, dim + 1)
-
-            map_tensors(lambda tensor, whole=whole: mark(tensor, CP, whole), outputs[name])  # type: ignore[misc]
+    def _gather(self, dim: int, split: Split, shard: Tensor) -> Tensor:
+        dim %= shard.dim()
+        by_sequence = shard.unflatten(dim, (-1, split.sizes[self._tokens.collectives.rank]))  # routers flatten them
+        return self._tokens.join(by_sequence, dim + 1, split).flatten(dim, dim + 1)

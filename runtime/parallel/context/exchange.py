@@ -45,8 +45,8 @@ def ulysses(query: Tensor, key: Tensor, value: Tensor, terms: Terms, split: Spli
     counts = [[tokens * share for share in groups] for tokens in split.sizes]
     arrived = on_axis.all_to_all(rows.flatten(0, 1), counts).split([row[rank] for row in counts])
     by_rank = torch.cat([part.unflatten(0, (groups[rank], n)) for part, n in zip(arrived, split.sizes, strict=True)], 1)
-    whole = split.along(1).assemble(by_rank)
-    queries, key, value = whole.permute(2, 0, 1, 3).split([queries.shape[3], key.shape[3], value.shape[3]], 3)
+    full = split.along(1).assemble(by_rank)
+    queries, key, value = full.permute(2, 0, 1, 3).split([queries.shape[3], key.shape[3], value.shape[3]], 3)
     query = queries.unflatten(3, (size, key.shape[3])).transpose(2, 3).flatten(1, 2)
 
     heads = slice(size * sum(groups[:rank]), size * sum(groups[: rank + 1]))
@@ -64,7 +64,7 @@ def ulysses(query: Tensor, key: Tensor, value: Tensor, terms: Terms, split: Spli
 
 
 def alone(query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
-    """Over a whole sequence."""
+    """Over a full sequence."""
     plain = terms.mask is None and terms.sinks is None and not (terms.softcap or terms.dropout)
     if plain and query.numel() and key.shape[3] == value.shape[3]:
         output = functional.scaled_dot_product_attention(

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from codegen.plan.context import SDPA
 from codegen.runtime.parallel.context.tiles import Terms
 from codegen.runtime.sharding.attributes import LocalView
+from codegen.runtime.sharding.modules import overridden
 
 # From query, key and value as [batch, heads, tokens, width] to [batch, tokens, heads, width].
 Attend = Callable[[Tensor, Tensor, Tensor, Terms], Tensor]
@@ -78,20 +79,14 @@ def interface_terms(
     return Terms(query.shape[-1] ** -0.5 if scaling is None else scaling, causal, _in_4d(mask), softcap, s_aux, dropout)
 
 
-@contextlib.contextmanager
-def _interface_calls(module: Any, attend: Attend) -> Iterator[None]:
+def _interface_calls(module: Any, attend: Attend) -> contextlib.AbstractContextManager[None]:
     """Only this module sees another implementation, so the model builds its masks as ever."""
     from transformers import AttentionInterface
 
     AttentionInterface.register(_REGISTERED, _interface)
-    config = module.config
-    view = LocalView(config)
+    view = LocalView(module.config)
     vars(view).update(_attn_implementation=_REGISTERED, taken_over=(implementation_of(module), attend))
-    vars(module)["config"] = view
-    try:
-        yield
-    finally:
-        vars(module)["config"] = config
+    return overridden([(module, "config", view)])
 
 
 def _interface(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """Softmax attention of some queries over blocks of keys that arrive one at a time, forward and backward.
 
-Tensors are [batch, heads, tokens, width]. Spans say where their tokens stand in the whole sequence. All sums are
+Tensors are [batch, heads, tokens, width]. Spans say where their tokens stand in the full sequence. All sums are
 kept in at least fp32.
 """
 
@@ -18,7 +18,7 @@ _UNSEEN = -1e30  # an additive mask below this hides a key, and swallows its sco
 
 @attrs.frozen
 class Terms:
-    """`mask` is boolean or additive, has four dimensions, and covers the whole sequence."""
+    """`mask` is boolean or additive, has four dimensions, and covers the full sequence."""
 
     scale: float
     causal: bool = False
@@ -30,7 +30,7 @@ class Terms:
 
 @attrs.frozen
 class _Tile:
-    """`rows` and `columns` index the tensors at hand, and `place` the whole sequence."""
+    """`rows` and `columns` index the tensors at hand, and `place` the full sequence."""
 
     rows: slice
     columns: slice
@@ -181,25 +181,16 @@ class Backward(_Queries):
     def _fused(self, tile: _Tile, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         rows = slice(None), slice(None), tile.rows
         normaliser = (self._maximum[rows] + self._total[rows].log())[..., 0]
+        operands = self._grad_output[rows], self.query[rows], key, value, self._output[rows]
+        mask = None if tile.mask is None else _additive(tile.mask, key.dtype)
         grads: tuple[Tensor, ...] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *(
-                self._grad_output[rows],
-                self.query[rows],
-                key,
-                value,
-                self._output[rows],
-                normaliser,
-                0.0,
-                tile.diagonal,
-            ),
-            attn_mask=None if tile.mask is None else _additive(tile.mask, key.dtype),
-            scale=self.terms.scale,
+            *operands, normaliser, 0.0, tile.diagonal, attn_mask=mask, scale=self.terms.scale
         )
         return grads
 
 
 def upcast(tensor: Tensor) -> Tensor:
-    """In at least fp32, and with each row in one piece, which the fused kernel takes for granted."""
+    """In at least fp32, and with each row contiguous, which the fused kernel takes for granted."""
     tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 

@@ -1,4 +1,4 @@
-"""Which tokens each rank holds, and the moves between a whole sequence and its `Z` shards."""
+"""Which tokens each rank holds, and the moves between a full sequence and its `Z` shards."""
 
 import functools
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class Tokens:
         if shard.shape[dim] != split.sizes[on_axis.rank]:
             raise RuntimeError(
                 f"{on_axis.boundary}: got {shard.shape[dim]} tokens where this rank holds "
-                f"{split.sizes[on_axis.rank]} of {split.extent}; under context parallelism, call the whole model"
+                f"{split.sizes[on_axis.rank]} of {split.extent}; under context parallelism, call the model itself"
             )
         return split
 
@@ -50,14 +50,14 @@ class Tokens:
         """Whether the ranks hold the same tensors, and want no gradient of them."""
         return split.has_copies and not (torch.is_grad_enabled() or self.current.training)
 
-    def shard(self, whole: Tensor, dim: int) -> Tensor:
+    def shard(self, full: Tensor, dim: int) -> Tensor:
         """R -> Z(dim). Backward: all_gather."""
         on_axis = self.collectives
-        dim = checked_dim(whole, dim, on_axis.boundary)
-        split = zigzag(whole.shape[dim], on_axis.size)
+        dim = checked_dim(full, dim, on_axis.boundary)
+        split = zigzag(full.shape[dim], on_axis.size)
         if split.has_copies:
-            return on_axis.sum_grad(whole)
-        return paired(whole, lambda it: split.along(dim).shard(it, on_axis.rank), lambda it: self.join(it, dim, split))
+            return on_axis.sum_grad(full)
+        return paired(full, lambda it: split.along(dim).shard(it, on_axis.rank), lambda it: self.join(it, dim, split))
 
     def gather(self, shard: Tensor, dim: int) -> Tensor:
         """Z(dim) -> R. Backward: this rank's tokens."""
@@ -84,5 +84,5 @@ def _split_with(sizes: Sequence[int]) -> Split:
     copies = zigzag(sizes[0], len(sizes))
     split = copies if copies.sizes == list(sizes) else zigzag(sum(sizes), len(sizes))
     if split.sizes != list(sizes):
-        raise RuntimeError(f"pieces of {list(sizes)} tokens are no Z shards; pass the same batch on every cp rank")
+        raise RuntimeError(f"shards of {list(sizes)} tokens are no Z shards; pass the same batch on every cp rank")
     return split

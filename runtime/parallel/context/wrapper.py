@@ -1,7 +1,6 @@
 """`self.cp_attention` in generated code: an attention module's own forward, on a shard of the tokens."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from codegen.plan.context import CALLS, CP, SDPA
-from codegen.plan.contracts import Port, Site
+from codegen.plan.contracts import Contract, Site
 from codegen.plan.placement import Zigzag
 from codegen.runtime.collectives.containers import map_tensors
-from codegen.runtime.collectives.ports import Outputs
+from codegen.runtime.collectives.ports import Outputs, Values, by_key, call_with, ports_by_key
 from codegen.runtime.parallel.context import exchange
 from codegen.runtime.parallel.context.decode import CacheView
 from codegen.runtime.parallel.context.interception import IMPLEMENTATIONS, Attend, implementation_of, intercepted
@@ -22,16 +21,10 @@ from codegen.runtime.parallel.context.tokens import Tokens, recomputing
 from codegen.runtime.sharding.split import Split
 
 Forward = Callable[..., Any]
-Values = dict[Any, Any]  # a call's arguments, by position or keyword
 
 
 def is_cache(value: object) -> bool:
     return hasattr(type(value), "get_seq_length")
-
-
-def _positional_names(module: nn.Module) -> list[str]:
-    parameters = inspect.signature(module.forward).parameters
-    return [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 class ShardedAttention:
@@ -41,16 +34,16 @@ class ShardedAttention:
         assert contract.injection and contract.injection.inner_wrapper
         self._calls = contract.injection.inner_wrapper.keywords.get(CALLS)
         self._outputs = {port.name: _dim(port.src[at]) for port in contract.outputs}
-        self._dims = input_dims(module, contract.inputs, at)
+        self._dims = input_dims(module, contract)
 
     def all_gather(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
-        return self._run(exchange.all_gather, decode_merge, forward, dict(enumerate(args)) | kwargs)
+        return self._run(exchange.all_gather, decode_merge, forward, by_key(args, kwargs))
 
     def ulysses(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
-        return self._run(exchange.ulysses, decode_merge, forward, dict(enumerate(args)) | kwargs)
+        return self._run(exchange.ulysses, decode_merge, forward, by_key(args, kwargs))
 
     def ring(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
-        return self._run(exchange.ring, decode_merge, forward, dict(enumerate(args)) | kwargs)
+        return self._run(exchange.ring, decode_merge, forward, by_key(args, kwargs))
 
     def _run(self, route: exchange.Exchange, merge: Any, forward: Forward, values: Values) -> Any:
         if torch.compiler.is_compiling():  # its work depends on the masks' contents and on the cache
@@ -62,13 +55,13 @@ class ShardedAttention:
         reports = current.reported_with_grad if recomputing() else current.reports_attentions
 
         if reports or values.get("output_attentions") or not self._can_take_over(cache):
-            return self._on_all_tokens(split, values, lambda whole: _call(forward, whole))
+            return self._on_all_tokens(split, values, functools.partial(call_with, forward))
         if cache is not None and (current.has_past or (split.has_copies and not torch.is_grad_enabled())):
             view = CacheView(cache, self._cp)
             step = self._over_cache(view, merge)
             return self._on_all_tokens(split, values | {holder: view}, lambda it: self._with(step, forward, it))
         if split.has_copies:
-            return _call(forward, values)
+            return call_with(forward, values)
         if cache is not None:
             values[holder] = CacheView(cache, self._cp, [[range(*span) for span in own] for own in split.spans])
 
@@ -85,7 +78,7 @@ class ShardedAttention:
             obstacle = f"a {type(cache).__name__}"
         else:
             return True
-        warnings.warn(f"each cp rank attends over the whole sequence, because of {obstacle}", stacklevel=1)
+        warnings.warn(f"each cp rank attends over the full sequence, because of {obstacle}", stacklevel=1)
         return False
 
     def _over_cache(self, view: CacheView, merge: Any) -> Attend:
@@ -99,7 +92,7 @@ class ShardedAttention:
 
     def _with(self, attend: Attend, forward: Forward, values: Values) -> Any:
         with intercepted(self._module, self._calls, attend) as calls:
-            result = _call(forward, values)
+            result = call_with(forward, values)
         if not calls.count:
             raise self._error("it did not call its attention function, so it saw only this rank's tokens")
         return result
@@ -134,20 +127,11 @@ class ShardedAttention:
         return RuntimeError(f"{self._cp.boundary}: {problem}")
 
 
-def _call(forward: Forward, values: Values) -> Any:
-    args = [value for key, value in values.items() if isinstance(key, int)]
-    return forward(*args, **{key: value for key, value in values.items() if isinstance(key, str)})
-
-
 def _dim(placement: object) -> int | None:
     return placement.dim if isinstance(placement, Zigzag) else None
 
 
-def input_dims(module: nn.Module, ports: tuple[Port, ...], at: int) -> dict[int | str, int]:
+def input_dims(module: nn.Module, contract: Contract) -> dict[int | str, int]:
     """Where the sharded arguments run along the sequence, by each one's position and by its name."""
-    names = _positional_names(module)
-    dims = {port.name: dim for port in ports if (dim := _dim(port.dst[at])) is not None}
-    found: dict[int | str, int] = {}
-    for position, name in enumerate(names):
-        found |= {position: dims[name], name: dims[name]} if name in dims else {}
-    return found | {len(names) + int(name) if name.isdecimal() else name: dim for name, dim in dims.items()}
+    ports, at = ports_by_key(module, contract.inputs), contract.axes.index(CP)
+    return {key: dim for key, port in ports.items() if (dim := _dim(port.dst[at])) is not None}

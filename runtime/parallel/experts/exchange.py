@@ -2,7 +2,7 @@
 
 A token goes to the experts that its row of `index` names. A *pair* is one token with one of its experts. An id that
 names no expert, as that of a dropped token or of an expert that computes nothing, goes to the first or the last rank,
-where the model's own code deals with it.
+where the model's own code handles it.
 """
 
 from collections.abc import Sequence
@@ -94,8 +94,8 @@ class AllToAll:
         if weights is None:
             ids = self._send(self._index).long()
         else:  # one message for both, in which floats hold the ids exactly
-            wide = torch.promote_types(weights.dtype, torch.float32)
-            both = self._send(torch.cat([self._own_tokens(weights).to(wide), self._index.to(wide)], 1))
+            dtype = torch.promote_types(weights.dtype, torch.float32)
+            both = self._send(torch.cat([self._own_tokens(weights).to(dtype), self._index.to(dtype)], 1))
             weights, ids = both[:, :slots].to(weights.dtype), both[:, slots:].long()
         ids = ids.flatten()
         from_first = ids.clamp(0, ranks.experts - 1) - ranks.own.start
@@ -119,7 +119,7 @@ class AllToAll:
             return tensor
         start, count = sum(sizes[: batch_group.rank]), sizes[batch_group.rank]
         return paired(
-            tensor, lambda whole: whole.narrow(0, start, count), lambda piece: batch_group.gather(piece, 0, sizes)
+            tensor, lambda full: full.narrow(0, start, count), lambda shard: batch_group.gather(shard, 0, sizes)
         )
 
 

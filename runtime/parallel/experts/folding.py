@@ -67,8 +67,8 @@ def mismatches(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> 
     regions = {path for path, site in sites.items() if kind_of(site.contract.injection)}
     for path, site in sites.items():
         moved = any(side[at] != R for port in site.contract.ports for side in (port.src, port.dst) if side)
-        cut = any(parameter.placements[at] != R for parameter in site.parameters)
-        if moved or (cut and regions.isdisjoint((path, *paths.ancestors(path)))):
+        sharded = any(parameter.placements[at] != R for parameter in site.parameters)
+        if moved or (sharded and regions.isdisjoint((path, *paths.ancestors(path)))):
             yield f"{paths.shown(path)} uses ep without a built-in injection, so the mesh needs an axis 'ep'"
             return
     if expert_mesh is None:
@@ -149,7 +149,7 @@ def data_groups(mesh: DeviceMesh) -> tuple[dist.ProcessGroup, ...]:
 
 
 def shared_places(mesh: DeviceMesh) -> tuple[int, ...]:
-    """Ranks that agree in these must hold the same weights before they are cut."""
+    """Ranks that agree in these must hold the same weights before they are sharded."""
     return tuple(at for name, at in zip(_sizes(mesh), mesh.get_coordinate() or (), strict=True) if name == _STAGES)
 
 

@@ -13,6 +13,7 @@ from codegen.plan.experts import EP
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.parallel.experts.folding import ExpertAxis
 from codegen.runtime.parallel.experts.fsdp import is_under_fsdp
+from codegen.runtime.sharding.modules import overridden
 from codegen.runtime.sharding.parameters import spec_of
 from codegen.runtime.sharding.spec import is_distributed
 
@@ -40,13 +41,8 @@ class Sums:
             raise RuntimeError(f"{self.group.boundary}: give fully_shard the layer or the block, not one expert")
         replicated = [not (spec := spec_of(owner, name)) or not spec.on(EP) for owner, name, _ in places]
         stand_ins = _Entry.apply(self, replicated, *(parameter for _, _, parameter in places)) if places else ()
-        try:
-            for (owner, name, _), stand_in in zip(places, stand_ins, strict=True):
-                vars(owner)[name] = stand_in
+        with overridden([(owner, name, each) for (owner, name, _), each in zip(places, stand_ins, strict=True)]):
             yield stand_ins
-        finally:
-            for owner, name, _ in places:
-                vars(owner).pop(name, None)
 
     def complete(
         self, parameters: Sequence[Tensor], replicated: Sequence[bool], gradients: Sequence[Tensor | None]

@@ -16,7 +16,7 @@ from codegen.runtime.parallel.experts.exchange import AllToAll, InPlace, Pairs, 
 from codegen.runtime.parallel.experts.fsdp import cast_as_fsdp_would
 from codegen.runtime.parallel.experts.gradients import Sums, tied
 from codegen.runtime.parallel.experts.two_passes import TwoPasses, expert_modules
-from codegen.runtime.sharding.modules import owner_of
+from codegen.runtime.sharding.modules import overridden, owner_of
 
 REGION = "parallel_experts"
 # Shapes follow the routing, so torch.compile would make a new graph for each batch.
@@ -90,7 +90,8 @@ class Routing:
             with _own_randomness(region, pairs.rows.device) if region.module.training else contextlib.nullcontext():
                 if not busy:
                     return pairs.rows.new_empty(0, self._width, dtype=self._dtype)
-                result = _with_values(region.local_values, cast_work if region.around else work)
+                with overridden(region.local_values):  # only for the call, since code outside may read them too
+                    result = cast_work() if region.around else work()
                 return result.reshape(len(pairs.rows), self._width).to(self._dtype)
 
         if not torch.is_grad_enabled():
@@ -244,18 +245,6 @@ def _index_of(sizes: Tensor | Sequence[int], rows: int, device: torch.device) ->
     counts = torch.as_tensor(sizes, dtype=torch.long, device="cpu")
     index = torch.repeat_interleave(counts, output_size=rows)[:, None]
     return index.to(device)
-
-
-def _with_values(values: Sequence[tuple[Any, str, int]], work: Callable[[], Tensor]) -> Tensor:
-    """Only for the call, since code outside may read these counts too."""
-    earlier = [vars(owner)[name] for owner, name, _ in values]
-    try:
-        for owner, name, value in values:
-            vars(owner)[name] = value
-        return work()
-    finally:
-        for (owner, name, _), value in zip(values, earlier, strict=True):
-            vars(owner)[name] = value
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from codegen.plan.paths import natural_key
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
 from codegen.runtime.collectives.generators import generator_for
+from codegen.runtime.sharding.modules import overridden
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
@@ -112,16 +113,9 @@ def _call(module: nn.Module, /, *given: Any, **named: Any) -> Any:
     return type(module)._call_impl(module, *given, **named)
 
 
-@contextlib.contextmanager
-def _answering(stubs: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """In place of the whole call, so that a module's hooks run only when it does."""
-    try:
-        for module, stub in stubs.items():
-            vars(module)["_call_impl"] = stub
-        yield
-    finally:
-        for module in stubs:
-            del vars(module)["_call_impl"]
+def _answering(stubs: Mapping[nn.Module, Callable[..., Any]]) -> contextlib.AbstractContextManager[None]:
+    """In place of `__call__`, so that a module's hooks run only when it does."""
+    return overridden([(module, "_call_impl", stub) for module, stub in stubs.items()])
 
 
 def _scratch_copy(block: nn.Module) -> nn.Module:

@@ -15,9 +15,7 @@ def apply_loss_parallel(model: Any, installation: Installation) -> None:
     for site, record in installation.boundaries:
         tp, outputs = record.collectives.get("tp"), site.contract.outputs
         if site.entry.holds_logits:
-            ((_, split),) = next(
-                record.specs[name] for name in record.module._parameters if name in record.specs
-            ).splits
+            ((_, split),) = next(iter(record.specs.values())).splits
             head = ShardedHead(split.sizes, record.collectives["tp"])
             after_forward(record.module, head)
             after_forward(model, head.unwrap)
@@ -26,6 +24,5 @@ def apply_loss_parallel(model: Any, installation: Installation) -> None:
             widths[record.module] = sum(tp.output_widths)
     if widths:  # the head is the widest linear layer whose result is gathered
         tile_the_loss(model, max(widths, key=widths.__getitem__))
-    elif "cp" in axes and "tp" not in axes and hasattr(model, "get_output_embeddings"):
-        if own := model.get_output_embeddings():
-            tile_the_loss(model, own)
+    elif "cp" in axes and "tp" not in axes and (own := getattr(model, "get_output_embeddings", lambda: None)()):
+        tile_the_loss(model, own)

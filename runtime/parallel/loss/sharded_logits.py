@@ -35,7 +35,7 @@ def full_logits() -> Iterator[None]:
 
 
 class ShardedLogits(Tensor):
-    """Has the whole logits' shape and none of their memory. What it cannot do on the shard, it does after a gather."""
+    """Has the full logits' shape and none of their memory. What it cannot do on the shard, it does after a gather."""
 
     local: Tensor
     head: "ShardedHead"
@@ -72,7 +72,7 @@ class ShardedLogits(Tensor):
                     return args[0]
             if name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set"))):
                 raise RuntimeError(f"loss_parallel: the model changes its logits in place with `{name}`")
-            warnings.warn(f"loss_parallel: `{name}` needs the whole logits, so they are gathered", stacklevel=2)
+            warnings.warn(f"loss_parallel: `{name}` needs the full logits, so they are gathered", stacklevel=2)
             args, kwargs = map_tensors(lambda t: t.head.gather(t.local) if isinstance(t, cls) else t, (args, kwargs))
             return func(*args, **kwargs)
 
@@ -100,7 +100,7 @@ class ShardedHead:
         self.generating = self._gathered = False
 
     def __call__(self, _: nn.Module, args: object, local: Tensor) -> Tensor:
-        # A compiled graph cannot hold the stand-in, so it takes the loss on whole logits, and cuts them afterwards.
+        # A compiled graph cannot hold the stand-in, so it takes the loss on full logits, and shards them afterwards.
         self._gathered = compiling = torch.compiler.is_compiling()
         return self.gather(local) if compiling or _gathering.get() else ShardedLogits.of(local, self)
 

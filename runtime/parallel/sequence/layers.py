@@ -27,7 +27,7 @@ def stream_dim(site: Site, sites: Mapping[str, Site], axis: str = "tp") -> int |
 
 
 def guard_layer_order(model: nn.Module, sites: Mapping[str, Site], axis: str = "tp") -> None:
-    """A skipped first or last layer would leave a shard where a whole tensor is expected, or the reverse."""
+    """A skipped first or last layer would leave a shard where a full tensor is expected, or the reverse."""
     order, outer = _Order("context" if axis == "cp" else "sequence"), set[str]()
     for path, site in sites.items():
         if inside := _inner_stream(site, sites, axis):
@@ -94,9 +94,9 @@ def mark(shard: Tensor, axis: str, gather: Callable[[Tensor], Tensor]) -> Tensor
 
 
 def _gather_marked(_: nn.Module, args: object, result: Any) -> Any:
-    def whole(tensor: Tensor) -> Tensor:
+    def gathered(tensor: Tensor) -> Tensor:
         for gather in getattr(tensor, _SHARD, {}).values():
             tensor = gather(tensor)
         return tensor
 
-    return map_tensors(whole, result)
+    return map_tensors(gathered, result)

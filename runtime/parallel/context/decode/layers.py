@@ -30,7 +30,7 @@ class ShardedLayer(ABC):  # the base of transformers' layers too, or Python woul
     What acts on the batch alone, such as reordering beams, is inherited.
     """
 
-    whole_class: Any
+    full_class: Any
     stripe: Stripe
     first_kept: int
     cumulative_length: int
@@ -45,7 +45,7 @@ class ShardedLayer(ABC):  # the base of transformers' layers too, or Python woul
 
     def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.cumulative_length:  # cropped to nothing, so no rank lacks a token
-            self.__class__ = self.whole_class
+            self.__class__ = self.full_class
             return self.update(*args, **kwargs)
         raise ShardedCacheError(
             f"this cache holds 1/{self.stripe.size} of the tokens, so only the context-parallel model can go on with it"
@@ -81,11 +81,11 @@ class ShardedLayer(ABC):  # the base of transformers' layers too, or Python woul
         return visible
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
-        """The whole class decides what is left, and what it refuses: it crops the positions in place of the keys."""
+        """The original class decides what is left, and what it refuses: it crops the positions in place of the keys."""
         keys, values, first, length = self.keys, self.values, self.first_kept, self.cumulative_length
         self.keys = self.values = torch.arange(first, length, device="cpu").view(1, 1, length - first, 1)
         try:
-            self.whole_class.crop(self, *args, **kwargs)
+            self.full_class.crop(self, *args, **kwargs)
             left = self.keys.flatten()
         finally:
             self.keys, self.values = keys, values
@@ -96,12 +96,12 @@ class ShardedLayer(ABC):  # the base of transformers' layers too, or Python woul
 
     def reset(self) -> None:
         """The layer is an ordinary one again."""
-        self.__class__ = self.whole_class
+        self.__class__ = self.full_class
         self.reset()
         self.is_initialized, self.cumulative_length = False, 0  # older versions of transformers only zero the keys
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _blank, (self.whole_class,), vars(self)
+        return _blank, (self.full_class,), vars(self)
 
     def _stripe_from(self, position: int) -> tuple[Tensor, Tensor]:
         skipped = self.stripe.before(position) - self.stripe.before(self.first_kept)
@@ -112,7 +112,7 @@ class ShardedLayer(ABC):  # the base of transformers' layers too, or Python woul
 
 
 def sharded(layer: Any, stripe: Stripe) -> ShardedLayer | None:
-    """The same object, changed in place at the first call. None if it is of a class that has to stay whole."""
+    """The same object, changed in place at the first call. None if it is of a class that has to stay replicated."""
     if isinstance(layer, ShardedLayer):
         if layer.stripe != stripe:
             theirs = f"rank {layer.stripe.rank} of {layer.stripe.size}"
@@ -133,12 +133,12 @@ def sharded(layer: Any, stripe: Stripe) -> ShardedLayer | None:
 
 
 @functools.cache
-def _sharded_class(whole: type) -> type:
-    return type(f"Sharded{whole.__name__}", (ShardedLayer, whole), {"whole_class": whole, "__module__": __name__})
+def _sharded_class(full: type) -> type:
+    return type(f"Sharded{full.__name__}", (ShardedLayer, full), {"full_class": full, "__module__": __name__})
 
 
-def _blank(whole: type) -> object:
-    return object.__new__(_sharded_class(whole))
+def _blank(full: type) -> object:
+    return object.__new__(_sharded_class(full))
 
 
 def _extended(held: Tensor, new: Tensor) -> Tensor:

@@ -36,8 +36,8 @@ def restriped(states: Tensor, cp: Collectives, held: Held, start: int) -> Tensor
         first, stop = wanted(span)
         return stripe.before(stop) - stripe.before(first)
 
-    pieces = list(zip(held[cp.rank], _split(tokens, held[cp.rank]), strict=True))
-    outgoing = [piece[stripe.within(*wanted(span), span.start)] for stripe in stripes for span, piece in pieces]
+    parts = list(zip(held[cp.rank], _split(tokens, held[cp.rank]), strict=True))
+    outgoing = [part[stripe.within(*wanted(span), span.start)] for stripe in stripes for span, part in parts]
     counts = [[sum(count(stripe, span) for span in spans) for stripe in stripes] for spans in held]
     arrived = cp.all_to_all(torch.cat(outgoing) if outgoing else tokens[:0], counts)
     spans = [span for spans in held for span in spans]
@@ -57,6 +57,6 @@ def _split(tokens: Tensor, spans: Sequence[range]) -> Sequence[Tensor]:
     return tokens[: sum(sizes)].split(sizes) if sizes else ()
 
 
-def _in_order(spans: Sequence[range], pieces: Sequence[Tensor]) -> Tensor:
-    ordered = sorted(zip(spans, pieces, strict=True), key=lambda pair: pair[0].start)
-    return torch.cat([piece.movedim(0, 2) for _, piece in ordered], 2).contiguous()
+def _in_order(spans: Sequence[range], parts: Sequence[Tensor]) -> Tensor:
+    ordered = sorted(zip(spans, parts, strict=True), key=lambda pair: pair[0].start)
+    return torch.cat([part.movedim(0, 2) for _, part in ordered], 2).contiguous()

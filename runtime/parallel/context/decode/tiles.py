@@ -10,13 +10,13 @@ from torch import Tensor
 from codegen.runtime.parallel.context.decode.partials import Partial
 
 _SCORES = 1 << 18  # elements in a tile's scores, which then stay in the processor's cache
-_WIDENED = 1 << 20  # elements in a tile's keys or values, where those have to be converted
+_UPCAST = 1 << 20  # elements in a tile's keys or values, where those have to be converted
 _DEVICE_FACTOR = 32  # an accelerator wants fewer and larger calls
 _SHORTEST = 64
 
 
 class Problem(NamedTuple):
-    """What the model's attention function was given, with masks cut down to this rank's keys."""
+    """What the model's attention function was given, with masks narrowed to this rank's keys."""
 
     query: Tensor  # [batch, heads, queries, depth]
     keys: Tensor  # [batch, KV heads, keys, depth]
@@ -41,7 +41,7 @@ class Tiling(NamedTuple):
         rows, factor = math.prod(query.shape[:3]), 1 if query.is_cpu or query.is_meta else _DEVICE_FACTOR
         converts = keys.dtype != dtype or values.dtype != dtype
         per_key = converts * math.prod(keys.shape[:2]) * max(keys.shape[3], values.shape[3])
-        length = max(_SHORTEST, factor * min(_SCORES // rows, _WIDENED // max(per_key, 1)))
+        length = max(_SHORTEST, factor * min(_SCORES // rows, _UPCAST // max(per_key, 1)))
         return cls(length, query.numel(), rows * length, per_key * length)
 
 
@@ -53,9 +53,9 @@ class Tiles:
         """Fills `tile` at least once. Yields each time, with the bytes of cache that it read."""
         query, keys, values, scale, softcap, masks, sinks = problem
         (batch, heads, queries, depth), count = query.shape, keys.shape[2]
-        # The query heads of a group become rows of one product with their KV head, so K and V are read once.
-        wide = query if query.dtype == self._query.dtype else self._query.view(query.shape).copy_(query)
-        folded = wide.reshape(batch, keys.shape[1], -1, depth)
+        # The query heads of a group become rows of one matmul with their KV head, so K and V are read once.
+        upcast = query if query.dtype == self._query.dtype else self._query.view(query.shape).copy_(query)
+        folded = upcast.reshape(batch, keys.shape[1], -1, depth)
         fused = _suits_fused_kernel(problem, folded.dtype)
         for start in range(0, count, self._length):
             length = min(self._length, count - start)
@@ -81,7 +81,7 @@ class Tiles:
             yield 0
 
     def _scores_of(self, folded: Tensor, keys: Tensor, scale: float, softcap: float | None) -> Tensor:
-        rows, columns = folded.flatten(0, 1), self._wide(keys).mT
+        rows, columns = folded.flatten(0, 1), self._upcasted(keys).mT
         shape = *rows.shape[:2], columns.shape[2]
         scores = self._scores[: math.prod(shape)].view(shape)
         scores.baddbmm_(rows, columns, beta=0, alpha=scale / (softcap or 1))
@@ -90,10 +90,10 @@ class Tiles:
     def _weigh(self, scores: Tensor, values: Tensor, tile: Partial) -> None:
         torch.amax(scores, 1, keepdim=True, out=tile.m).clamp_(min=torch.finfo(tile.m.dtype).min)
         torch.sum(scores.sub_(tile.m).exp_(), 1, keepdim=True, out=tile.l)
-        groups, length, width = (values := self._wide(values)).shape
+        groups, length, width = (values := self._upcasted(values)).shape
         torch.bmm(scores.view(groups, -1, length), values, out=tile.o.view(groups, -1, width))
 
-    def _wide(self, states: Tensor) -> Tensor:
+    def _upcasted(self, states: Tensor) -> Tensor:
         if states.dtype != self._upcast.dtype:
             states = self._upcast[: states.numel()].view(states.shape).copy_(states)
         return states.flatten(0, 1)

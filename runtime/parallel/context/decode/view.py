@@ -43,14 +43,14 @@ class CacheView:
             layer.requires_grad |= keys.requires_grad or values.requires_grad
         if self._held is not None:
             if layer is None:
-                whole = [gathered(states, self._cp, self._held) for states in new]
-                self._cache.update(*whole, layer_idx, *args, **kwargs)
+                full = [gathered(states, self._cp, self._held) for states in new]
+                self._cache.update(*full, layer_idx, *args, **kwargs)
             else:
                 self._prefill(layer, *new, self._held)
             return keys, values
         if layer is None:
             all_keys, all_values = self._cache.update(*new, layer_idx, *args, **kwargs)
-            own = self._stripe_of_whole(all_keys, all_values, layer_idx)
+            own = self._stripe_of_full(all_keys, all_values, layer_idx)
         else:
             own, self._length = layer.append(*new), layer.cumulative_length
         if not own[0].shape[2]:  # models reshape with -1, which fails on an empty tensor
@@ -129,7 +129,7 @@ class CacheView:
         first = layer.first_to_keep(length)
         layer.fill(restriped(keys, self._cp, held, first), restriped(values, self._cp, held, first), first, length)
 
-    def _stripe_of_whole(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
+    def _stripe_of_full(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
         """The ranks still share the work. A static layer returns its unused room too."""
         self._length = length = int(self._cache.get_seq_length(index))
         if keys.shape[2] > length and not self._cache.layers[index].is_compileable:
