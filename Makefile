@@ -9,7 +9,7 @@ CODEGEN := $(BIN)/python -m codegen
 READY := .venv/.ready
 DEMO := build/demo
 RESULTS := benchmarks/results
-MAIN_CONTESTANTS := products memory codegen codegen-compiled codegen-gloo deepspeed transformers
+MAIN_CONTESTANTS := matmuls memory codegen codegen-compiled codegen-gloo deepspeed transformers
 LOOPBACK := $(if $(filter Linux,$(shell uname)),lo,lo0)
 
 # Users' text reaches recipes through the environment, so that neither make nor the shell expands it.

@@ -21,12 +21,12 @@ def with_state_dict_hooks(original: Callable[..., None], optimizer: Optimizer, *
 def adopt_optimizers() -> None:
     """For those that were made before install."""
     forget_optimizers()
-    _hook_existing_optimizers()
+    _hook_existing_optimizers(Optimizer.__init__)
 
 
-@functools.cache
-def _hook_existing_optimizers() -> None:
-    """torch keeps no list of them."""
+@functools.lru_cache(maxsize=1)
+def _hook_existing_optimizers(patched_constructor: object) -> None:
+    """Once each time that the constructor is patched, since torch keeps no list of them and this search is slow."""
     for found in gc.get_objects():
         if issubclass(type(found), Optimizer) and "_optimizer_state_dict_post_hooks" in vars(found):
             _register_hooks(found)

@@ -68,7 +68,7 @@ class Routed(nn.Module):
         return result.view_as(x)
 
 
-WHOLE = {
+NOT_SHARDED = {
     "running sum": (lambda: RunningSum(30, 30), "`cumsum`"),
     "scaled by the length": (lambda: ByLength(30, 30), "other numbers"),
     "far positions": (lambda: FarPositions(30, 30), "`arange`"),

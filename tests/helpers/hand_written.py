@@ -95,16 +95,16 @@ def step(model, *args, **kwargs):
     return type(result), dict(tensors_in(result)) | inputs | gradients
 
 
-def assert_same_step(model, whole, *args, **kwargs):
-    (kind, got), (wanted_kind, wanted) = step(model, *args, **kwargs), step(whole, *args, **kwargs)
+def assert_same_step(model, full, *args, **kwargs):
+    (kind, got), (wanted_kind, wanted) = step(model, *args, **kwargs), step(full, *args, **kwargs)
     assert (kind, got.keys()) == (wanted_kind, wanted.keys())
     for name, want in wanted.items():
         tolerance = 1e-5 + 1e-4 * float(want.detach().abs().max()) if want is not None else 0
         torch.testing.assert_close(got[name], want, rtol=0, atol=tolerance, msg=lambda text, n=name: f"{n}: {text}")
 
 
-def installed(whole, folder, mesh=None, **options):
-    model = copy.deepcopy(whole)
+def installed(full, folder, mesh=None, **options):
+    model = copy.deepcopy(full)
     return model, codegen.install(model, folder, mesh_of() if mesh is None else mesh, **options)
 
 

@@ -76,6 +76,20 @@ class Scale(nn.Module):
         return (x * self.weight).sin() * (args[0] if args else 1)
 
 
+class Quantized(nn.Module):
+    """Each block of four rows has one scale. `offset` is the place of the first row in its block."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(-9, 9, (11, 5), dtype=torch.int8))
+        self.register_buffer("scales", torch.rand(3))
+        self.down, self.offset = nn.Parameter(torch.randn(5, 11)), 0
+
+    def forward(self, x):
+        scales = self.scales.repeat_interleave(4)[self.offset :][: len(self.codes)]
+        return (x @ (self.codes * scales[:, None]).T).tanh() @ self.down.T
+
+
 class Pass(nn.Module):
     def forward(self, x):
         return x * 1
@@ -100,8 +114,8 @@ def scaled(module, forward, *args, factor, **kwargs):
     return forward(*args, **kwargs) * factor
 
 
-def block(x=("R", "R"), output=(P, "R"), cut="S({})", axis="tp", outs=None, **more):
-    params = {"up.weight": cut.format(0), "up.bias": cut.format(0), "down.weight": cut.format(1)}
+def block(x=("R", "R"), output=(P, "R"), shard="S({})", axis="tp", outs=None, **more):
+    params = {"up.weight": shard.format(0), "up.bias": shard.format(0), "down.weight": shard.format(1)}
     ports = [{"x": x}, outs or {"output": output}]
     ins, outs = ({name: [{axis: p} for p in pair] for name, pair in side.items()} for side in ports)
     bias = {} if "split_bias_params" in more else {"deferred_bias_params": ["down.bias"]}

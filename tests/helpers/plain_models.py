@@ -70,7 +70,7 @@ class Normalised(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient / gradient.norm())
 
 
-class Step(torch.autograd.Function):
+class Threshold(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: (x > 0).float())
     backward = staticmethod(lambda ctx, gradient: gradient.clamp(-0.1, 0.1))
 
@@ -97,7 +97,7 @@ BETWEEN = {
     "custom backward": lambda self, h, x: Normalised.apply(h),
     "left on self": lambda self, h, x: setattr(self, "seen", h) or h,
     "scaled by in_features": lambda self, h, x: h.relu() / self.down.in_features,
-    "straight-through gate": lambda self, h, x: h * Step.apply(x[..., :1]),
+    "straight-through gate": lambda self, h, x: h * Threshold.apply(x[..., :1]),
     "unknown operator": lambda self, h, x: torch.fft.fft(h).real,
 }
 

@@ -89,7 +89,7 @@ def test_a_run_moves_from_tp_2_to_fsdp_to_tp_3_to_one_process(ranks, tmp_path):
 
 def _under_fsdp(folder):
     model, parallel = _model(), _on_mesh(_model(), folder, dp=2)
-    optimizer, whole = _adam(parallel), {"options": StateDictOptions(full_state_dict=True)}
+    optimizer, full = _adam(parallel), {"options": StateDictOptions(full_state_dict=True)}
     for side in (model, parallel):
         side(tokens(2, 5), labels=tokens(2, 5)).loss.backward()
         side(tokens(1, 3))
@@ -101,12 +101,12 @@ def _under_fsdp(folder):
 
     _train(model, plain := _adam(model), [0])
     parallel.zero_grad()
-    _set(parallel, optimizer, _state(model, plain), **whole)
-    got, want = _state(parallel, optimizer, **whole), _state(model, plain)
+    _set(parallel, optimizer, _state(model, plain), **full)
+    got, want = _state(parallel, optimizer, **full), _state(model, plain)
     assert_bit_equal((got["model"], got["optimizer"]["state"]), (want["model"], want["optimizer"]["state"]))
 
 
-def test_whole_tensors_go_in_and_come_out_under_fsdp(ranks, tmp_path):
+def test_full_tensors_go_in_and_come_out_under_fsdp(ranks, tmp_path):
     ranks(4).run(_under_fsdp, tmp_path)
 
 
@@ -203,14 +203,14 @@ def _state_dict_habits(folder):
     parallel.load_state_dict(model.state_dict())
     assert_bit_equal(codegen.full_state_dict(parallel), model.state_dict())
 
-    for takes_it_for_whole in (
+    for takes_it_for_full in (
         torch.sum,
         lambda shard: shard[0],
         lambda shard: save({"x": shard}),
         lambda s: s.numpy(),
     ):
         with pytest.raises(CodegenError, match="one rank's shard"):
-            takes_it_for_whole(state[name])
+            takes_it_for_full(state[name])
     with pytest.raises(RuntimeError, match="one rank's shard"):
         model.load_state_dict(state)
     with warnings.catch_warnings(action="ignore"):
@@ -220,5 +220,5 @@ def _state_dict_habits(folder):
         parallel.load_state_dict(torch.load(folder / f"{1 - dist.get_rank()}.pt"))
 
 
-def test_a_state_dict_never_passes_a_shard_for_the_whole(ranks, tmp_path):
+def test_a_state_dict_never_passes_a_shard_for_the_full(ranks, tmp_path):
     ranks(2).run(_state_dict_habits, tmp_path)

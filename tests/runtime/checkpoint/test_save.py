@@ -54,11 +54,11 @@ def _habits(folder):
         parallel.save_pretrained(folder / "alone", push_to_hub=True)
     assert not stored(folder / "alone")
 
-    whole = codegen.full_state_dict(parallel)
-    on_first_rank(lambda: parallel.save_pretrained(folder / "whole", state_dict=whole))
+    full = codegen.full_state_dict(parallel)
+    on_first_rank(lambda: parallel.save_pretrained(folder / "full", state_dict=full))
     parallel.save_pretrained(folder / "all", is_main_process=dist.get_rank() == 0)
     parallel.save_pretrained(folder / "given", state_dict=parallel.state_dict())
-    for name in ("whole", "all", "given"):
+    for name in ("full", "all", "given"):
         assert_bit_equal(type(model).from_pretrained(folder / name).state_dict(), model.state_dict())
     parallel.model.save_pretrained(folder / "base")
     assert_bit_equal(stored(folder / "base"), model.model.state_dict())
@@ -157,7 +157,7 @@ def _is_killed(save, step, folder):
 
 
 def _killed_at_every_step(folder, old_size, new_size):
-    """Each attempt is a fork, which can only be a team of one."""
+    """Each attempt is a fork, which can only be a process group of one."""
     transformers.logging.disable_progress_bar()
     old = tiny("llama", num_hidden_layers=1, rms_norm_eps=0.5)
     new = perturbed(tiny("llama", num_hidden_layers=1, rms_norm_eps=0.5 if old_size == new_size else 0.25))

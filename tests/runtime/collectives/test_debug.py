@@ -11,10 +11,10 @@ from codegen.plan.errors import RanksDiffer
 
 
 def differing(folder, fault):
-    whole, odd = seeded(toys.Stack), dist.get_rank() == 1
-    model, _ = installed(whole, folder, debug=True)
+    full, odd = seeded(toys.Stack), dist.get_rank() == 1
+    model, _ = installed(full, folder, debug=True)
     x = floats(2, 7, 5)
-    assert_same_step(model, whole, x)
+    assert_same_step(model, full, x)
     with pytest.raises(RanksDiffer) as raised:
         match fault:
             case "content":
@@ -60,9 +60,9 @@ def test_ranks_on_other_lines_of_the_mesh_hear_of_it(ranks, tmp_path):
 
 
 def given_shards(folder):
-    whole, x = seeded(toys.Scale), floats(7, 5)
-    model, _ = installed(whole, folder, debug=True)
-    torch.testing.assert_close(model(x.chunk(2)[dist.get_rank()]), whole(x))
+    full, x = seeded(toys.Scale), floats(7, 5)
+    model, _ = installed(full, folder, debug=True)
+    torch.testing.assert_close(model(x.chunk(2)[dist.get_rank()]), full(x))
 
 
 def test_inputs_that_the_plan_shards_may_differ(ranks, tmp_path):

@@ -1,4 +1,4 @@
-"""Every transition, through generated code, against pieces that are cut here without the runtime's help."""
+"""Every transition, through generated code, against shards that are made here without the runtime's help."""
 
 import itertools
 import random
@@ -14,8 +14,8 @@ INTERLEAVED = {2: "C(1,1:2|0:1)", 3: "C(1,0:1+4:5|3:4|1:3)"}
 HELD = {2: [[1], [0]], 3: [[0, 4], [3], [1, 2]]}
 
 
-def piece(whole, layout, mesh, partial):
-    """With `partial` off, P(sum) gives the whole, which is where its gradient lies."""
+def shard(full, layout, mesh, partial):
+    """With `partial` off, P(sum) gives the full tensor, which is where its gradient lies."""
     for axis, placement in layout.items():
         size, rank = mesh[axis].size(), mesh[axis].mesh.tolist().index(dist.get_rank())
 
@@ -23,15 +23,15 @@ def piece(whole, layout, mesh, partial):
             return [*tensor.chunk(size, dim), *[tensor.narrow(dim, 0, 0)] * size][rank]
 
         if placement == P and partial:
-            whole = whole * (rank + 1) / sum(range(size + 1))
+            full = full * (rank + 1) / sum(range(size + 1))
         elif placement.startswith("SS"):
-            whole = torch.cat([chunk(half, 1) for half in whole.chunk(2, 1)], 1)
+            full = torch.cat([chunk(half, 1) for half in full.chunk(2, 1)], 1)
         elif placement.startswith("S"):
-            whole = chunk(whole, int(placement[2:-1]))
+            full = chunk(full, int(placement[2:-1]))
         elif placement.startswith("C"):
             period = sum(map(len, HELD[size]))
-            whole = whole[:, [at for at in range(whole.shape[1]) if at % period in HELD[size][rank]]]
-    return whole
+            full = full[:, [at for at in range(full.shape[1]) if at % period in HELD[size][rank]]]
+    return full
 
 
 def total(local, layout, mesh):
@@ -44,13 +44,13 @@ def total(local, layout, mesh):
 def move_all(folder, pairs, shape, order, sizes):
     mesh = mesh_of(order, **sizes)
     model, _ = installed(nn.ModuleList(toys.Pass() for _ in pairs), folder, mesh)
-    whole, weight = floats(*shape).detach(), floats(*shape, seed=2).detach()
+    full, weight = floats(*shape).detach(), floats(*shape, seed=2).detach()
     for module, (src, dst) in zip(model, pairs, strict=True):
-        x = piece(whole, src, mesh, True).clone().requires_grad_()
+        x = shard(full, src, mesh, True).clone().requires_grad_()
         before, output = x.detach().clone(), module(x)
-        (output * piece(weight, dst, mesh, False)).sum().backward()
+        (output * shard(weight, dst, mesh, False)).sum().backward()
         got = total(output, dst, mesh), x.grad, x.detach()
-        wanted = piece(whole, dst, mesh, False), piece(weight, src, mesh, False), before
+        wanted = shard(full, dst, mesh, False), shard(weight, src, mesh, False), before
         torch.testing.assert_close(got, wanted, msg=lambda text, pair=(src, dst): f"{pair}: {text}")
 
 
@@ -81,13 +81,13 @@ def test_transitions_on_two_axes(ranks, tmp_path):
 
 
 def second_order(folder):
-    whole = toys.Scale()
-    whole.weight.data = floats(5).detach()
+    full = toys.Scale()
+    full.weight.data = floats(5).detach()
     results = []
-    for model in (installed(whole, folder, mesh_of(cp=2))[0], whole):
+    for model in (installed(full, folder, mesh_of(cp=2))[0], full):
         x = floats(3, 5)
-        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
-        results.append(torch.autograd.grad(slope.square().sum(), [x, model.weight]))
+        (gradient,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(gradient.square().sum(), [x, model.weight]))
     torch.testing.assert_close(*results)
 
 

@@ -106,9 +106,9 @@ def unusual_passes(folder):
         (weight.grad,) = torch.autograd.grad(loss, weight)
 
     def second_order(side, loss):
-        # Of a norm, which is whole, so that every rank has the same penalty.
-        (slope,) = torch.autograd.grad(loss, side.model.layers[0].input_layernorm.weight, create_graph=True)
-        slope.square().sum().backward()
+        # Of a norm, which is replicated, so that every rank has the same penalty.
+        (gradient,) = torch.autograd.grad(loss, side.model.layers[0].input_layernorm.weight, create_graph=True)
+        gradient.square().sum().backward()
 
     for run, sums in ((twice, 2 * BLOCKS), (functional, 0), (second_order, BLOCKS)):
         with overlapping(sums):

@@ -89,7 +89,7 @@ def with_fault(folder, fault, at):
         ("frozen", [1], "different values of second.gain"),
         ("buffer", [0], "different values of noise"),
         ("forward", [1], "on rank 1: first has a forward of its own"),
-        ("folder", [1], "is no whole generated folder"),
+        ("folder", [1], "is not a complete generated folder"),
     ],
 )
 def test_a_wrong_model(ranks, folder, fault, at, text):
@@ -112,10 +112,10 @@ def test_ranks_with_different_plans(ranks, folder, tmp_path):
 
 
 def twice(folder):
-    whole = seeded(toys.Stack)
-    model, _ = installed(whole, folder)
+    full = seeded(toys.Stack)
+    model, _ = installed(full, folder)
     messages = refusal(model, folder), refusal(nn.Sequential(model), folder)
-    assert_same_step(model, whole, floats(2, 7, 5))
+    assert_same_step(model, full, floats(2, 7, 5))
     return messages
 
 
@@ -144,7 +144,7 @@ def test_a_missing_inner_target(ranks, tmp_path):
     assert "'absent'" in alike(ranks(2).run(on_mesh, emitted(plan(stack(), [rule]), tmp_path), {}))
 
 
-def test_a_bare_collective_on_an_outer_cut(ranks, tmp_path):
+def test_a_bare_collective_on_an_outer_shard(ranks, tmp_path):
     both, inner = {"tp": "S(1)", "cp": "S(1)"}, {"cp": "S(1)"}
     entries = {"norm": ("Scale", entry(ins={"x": (both, inner)}, outs={"output": (inner, inner)}))}
     generated = emitted(plan(entries, tp=2, cp=2), tmp_path)
@@ -160,8 +160,8 @@ def with_zeros(folder, name, dtype):
 @pytest.mark.parametrize(("zero", "dtype"), [("first.down.weight", torch.float32), ("norm.weight", torch.bfloat16)])
 def test_zeros_hide_nothing_from_the_dry_run(ranks, tmp_path, zero, dtype):
     unfused = "C(0,0:8|8:14)"  # the right sizes, but gate and value lie one after the other
-    cuts = {"up.weight": unfused, "up.bias": unfused, "down.weight": "S(1)"}
-    gated = entry(cuts, {"x": ("R", "R")}, {"output": (P, "R")}, deferred_bias_params=["down.bias"])
+    placements = {"up.weight": unfused, "up.bias": unfused, "down.weight": "S(1)"}
+    gated = entry(placements, {"x": ("R", "R")}, {"output": (P, "R")}, deferred_bias_params=["down.bias"])
     message = alike(ranks(2).run(with_zeros, emitted(plan({"first": ("Gated", gated)}), tmp_path), zero, dtype))
     assert "in a dry run, output differs" in message
 
@@ -207,11 +207,11 @@ def test_a_frozen_plan_on_other_settings_of_equal_shapes(ranks, tmp_path):
 
 
 def on_other_mesh(folder, order, sizes):
-    mesh, whole = mesh_of(order, **sizes), seeded(toys.Stack)
-    model, report = installed(whole, folder, mesh)
+    mesh, full = mesh_of(order, **sizes), seeded(toys.Stack)
+    model, report = installed(full, folder, mesh)
     replica = mesh.get_coordinate()[[*sizes].index("dp")] if "dp" in sizes else 0
-    assert_same_step(model, whole, floats(2, 7 + replica, 5, seed=replica))
-    torch.testing.assert_close(codegen.full_state_dict(model), whole.state_dict(), rtol=0, atol=0)
+    assert_same_step(model, full, floats(2, 7 + replica, 5, seed=replica))
+    torch.testing.assert_close(codegen.full_state_dict(model), full.state_dict(), rtol=0, atol=0)
     return report.boundaries[0].form, report.boundaries[0].fallback, len(model.first.up.weight)
 
 

@@ -86,13 +86,13 @@ def _dropout_and_refusals(folder):
     assert_equal_on_ranks(first)
     assert not torch.allclose(first, second)
     for options, cause in (
-        ({"use_dora": True}, "needs its whole weight"),
-        ({"init_lora_weights": "pissa"}, "needs its whole weight"),
+        ({"use_dora": True}, "needs its full weight"),
+        ({"init_lora_weights": "pissa"}, "needs its full weight"),
         ({"lora_bias": True}, "lora_bias"),
     ):
         with pytest.raises(codegen.InstallError, match=cause):
             with_lora(copy.deepcopy(base), **options)
-    with pytest.raises(codegen.InstallError, match="needs whole adapters"):
+    with pytest.raises(codegen.InstallError, match="needs full adapters"):
         parallel.add_weighted_adapter(["default", "default"], [1.0, 1.0], "both")
     prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(codegen.InstallError, match="takes LoRA"):
@@ -130,7 +130,7 @@ def _loaded_by_transformers(folder):
         codegen.from_pretrained(folder / "adapter", folder / "generated", tp_mesh())
 
 
-def test_transformers_load_adapter_cuts_what_it_reads(ranks, tmp_path):
+def test_transformers_load_adapter_shards_what_it_reads(ranks, tmp_path):
     ranks(2).run(_loaded_by_transformers, tmp_path)
 
 

@@ -220,7 +220,7 @@ def mistakes(folder):
     with launched():
         with pytest.raises(ValueError, match="cannot use auto_find_batch_size"):
             build(parallel, folder / "refused", auto_find_batch_size=True)
-        with pytest.raises(RuntimeError, match="Adafactor computes its update from whole tensors"):
+        with pytest.raises(RuntimeError, match="Adafactor computes its update from full tensors"):
             build(parallel, folder / "refused", optim="adafactor").train()
         trainer = build(parallel, folder / "refused")
         trainer.train_dataset = examples(32 + dist.get_rank())

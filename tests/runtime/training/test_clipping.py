@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from equality import assert_same_gradients
 from torch import nn
-from torch.nn.utils import clip_grad_norm_, get_total_norm  # imported before any install
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm  # imported before any install
 from training_jobs import assert_same_norm, assert_same_weights, backward, loss_of, pair, tokens
 
 import codegen
@@ -49,6 +49,12 @@ def other_callers(folder):
         lambda m: m.parameters(),
     ):
         assert_same_norm(get_total_norm(choose(parallel)), get_total_norm(choose(model)))
+    for foreach in (True, False):
+        norms = [clip_grad_norm_(side.parameters(), 0.9 - 0.1 * foreach, foreach=foreach) for side in (parallel, model)]
+        assert_same_norm(*norms)
+        for side in (parallel, model):
+            clip_grad_value_(side.parameters(), 0.01 + 0.01 * foreach, foreach=foreach)
+        assert_same_gradients(parallel, model)
     if dist.get_rank() == 0:  # a plain model needs no other rank
         assert clip_grad_norm_(extra, 1.0) == pytest.approx(3**0.5)
 
@@ -145,7 +151,7 @@ def test_an_overflow_in_one_shard_skips_the_step_everywhere(ranks, folder):
     ranks(2).run(overflow, folder)
 
 
-def whole_tensor_optimizers(folder):
+def full_tensor_optimizers(folder):
     from transformers.optimization import Adafactor
 
     class Homemade(torch.optim.SGD):
@@ -164,5 +170,5 @@ def whole_tensor_optimizers(folder):
     assert_same_weights(parallel, model)
 
 
-def test_optimizers_that_need_whole_tensors_are_refused_on_shards(ranks, folder):
-    ranks(2).run(whole_tensor_optimizers, folder)
+def test_optimizers_that_need_full_tensors_are_refused_on_shards(ranks, folder):
+    ranks(2).run(full_tensor_optimizers, folder)

@@ -182,6 +182,8 @@ def _generation(folder):
     lengths = {"min_new_tokens": 9, "max_new_tokens": 9}
     assert parallel.generate(tokens(2, 5), stopping_criteria=[Impatient()] * only_last, **lengths).shape[1] == 7
     assert parallel.generate(tokens(2, 5), max_time=1e-9 if only_last else 1e9, **lengths).shape[1] == 6
+    config = transformers.GenerationConfig(max_time=1e-9 if only_last else 1e9, **lengths)
+    assert parallel.generate(tokens(2, 5), config).shape[1] == 6 and config.max_time <= 1e9
 
 
 def test_generate_chooses_and_stops_together(ranks, tmp_path):

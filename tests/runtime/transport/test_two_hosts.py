@@ -50,7 +50,7 @@ def hosts():
         if (made := subprocess.run([*inside(first), *link.split()], capture_output=True, text=True)).returncode:
             pytest.skip(f"a veth pair is not permitted here: {made.stderr.strip()}")
         for at, holder in enumerate((first, second)):
-            for command in (f"addr add {ADDRESSES[at]}/24 dev wire{at}", f"link set wire{at} up", "link set lo up"):
+            for command in (f"addr add {ADDRESSES[at]}/24 dev link{at}", f"link set link{at} up", "link set lo up"):
                 subprocess.run([*inside(holder), "ip", *command.split()], check=True)
         yield inside(first), inside(second)
 
@@ -80,7 +80,7 @@ def test_shared_memory_within_a_host_and_gloo_between_them(hosts, tmp_path):
             stack.enter_context(
                 started(
                     [*hosts[rank // 2], sys.executable, __file__, str(tmp_path), str(rank)],
-                    env=shared | {"GLOO_SOCKET_IFNAME": f"wire{rank // 2}"},
+                    env=shared | {"GLOO_SOCKET_IFNAME": f"link{rank // 2}"},
                 )
             )
             for rank in range(4)

@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 import torch
-from context_models import WHOLE, Routed, gpt_with
+from context_models import NOT_SHARDED, Routed, gpt_with
 from context_parallel import check_architecture, installed, mesh_of, padded, wrappers
 from equality import assert_same_gradients, assert_same_outputs, assert_same_step, perturbed, tiny, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -41,7 +41,7 @@ def test_every_attention_is_sharded_and_right(ranks, tmp_path, name):
 
 
 @pytest.mark.parametrize(("name", "mixer"), [("lfm2", "conv"), ("bloom", "self_attention")])
-def test_other_mixers_get_the_whole_sequence(ranks, tmp_path, name, mixer):
+def test_other_mixers_get_the_full_sequence(ranks, tmp_path, name, mixer):
     changes = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} if name == "lfm2" else {"n_layer": 2}
     plan = ranks(3).run(check_architecture, name, tmp_path, changes)[0]
     assert any(path.endswith(mixer) and "full sequence" in why for path, why in plan.replicated.items())
@@ -49,7 +49,7 @@ def test_other_mixers_get_the_whole_sequence(ranks, tmp_path, name, mixer):
 
 def plain_parts(folder):
     reasons = {}
-    for name, make in {"routed": lambda: Routed(30), **{name: make for name, (make, _) in WHOLE.items()}}.items():
+    for name, make in {"routed": lambda: Routed(30), **{name: make for name, (make, _) in NOT_SHARDED.items()}}.items():
         torch.manual_seed(0)
         model = perturbed(gpt_with(make()))
         assert_same_step(installed(model, folder / name), model, tokens(3, 29))
@@ -64,7 +64,7 @@ def test_what_a_shard_would_get_wrong_is_gathered(ranks, tmp_path):
     assert not reasons.pop("routed")
     for name, found in reasons.items():
         ((path, reason),) = found.items()
-        assert path.startswith("h.1.mlp") and re.search(WHOLE[name][1], reason), name
+        assert path.startswith("h.1.mlp") and re.search(NOT_SHARDED[name][1], reason), name
 
 
 def lengths_and_labels(folder):
@@ -161,14 +161,14 @@ def footprints(folder):
         return sum(storages.values()), largest.side
 
     model = tiny("llama")
-    whole, _ = saved_bytes(model)
+    full, _ = saved_bytes(model)
     found = (saved_bytes(installed(model, folder / kind, cp_attention=kind)) for kind in KINDS)
-    return [(saved / whole, largest) for saved, largest in found]
+    return [(saved / full, largest) for saved, largest in found]
 
 
 def test_a_rank_keeps_its_share_and_builds_no_square_mask(ranks, tmp_path):
     for share, largest in ranks(3).run(footprints, tmp_path)[0]:
-        # Above a third: the final norm runs whole, and Ulysses deals 2 KV heads to 3 ranks.
+        # Above a third: the final norm runs on all tokens, and Ulysses gives 2 KV heads to 3 ranks.
         assert share < 0.45 and largest < 600 / 3
 
 
@@ -254,7 +254,7 @@ def test_freeze_chooses_an_exchange(cp, heads, kind):
     assert list(wrappers(plan).values()) == [kind]
 
 
-def test_an_override_gives_a_module_the_whole_sequence():
+def test_an_override_gives_a_module_the_full_sequence():
     plan = codegen.freeze(tiny("llama", **TWO), cp=2, overrides={"model.layers.0.self_attn": "replicate"})
     assert list(wrappers(plan)) == ["model.layers.1.self_attn"] and not find_unsound(plan)
     assert "an override" in plan.replicated["model.layers.0.self_attn"]

@@ -59,8 +59,8 @@ def states(batch, count, dtype=torch.float32, heads=6, groups=2, width=3):
 
 def prefill(cache, cp, key, value):
     """Each rank holds an early and a late run of the tokens."""
-    cuts = [key.shape[2] * part // (2 * cp.size) for part in range(2 * cp.size + 1)]
-    held = [[range(*cuts[at : at + 2]) for at in (rank, 2 * cp.size - 1 - rank)] for rank in range(cp.size)]
+    edges = [key.shape[2] * part // (2 * cp.size) for part in range(2 * cp.size + 1)]
+    held = [[range(*edges[at : at + 2]) for at in (rank, 2 * cp.size - 1 - rank)] for rank in range(cp.size)]
     own = [position for span in held[cp.rank] for position in span]
     CacheView(cache, cp, held).update(key[:, :, own], value[:, :, own], 0)
 
@@ -74,20 +74,20 @@ def check_random_histories(shared_memory, backwards):
     (_, cp), choose = opened(shared_memory, backwards), random.Random(0)
     for trial in range(32):
         window, dtype = choose.choice([None, None, 2, 7]), choose.choice([torch.float32, torch.bfloat16, torch.float64])
-        whole = Cache(layers=[DynamicSlidingWindowLayer(window) if window else DynamicLayer()])
+        full = Cache(layers=[DynamicSlidingWindowLayer(window) if window else DynamicLayer()])
         if records := trial % 3 == 0:
-            whole.activate_past_recording()
-        ours, batch, width = copy.deepcopy(whole), 2, choose.choice([3, 5, 5])
+            full.activate_past_recording()
+        ours, batch, width = copy.deepcopy(full), 2, choose.choice([3, 5, 5])
         if count := choose.choice([0, 1, 5, 150]):
             _, key, value = states(batch, count, dtype, width=width)
-            whole.update(key, value, 0)
+            full.update(key, value, 0)
             choose.choice([lambda *new: prefill(ours, cp, *new), lambda *new: ours.update(*new, 0)])(key, value)  # noqa: B023
         options = {"softcap": choose.choice([None, 1.5]), "sinks": choose.choice([None, torch.randn(6)])}
         for _ in range(6):
-            count, past = choose.choice([1, 1, 1, 4]), whole.get_seq_length()
-            assert (ours.get_seq_length(), ours.get_mask_sizes(count, 0)) == (past, whole.get_mask_sizes(count, 0))
+            count, past = choose.choice([1, 1, 1, 4]), full.get_seq_length()
+            assert (ours.get_seq_length(), ours.get_mask_sizes(count, 0)) == (past, full.get_mask_sizes(count, 0))
             query, *new = states(batch, count, dtype, width=width)
-            key, value = whole.update(*new, 0)
+            key, value = full.update(*new, 0)
             distance = torch.arange(count)[:, None] - torch.arange(count - key.shape[2], count)
             padding = torch.rand(batch, past + count) < 0.7
             implied = (distance >= 0) & (distance < (window or 999))
@@ -105,7 +105,7 @@ def check_random_histories(shared_memory, backwards):
 
             action = choose.choice(["none", "none", "beams", "repeat", "crop", "pickle", "reset"])
             order, cropped = torch.randint(batch, (batch,)), choose.randint(0, count)
-            for cache in (whole, ours):
+            for cache in (full, ours):
                 if action == "beams":
                     cache.reorder_cache(order)
                 elif action == "repeat":
@@ -113,14 +113,14 @@ def check_random_histories(shared_memory, backwards):
                     cache.batch_select_indices(torch.tensor([0, 1, 3]))
                 elif action == "crop" and (records or not window):
                     cache.crop(-cropped)
-            batch = len(whole.layers[0].keys)
-            kept, end = whole.layers[0].keys, whole.get_seq_length()
+            batch = len(full.layers[0].keys)
+            kept, end = full.layers[0].keys, full.get_seq_length()
             own = [at for at, p in enumerate(range(end - kept.shape[2], end)) if p % cp.size == cp.rank]
             assert torch.equal(ours.layers[0].keys, kept[:, :, own])
             if action == "pickle":
                 ours = pickle.loads(pickle.dumps(copy.deepcopy(ours)))
             elif action == "reset":
-                whole.reset(), ours.reset()
+                full.reset(), ours.reset()
 
 
 def with_small_tiles(check, *args):

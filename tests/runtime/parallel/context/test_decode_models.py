@@ -43,8 +43,8 @@ def check_generation(name, folder, changes, options):
     generated_alike(parallel, model, tokens(2, 11), num_beams=3)
     got, want = generated_alike(parallel, model, tokens(2, 13))
     pairs = zip(got.past_key_values.layers, want.past_key_values.layers, strict=True)
-    counts = [(ours.keys.shape[2], whole.keys.shape[2]) for ours, whole in pairs if isinstance(ours, ShardedLayer)]
-    assert counts and all(whole // size <= ours <= -(-whole // size) for ours, whole in counts)
+    counts = [(ours.keys.shape[2], full.keys.shape[2]) for ours, full in pairs if isinstance(ours, ShardedLayer)]
+    assert counts and all(full // size <= ours <= -(-full // size) for ours, full in counts)
     second_turn = torch.cat([want.sequences, tokens(2, 9)], 1)
     generated_alike(parallel, model, second_turn, (got.past_key_values, want.past_key_values))
     if name in ("llama", "mistral"):

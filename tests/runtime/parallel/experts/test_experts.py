@@ -186,13 +186,13 @@ def test_the_op_log_shows_loads_and_that_a_token_travels_to_a_rank_once(ranks, t
         (plain.Chained, "no mixture-of-experts block"),
     ],
 )
-def test_what_cannot_be_proven_stays_whole_with_a_reason(block, reason):
+def test_what_cannot_be_proven_stays_replicated_with_a_reason(block, reason):
     plan = codegen.freeze(plain.network(block), ep=2)
     assert not plan.injections and not plan.param_plan
     assert reason in " ".join(plan.replicated.values())
 
 
-def test_an_override_keeps_one_block_whole():
+def test_an_override_keeps_one_block_replicated():
     plan = codegen.freeze(plain.network(plain.Routed), ep=2, overrides={"layers.0": "replicate"})
     assert [rule.match for rule in plan.injections] == [("layers.2.experts",)]
 

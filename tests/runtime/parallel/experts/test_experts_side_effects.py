@@ -52,7 +52,7 @@ def test_a_block_updates_its_own_bias_once(ranks, tmp_path):
     ranks(2).run(balanced, tmp_path)
 
 
-def test_a_block_that_would_update_its_router_twice_stays_whole():
+def test_a_block_that_would_update_its_router_twice_stays_replicated():
     plan = codegen.freeze(plain.network(BalancedGate), ep=2)
     assert not plan.injections and "twice" in " ".join(plan.replicated.values())
 
@@ -169,6 +169,6 @@ class CappedInTraining(plain.Routed):
 
 
 @pytest.mark.parametrize("block, reason", [(Normed, "change a buffer"), (CappedInTraining, "their results change")])
-def test_experts_that_mix_tokens_only_in_training_stay_whole(block, reason):
+def test_experts_that_mix_tokens_only_in_training_stay_replicated(block, reason):
     plan = codegen.freeze(plain.network(block), ep=2)
     assert not plan.injections and reason in " ".join(plan.replicated.values())

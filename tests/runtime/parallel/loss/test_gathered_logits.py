@@ -15,9 +15,9 @@ def _language_model(name, folder):
         with torch.profiler.profile() as profile:
             loss, logits = side(input_ids=tokens(2, 7), labels=labels)[:2]
         assert type(logits) is torch.Tensor
-        (slopes,) = torch.autograd.grad(loss, logits, create_graph=True)
-        (loss + 100 * slopes.square().sum()).backward()
-        results.append((loss, logits, slopes))
+        (gradient,) = torch.autograd.grad(loss, logits, create_graph=True)
+        (loss + 100 * gradient.square().sum()).backward()
+        results.append((loss, logits, gradient))
         assert any("nll_loss" in event.name for event in profile.events()) == (side is model)
     torch.testing.assert_close(results[1], results[0], rtol=1e-3, atol=1e-4)
     assert_same_gradients(parallel, model)

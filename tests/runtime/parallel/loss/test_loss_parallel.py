@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from equality import assert_same_generation, assert_same_gradients, installed, perturbed, tiny, tokens
 from plain_models import Convolutions, Gpt
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import codegen
 
@@ -13,12 +14,12 @@ def assert_same_loss(parallel, model, loss_of):
     for side in (model, parallel):
         side.zero_grad()
     with warnings.catch_warnings(action="error", category=UserWarning), codegen.record(parallel) as log:
-        (want, whole), (got, local) = loss_of(model), loss_of(parallel)
+        (want, full), (got, local) = loss_of(model), loss_of(parallel)
         want.sum().backward()
         got.sum().backward()
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
     assert type(local) is torch.Tensor
-    torch.testing.assert_close(local, whole.chunk(dist.get_world_size(), -1)[dist.get_rank()], rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(local, full.chunk(dist.get_world_size(), -1)[dist.get_rank()], rtol=1e-3, atol=1e-3)
     assert max(op.bytes for op in log if op.name == "all_gather") < local.nbytes / 2
     assert_same_gradients(parallel, model)
 
@@ -48,11 +49,17 @@ def _plain(folder):
     ignored = int(targets[0, 0])
     for options in ({"ignore_index": ignored}, {"reduction": "none"}, {"reduction": "sum", "label_smoothing": 0.2}):
         assert_same_loss(parallel, model, lambda side, o=options: side(ids, targets, **o)[::-1])
+    for side in (model, parallel):
+        side.zero_grad()
+        with sdpa_kernel(SDPBackend.MATH):  # which has a second derivative
+            loss = side(ids, targets, label_smoothing=0.2)[1]
+        torch.autograd.grad(loss, side.ln_f.weight, create_graph=True)[0].square().sum().backward()
+    assert_same_gradients(parallel, model)
     assert parallel(ids, torch.full_like(targets, -100))[1].isnan()
     with pytest.raises(IndexError, match="outside the vocabulary"):
         parallel(ids, targets + 251)
     weight = torch.rand(251)
-    with pytest.warns(UserWarning, match="needs the whole logits"):
+    with pytest.warns(UserWarning, match="needs the full logits"):
         torch.testing.assert_close(parallel(ids, targets, weight=weight)[1], model(ids, targets, weight=weight)[1])
 
 

@@ -14,10 +14,10 @@ from codegen.runtime.collectives.ports import Outputs
 
 
 def compare(folder, build, *options, sizes=None):
-    whole = seeded(build, *options)
-    model, report = installed(whole, folder, mesh_of(**sizes or {}))
+    full = seeded(build, *options)
+    model, report = installed(full, folder, mesh_of(**sizes or {}))
     for length in (7, 1):  # the second leaves ranks empty, and accumulates onto the first
-        assert_same_step(model, whole, floats(2, length, 5))
+        assert_same_step(model, full, floats(2, length, 5))
     return {path: boundary.form for boundary in report.boundaries for path in boundary.paths}
 
 
@@ -46,20 +46,20 @@ def test_activations_that_ranks_hold_copies_of(ranks, tmp_path):
     ranks(3).run(compare, emitted(plan({"norm": ("Scale", island)}, tp=3), tmp_path), toys.Stack)
 
 
-def test_both_axes_cut_the_sequence(ranks, tmp_path):
-    whole, part, both = {}, {"cp": "S(1)"}, {"cp": "S(1)", "tp": "S(1)"}
+def test_both_axes_shard_the_sequence(ranks, tmp_path):
+    full, part, both = {}, {"cp": "S(1)"}, {"cp": "S(1)", "tp": "S(1)"}
     entries = stack()
-    for path, x, output in (("first", (whole, part), both), ("second", (both, part), whole)):
+    for path, x, output in (("first", (full, part), both), ("second", (both, part), full)):
         entries[path][1].update(entry(entries[path][1]["params"], {"x": x}, {"output": (part | {"tp": P}, output)}))
     entries["norm"] = "Scale", entry(ins={"x": (both, both)}, outs={"output": (both, both)})
     ranks(4).run(compare, emitted(plan(entries, cp=2, tp=2), tmp_path), toys.Stack, sizes={"cp": 2, "tp": 2})
 
 
 def injected(folder, scaled_module):
-    whole = seeded(toys.Stack)
-    model, report = installed(whole, folder)
-    whole.get_submodule(scaled_module).register_forward_hook(lambda _, args, output: 3 * output)
-    assert_same_step(model, whole, floats(2, 7, 5))
+    full = seeded(toys.Stack)
+    model, report = installed(full, folder)
+    full.get_submodule(scaled_module).register_forward_hook(lambda _, args, output: 3 * output)
+    assert_same_step(model, full, floats(2, 7, 5))
     assert "forward" not in vars(model.first.up)
     return report.boundaries[0].form
 
@@ -95,10 +95,10 @@ def test_outputs_that_cannot_be_told_apart_are_loud(result, names):
 
 
 def variadic(folder):
-    whole = seeded(toys.Variadic)
-    model, _ = installed(whole, folder)
+    full = seeded(toys.Variadic)
+    model, _ = installed(full, folder)
     x, factor, shift, hidden = (floats(2, 7, 5, seed=seed) for seed in range(4))
-    assert_same_step(model, whole, x, factor, scale=0.5, shift=shift, record=toys.Record(torch.ones(1), hidden))
+    assert_same_step(model, full, x, factor, scale=0.5, shift=shift, record=toys.Record(torch.ones(1), hidden))
 
 
 @pytest.mark.parametrize("declared", [["x"], ["x", "0", "shift"]])
@@ -108,10 +108,10 @@ def test_args_and_kwargs(ranks, tmp_path, declared):
 
 
 def given_a_shard_in_args(folder):
-    whole = seeded(toys.Scale)
-    model, _ = installed(whole, folder)
+    full = seeded(toys.Scale)
+    model, _ = installed(full, folder)
     x, factor = floats(7, 5), floats(7, 5, seed=2)
-    torch.testing.assert_close(model(x, factor.chunk(2)[model.tp.rank]), whole(x, factor))
+    torch.testing.assert_close(model(x, factor.chunk(2)[model.tp.rank]), full(x, factor))
 
 
 def test_digits_count_from_the_start_of_args(ranks, tmp_path):
@@ -120,17 +120,17 @@ def test_digits_count_from_the_start_of_args(ranks, tmp_path):
 
 
 def later_life(folder):
-    whole = seeded(toys.Stack).requires_grad_(False)
-    model, _ = installed(whole, folder, debug=True)
+    full = seeded(toys.Stack).requires_grad_(False)
+    model, _ = installed(full, folder, debug=True)
     x = floats(2, 7, 5)
-    assert_same_step(model, whole, x)
-    assert_same_step(model.requires_grad_(), whole.requires_grad_(), x)
-    model, whole = copy.deepcopy((model, whole))
-    assert_same_step(model, whole, x)
-    assert_same_step(model.double(), whole.double(), x.detach().double())
-    for each in (model, whole):
+    assert_same_step(model, full, x)
+    assert_same_step(model.requires_grad_(), full.requires_grad_(), x)
+    model, full = copy.deepcopy((model, full))
+    assert_same_step(model, full, x)
+    assert_same_step(model.double(), full.double(), x.detach().double())
+    for each in (model, full):
         torch.optim.SGD(each.parameters(), lr=0.1).step()
-    torch.testing.assert_close(codegen.full_state_dict(model), whole.state_dict(), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(codegen.full_state_dict(model), full.state_dict(), rtol=1e-5, atol=1e-5)
 
 
 def test_unfreezing_copying_casting_and_training_after_install(ranks, tmp_path):
