@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from codegen.plan.errors import CheckpointError
 from codegen.runtime.sharding.attributes import LocalView
-from codegen.runtime.sharding.installation import require_installation
+from codegen.runtime.sharding.installation import installation_of
 from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import unwrapped
 from codegen.runtime.sharding.parameters import held_state
@@ -19,8 +20,8 @@ class FullState(dict[str, Any]):
 
 def group_of(model: nn.Module) -> MeshGroup:
     """The mesh of install, unless FSDP or the experts shard the model over other ranks too."""
-    group = require_installation(model).group
-    assert group is not None
+    if not (installation := installation_of(model)) or not (group := installation.group):
+        raise CheckpointError(f"no plan is installed on this {type(model).__name__}")
     specs = [spec for _, spec in held_state(model).values() if spec]
     meshes = {spec.dtensor.mesh for spec in specs if spec.dtensor}
     groups = [axis.group for spec in specs for axis, _ in spec.splits]
