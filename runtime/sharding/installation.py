@@ -53,7 +53,7 @@ class Installation:
     def add_model(self, model: nn.Module) -> None:
         """A module with several paths goes by the first that the plan names."""
         held = dict(model.named_modules(remove_duplicate=False))
-        for path in (*filter(held.__contains__, self.sites), *held):
+        for path in ("", *filter(held.__contains__, self.sites), *held):
             self.add(held[path], path)
 
     def add(self, module: nn.Module, path: str, is_adapter: bool = False) -> "InstalledModule":

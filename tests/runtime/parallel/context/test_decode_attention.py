@@ -18,6 +18,7 @@ import codegen
 from codegen.plan import Plan
 from codegen.plan.convert import unstructure
 from codegen.plan.errors import ReplayError, ShardedCacheError
+from codegen.plan.records import ParallelDims
 from codegen.plan.schedules import KINDS, schedule_of
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.install.mesh import open_axis
@@ -38,7 +39,7 @@ def opened(shared_memory=True, backwards=False):
     torch.manual_seed(0)
     module = nn.Module()
     cp = Collectives(open_axis(mesh(backwards), "cp", shared_memory), "attention", module)
-    Installation(Plan(), {}, {"cp": cp.axis}).add_model(module)
+    Installation(Plan((), ParallelDims(), {}), {}, {"cp": cp.axis}).add_model(module)
     return module, cp
 
 
