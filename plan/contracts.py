@@ -1,7 +1,7 @@
 """A plan worked out for each module: its form, its transitions and its gradient sums."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 
 import attrs
 
@@ -10,7 +10,7 @@ from codegen.plan.forms import Collective, Form, classify_boundary_form
 from codegen.plan.gradients import Axes
 from codegen.plan.paths import PathTable
 from codegen.plan.placement import P, Placement, R, Sharded
-from codegen.plan.records import Entry, Injection, Layout, Plan, placement_on
+from codegen.plan.records import Entry, Injection, Layout, Plan, placement_on, placements_on
 
 Placements = tuple[Placement, ...]  # one for each active axis
 
@@ -75,6 +75,11 @@ class Site:
     contract: Contract
     parameters: tuple[Parameter, ...]
 
+    @property
+    def treatment(self) -> Hashable:
+        """Equal for modules that the plan treats alike."""
+        return self.contract, self.parameters, self.entry.tp_divide_attrs, repr(self.entry.tp_local_attrs)
+
 
 @attrs.frozen
 class Inventory:
@@ -118,12 +123,13 @@ def resolve(plan: Plan, inventory: Inventory | None = None) -> dict[str, Site]:
     return {path: Site(path, entry, contract, tuple(parameters[path])) for path, (entry, contract) in found.items()}
 
 
-def group_sites(plan: Plan, sites: Mapping[str, Site]) -> list[tuple[list[str], Site]]:
-    """Equal sites together: their patterns, and the first of them."""
+def group_sites(
+    plan: Plan, sites: Mapping[str, Site], apart: Callable[[Site], Hashable] = lambda _: None
+) -> list[tuple[list[str], Site]]:
+    """Equal sites together, unless `apart` differs for them: their patterns, and the first of them."""
     groups: dict[object, list[Site]] = defaultdict(list)
     for site in sites.values():
-        entry = site.entry
-        groups[site.contract, site.parameters, entry.tp_divide_attrs, repr(entry.tp_local_attrs)].append(site)
+        groups[site.treatment, apart(site)].append(site)
     inventory = Inventory.recorded(plan)
     among = paths.census(inventory.classes) if inventory else None
     return [(paths.compress((site.path for site in group), among), group[0]) for group in groups.values()]
@@ -133,16 +139,12 @@ def _rank_local_around(path: str, found: Mapping[str, tuple[Entry, Contract]]) -
     return next((found[outer][1].rank_local for outer in paths.ancestors(path) if outer in found), ())
 
 
-def _placements(layout: Layout | None, axes: Axes) -> Placements:
-    return tuple(placement_on(layout, axis) for axis in axes)
-
-
 def _contract(entry: Entry, class_name: str | None, injection: Injection | None, axes: Axes, around: Axes) -> Contract:
     form = classify_boundary_form(entry, axes, injection)
     inside = gradients.rank_local_axes(entry, form.form, axes, around)
 
     def port(name: str, src: Layout | None, dst: Layout | None, op: Collective | None, entering: bool) -> Port:
-        before, after = _placements(src, axes), _placements(dst, axes)
+        before, after = placements_on(src, axes), placements_on(dst, axes)
         left, entered = (around, inside) if entering else (inside, around)
         if not entering and name in entry.out_reported:
             left = entered = ()  # only the caller sees it, so its gradient arrives complete
@@ -202,7 +204,7 @@ def _parameters(
     for name in sorted({*declared, *deferred, *known}, key=paths.natural_key):
         owner = next((outer for outer in paths.ancestors(name) if outer in found), None)
         if owner is not None:
-            placements = _placements(declared.get(name), axes)
+            placements = placements_on(declared.get(name), axes)
             summed = gradients.parameter_sums(placements, axes, deferred.get(name, found[owner][1].rank_local))
             if summed or name in declared:
                 result[owner].append(Parameter(paths.relative(name, owner), placements, summed))

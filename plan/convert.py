@@ -16,7 +16,7 @@ from cattrs.gen import make_dict_structure_fn
 from codegen.plan import paths
 from codegen.plan.errors import PlanError, suggestion
 from codegen.plan.placement import Placement, parse_placement
-from codegen.plan.records import AXES, Axis, Injection, Pattern, Source, Target
+from codegen.plan.records import AXES, Axis, Pattern, Source, Target
 
 T = TypeVar("T")
 Hook = Callable[[Any, Any], Any]
@@ -87,7 +87,8 @@ def _expect(value: Any, kind: type) -> Any:
 
 def _axis(value: Any, _: Any) -> str:
     if _expect(value, str) not in AXES:
-        raise PlanError(f"unknown axis {value[:60]!r}{suggestion(value, AXES) or '; the axes are cp, ep and tp'}")
+        hint = suggestion(value, AXES) or f"; the axes are {', '.join(AXES)}"
+        raise PlanError(f"unknown axis {value[:60]!r}{hint}")
     return str(value)
 
 
@@ -116,11 +117,11 @@ def _literal_hook(cls: Any) -> Hook:
 def _record_hook(cls: Any) -> Hook:
     generated = make_dict_structure_fn(cls, _converter, _cattrs_forbid_extra_keys=True)
     known = attrs.fields_dict(cls)
+    one_or_more = [name for name, field in known.items() if field.metadata.get("one_or_more")]
 
     def hook(value: Any, _: Any) -> Any:
         data = {key: item for key, item in _expect(value, dict).items() if item is not None or key not in known}
-        if cls is Injection and isinstance(data.get("match"), str):
-            data["match"] = [data["match"]]
+        data |= {key: [data[key]] for key in one_or_more if isinstance(data.get(key), str)}
         if cls is Source:
             # Other tools describe their source with keys of their own. Only a near miss is a mistake.
             for key in [key for key in data if not difflib.get_close_matches(key[:60], known, cutoff=0.8)]:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
@@ -125,10 +125,7 @@ def family(path: str) -> str:
 
 
 def census(paths: Iterable[str]) -> dict[str, int]:
-    sizes: dict[str, int] = defaultdict(int)
-    for path in paths:
-        sizes[family(path)] += 1
-    return dict(sizes)
+    return Counter(map(family, paths))
 
 
 def natural_key(path: str) -> list[tuple[int, str]]:

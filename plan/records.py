@@ -1,5 +1,6 @@
 """The plan as frozen records. Field names are the keys of plan.json."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, NewType
 
 import attrs
@@ -8,7 +9,9 @@ from codegen.plan.errors import PlanError
 from codegen.plan.placement import Placement, R
 
 FORMAT_VERSION = 1
-AXES = ("cp", "ep", "tp")
+# Each mesh axis with its kind of parallelism, outermost first. Its size is a field of ParallelDims.
+PARALLELISM = {"cp": "context", "ep": "expert", "tp": "tensor"}
+AXES = tuple(PARALLELISM)
 MAX_RANKS = 4096
 
 Axis = NewType("Axis", str)
@@ -18,10 +21,16 @@ TP = Axis("tp")
 
 # The writer leaves other fields out while they hold their default.
 ALWAYS = {"always_written": True}
+# The reader takes a single string for a list of one.
+ONE_OR_MORE = {"one_or_more": True}
 
 
 def placement_on(layout: Layout | None, axis: str) -> Placement:
     return (layout or {}).get(Axis(axis), R)
+
+
+def placements_on(layout: Layout | None, axes: Iterable[str]) -> tuple[Placement, ...]:
+    return tuple(placement_on(layout, axis) for axis in axes)
 
 
 @attrs.frozen
@@ -33,7 +42,7 @@ class Entry:
     in_dst: dict[str, Layout] = attrs.field(factory=dict, metadata=ALWAYS)
     out_src: dict[str, Layout] = attrs.field(factory=dict, metadata=ALWAYS)
     out_dst: dict[str, Layout] = attrs.field(factory=dict, metadata=ALWAYS)
-    out_names: tuple[str, ...] = attrs.field(metadata=ALWAYS)
+    out_names: tuple[str, ...] = attrs.field(default=(), metadata=ALWAYS)
     is_boundary: bool | None = None
     deferred_bias_params: tuple[str, ...] = attrs.field(default=(), metadata=ALWAYS)
     tp_divide_attrs: tuple[str, ...] = attrs.field(default=(), metadata=ALWAYS)
@@ -45,13 +54,8 @@ class Entry:
     out_reported: tuple[str, ...] = ()
     holds_logits: bool = False
 
-    # The writer sorts keys, so their order has to be kept here.
-    @out_names.default
-    def _order_of_out_src(self) -> tuple[str, ...]:
-        return tuple(self.out_src)
-
     def __attrs_post_init__(self) -> None:
-        if not self.out_names:
+        if not self.out_names:  # the writer sorts keys, so their order has to be kept here
             object.__setattr__(self, "out_names", tuple(self.out_src))
         if len(set(self.out_names)) < len(self.out_names):
             raise PlanError("out_names holds a name twice")
@@ -81,10 +85,15 @@ class Target:
 
 @attrs.frozen
 class Injection:
-    match: tuple[Pattern, ...] = ()
+    match: tuple[Pattern, ...] = attrs.field(default=(), metadata=ONE_OR_MORE)
     local_compute_fn: Target | None = None
     inner_wrapper: Target | None = None
     inner_target: str | None = None
+
+    @property
+    def submodule(self) -> str | None:
+        """What the inner wrapper wraps, unless that is the module's own forward."""
+        return None if self.inner_target in ("", "self") else self.inner_target
 
 
 @attrs.frozen

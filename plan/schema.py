@@ -54,8 +54,8 @@ def _record(cls: Any, definitions: Schema) -> Schema:
     properties = {}
     for field in attrs.fields(cls):
         choices = [_schema(field.type, definitions) | _CONSTRAINTS.get(field.name, {})]
-        if field.name == "match":
-            choices.append(_schema(Pattern, definitions))
+        if field.metadata.get("one_or_more"):
+            choices.append(_schema(typing.get_args(field.type)[0], definitions))
         properties[field.name] = choices[0] if field.name in required else {"anyOf": [*choices, {"type": "null"}]}
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": cls is Source}
 

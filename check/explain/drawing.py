@@ -8,7 +8,7 @@ import attrs
 from codegen.check.explain.report import Group, Report, layout_text
 from codegen.plan import dataflow, paths
 from codegen.plan.contracts import resolve
-from codegen.plan.records import Plan, placement_on
+from codegen.plan.records import Plan, placements_on
 
 CARD_WIDTH = 440
 LINE = 17
@@ -107,12 +107,13 @@ def _fold(plan: Plan, report: Report) -> tuple[list[int], dict[tuple[int, int], 
     group_of = {path: number for number, group in enumerate(report.boundaries) for path in group.modules}
     if not plan.dataflow:
         return list(range(len(report.boundaries))), {}
-    import networkx
+    import networkx  # slow to import, and a hand-written plan has no dataflow
 
     sites, axes = resolve(plan), plan.mesh_dim_names
     flow = networkx.DiGraph()
     labels: dict[tuple[int, int], set[str]] = defaultdict(set)
-    for producer, consumer, edge in dataflow.build_graph(plan).edges(data="edge"):
+    edges = [(*pair, edge) for edge in plan.dataflow for pair in dataflow.pairs(edge)]
+    for producer, consumer, edge in edges:
         # A null port is the code of an enclosing module: it sends after its entry, and receives before its exit.
         flow.add_edges_from([((path, "in"), (path, "out")) for path in (producer, consumer)])
         flow.add_edge(
@@ -122,7 +123,7 @@ def _fold(plan: Plan, report: Report) -> tuple[list[int], dict[tuple[int, int], 
         stop = _RESULT if not consumer and edge.input is None else group_of.get(consumer)
         if start is not None and stop is not None:
             sent = sites[producer].entry.out_dst.get(edge.output) if start >= 0 and edge.output else edge.received
-            labels[start, stop].add(layout_text(axes, [placement_on(sent, axis) for axis in axes]))
+            labels[start, stop].add(layout_text(axes, placements_on(sent, axes)))
 
     # A module that is called twice closes a cycle, whose members then go by name.
     acyclic = networkx.condensation(flow)

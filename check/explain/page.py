@@ -2,31 +2,24 @@
 
 import keyword
 import re
-from pathlib import Path
-
-import jinja2
 
 from codegen.check.explain import drawing
 from codegen.check.explain.report import Report
 from codegen.check.explain.sizes import shown
+from codegen.emitter.program import TEMPLATES
 from codegen.plan.findings import escaped
-from codegen.plan.records import Plan
+from codegen.plan.records import AXES, Plan
 
 _TOKEN = re.compile(
-    r'(?P<comment>#.*)|(?P<string>"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*")|(?P<call>self\.(?:tp|cp|ep)\.\w+)'
+    r'(?P<comment>#.*)|(?P<string>"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*")'
+    rf"|(?P<call>self\.(?:{'|'.join(AXES)})\.\w+)"
     rf"|(?P<keyword>\b(?:{'|'.join(keyword.kwlist)})\b)|(?P<plain>\w+|[\s\S])"
 )
 
 
 def render_page(plan: Plan, report: Report, code: str) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parents[2] / "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"size": shown, "printable": escaped}
+    environment = TEMPLATES.overlay(autoescape=True, lstrip_blocks=True)
+    environment.filters = TEMPLATES.filters | {"size": shown, "printable": escaped}
     # One section for each class, so that a card can link to the one that names its modules.
     sections = re.split(r"(?<=\n\n\n)", code)
 

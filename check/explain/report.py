@@ -86,7 +86,7 @@ def build_report(plan: Plan) -> Report:
 
     groups = []
     for patterns, first in group_sites(plan, subject.sites):
-        members = [subject.sites[path] for path in _members(subject, patterns)] or [first]
+        members = [site for site in subject.sites.values() if site.treatment == first.treatment]
         # With no inventory, nobody knows how many layers a `*` stands for.
         countable = not any("*" in site.path for site in members) and not first.contract.injection
         moved = (sizes.total(t.bytes_per_token for t in _transitions(subject, site)) for site in members)
@@ -129,14 +129,6 @@ def build_report(plan: Plan) -> Report:
 def layout_text(axes: Sequence[str], placements: Sequence[Placement]) -> str:
     placed = [(axis, placement) for axis, placement in zip(axes, placements, strict=True) if placement != R]
     return ", ".join(f"{axis} {placement}" if len(axes) > 1 else str(placement) for axis, placement in placed) or "R"
-
-
-def _members(subject: Subject, patterns: list[str]) -> list[str]:
-    if not subject.inventory:
-        return [path for pattern in patterns for path in paths.expand(pattern) if path in subject.sites]
-    # Here a `*` stands for indices only, though as a pattern it would match named children too.
-    selected = ((pattern, path) for pattern in patterns for path in paths.select(pattern, subject.sites))
-    return [path for pattern, path in selected if "*" not in pattern or paths.family(path) == pattern]
 
 
 def _transitions(subject: Subject, site: Site) -> Iterator[Transition]:

@@ -13,7 +13,6 @@ from codegen.check.soundness import (
     flow,
     layers,
     names,
-    schedules,
     shards,
     support,
 )
@@ -25,7 +24,7 @@ from codegen.plan.records import Plan
 
 __all__ = ["find_unsound"]
 
-_RULES = (support, names, shards, attributes, attention, biases, layers, blocks, flow, experts, context, schedules)
+_RULES = (support, names, shards, attributes, attention, biases, layers, blocks, flow, experts, context)
 
 
 def find_unsound(plan: Plan, inventory: Inventory | None = None, signatures: Mapping[str, str] = {}) -> list[Finding]:

@@ -1,10 +1,10 @@
-"""Whether the built-in injections of context parallelism, and its `Z` shards, fit their entries."""
+"""Whether the built-in injections of context parallelism, their schedules and its `Z` shards fit their entries."""
 
 from collections.abc import Iterator
 
 from codegen.check.soundness.subject import Subject
 from codegen.plan import schedules
-from codegen.plan.context import CALLS, CP, SDPA, kind_of
+from codegen.plan.context import CALLS, CP, SDPA, kind_of, merge_of
 from codegen.plan.contracts import Site
 from codegen.plan.errors import suggestion
 from codegen.plan.findings import Finding
@@ -22,6 +22,7 @@ def find(subject: Subject) -> Iterator[Finding]:
         yield from _shards(subject, site)
         if kind_of(site.contract.injection):
             yield from _wrapper(subject, site)
+    yield from _schedules(subject)
 
 
 def _shards(subject: Subject, site: Site) -> Iterator[Finding]:
@@ -41,7 +42,7 @@ def _wrapper(subject: Subject, site: Site) -> Iterator[Finding]:
     if CP not in subject.axes:
         yield Finding("inactive-axis", site.path, f"{name} needs 'cp' in mesh_dim_names", "add the axis, or drop it")
         return
-    if rule.local_compute_fn or rule.inner_target not in (None, "", "self"):
+    if rule.local_compute_fn or rule.submodule:
         cause = f"{name} wraps the module's own forward"
         yield Finding("unsupported", site.path, cause, "drop local_compute_fn and inner_target")
     for keyword in sorted(keywords.keys() - set(_KEYWORDS)):
@@ -52,3 +53,15 @@ def _wrapper(subject: Subject, site: Site) -> Iterator[Finding]:
     given, results = subject.targets(site.contract.inputs, CP), subject.sources(site.contract.outputs[:1], CP)
     if not (given and results and all(isinstance(placement, Zigzag) for placement in given | results)):
         yield Finding("impossible-output", site.path, f"{name} takes and gives Z shards on cp", _AGAIN)
+
+
+def _schedules(subject: Subject) -> Iterator[Finding]:
+    """A schedule that merges decode attention must deliver every rank's part exactly once."""
+    size = subject.plan.parallel_dims.cp_size
+    merges = {s.path: merge_of(s.contract.injection, size) for s in subject.boundaries if kind_of(s.contract.injection)}
+    for merge in {repr(merge): merge for merge in merges.values()}.values():
+        try:
+            schedules.check(schedules.schedule_of(merge, size), size)
+        except schedules.ScheduleError as error:
+            for path in (path for path in merges if merges[path] == merge):
+                yield Finding("schedule", path, f"{schedules.KEYWORD}: {error}", error.fix)

@@ -8,7 +8,7 @@ from codegen.plan import dataflow, paths
 from codegen.plan.contracts import Placements, Port, Site
 from codegen.plan.findings import Finding
 from codegen.plan.placement import P, Placement, R, Sharded
-from codegen.plan.records import Edge, Layout, placement_on
+from codegen.plan.records import Edge, placements_on
 
 # A boundary's path, and "in" or "out" with a port's name.
 End = tuple[str, str, str]
@@ -26,11 +26,10 @@ def find(subject: Subject) -> Iterator[Finding]:
 
 
 def _edge(subject: Subject, producer: str, consumer: str, edge: Edge, checked: set[End]) -> Iterator[Finding]:
-    def layout(needed: Layout | None) -> Placements:
-        return tuple(placement_on(needed, axis) for axis in subject.axes)
+    replicated, sent, received = (placements_on(layout, subject.axes) for layout in (None, edge.sent, edge.received))
 
     def port(ports: Sequence[Port], name: str | None) -> Port:
-        return next((port for port in ports if port.name == name), Port("", layout(None), layout(None)))
+        return next((port for port in ports if port.name == name), Port("", replicated, replicated))
 
     def differences(found: Placements, needed: Placements) -> Iterator[tuple[str, Placement, Placement]]:
         return (item for item in zip(subject.axes, found, needed, strict=True) if item[1] != item[2])
@@ -38,7 +37,6 @@ def _edge(subject: Subject, producer: str, consumer: str, edge: Edge, checked: s
     sender, receiver = subject.sites.get(producer), subject.sites.get(consumer)
     out_dst = port(sender.contract.outputs if sender else (), edge.output).dst
     in_src = port(receiver.contract.inputs if receiver else (), edge.input).src
-    sent, received = layout(edge.sent), layout(edge.received)
     unchanged = edge.sent is None and edge.received is None
     if unchanged and (edge.output is None or edge.input is None):
         return

@@ -1,16 +1,16 @@
 """Every path, pattern, parameter and argument that a plan names must exist, and be decided once."""
 
-import ast
 import functools
 from collections.abc import Collection, Iterator
 
 from codegen.check.soundness.subject import Subject
+from codegen.emitter.signatures import VARIADIC, parse_signature
 from codegen.plan import dataflow, paths
 from codegen.plan.contracts import Site
-from codegen.plan.errors import suggestion
+from codegen.plan.errors import PlanError, suggestion
 from codegen.plan.findings import Finding
 from codegen.plan.placement import R
-from codegen.plan.records import Injection, placement_on
+from codegen.plan.records import Injection, placement_on, placements_on
 
 
 def find(subject: Subject) -> Iterator[Finding]:
@@ -89,7 +89,7 @@ def _declarations(subject: Subject, site: Site) -> Iterator[Finding]:
     entry = site.entry
     for name, layout in entry.params.items():
         parameter = paths.join(site.path, name)
-        if tuple(placement_on(layout, axis) for axis in subject.axes) != subject.declared[parameter]:
+        if placements_on(layout, subject.axes) != subject.declared[parameter]:
             cause = "two entries give this parameter different placements"
             yield Finding("conflict", parameter, cause, "declare it in one entry only")
     layouts = (*entry.out_src.items(), *entry.out_dst.items()) if entry.boundary else ()
@@ -104,23 +104,16 @@ def _arguments(subject: Subject, site: Site) -> Iterator[Finding]:
     class_name = site.contract.class_name or ""
     if (signature := subject.signatures.get(class_name)) is None:
         return
-    if (arguments := _parse(signature)) is None:
-        cause = f"the signature of {class_name!r} is not Python: {signature[:80]!r}"
-        yield Finding("no-match", site.path, cause, "freeze the model again")
+    try:
+        kinds = {parameter.name: parameter.kind for parameter in parse_signature(signature)}
+    except PlanError as error:
+        yield Finding("no-match", site.path, f"class {class_name!r}: {error}", "freeze the model again")
         return
-    named = [argument.arg for argument in (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)]
+    named = [name for name, kind in kinds.items() if kind not in VARIADIC]
+    has_args, has_kwargs = (kind in kinds.values() for kind in VARIADIC)
     inputs = site.entry.input_names
-    means_the_first = len(inputs) == 1 and (named or arguments.vararg)
+    means_the_first = len(inputs) == 1 and (named or has_args)
     for name in (*(() if means_the_first else inputs), *site.entry.out_on_request.values()):
-        if name not in named and not (arguments.vararg if name.isdecimal() else arguments.kwarg):
+        if name not in named and not (has_args if name.isdecimal() else has_kwargs):
             cause = f"the forward of {class_name!r} has no argument {name!r}{suggestion(name, named)}"
             yield Finding("no-match", site.path, cause, f"use one of {named}")
-
-
-@functools.lru_cache(maxsize=256)
-def _parse(signature: str) -> ast.arguments | None:
-    try:
-        function = ast.parse(f"def forward({signature}): ...").body[0]
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-    return function.args if isinstance(function, ast.FunctionDef) else None

@@ -9,7 +9,7 @@ from codegen.plan.context import kind_of
 from codegen.plan.contracts import Inventory, Placements, Port, Site, resolve
 from codegen.plan.paths import PathTable
 from codegen.plan.placement import Placement, R, Sharded
-from codegen.plan.records import Plan, placement_on
+from codegen.plan.records import Plan, placements_on
 
 # The dimension of `weight` that runs along the output features, for the layers whose arithmetic is known.
 OUTPUT_DIM = {"Linear": 0, "Conv1D": 1, "Embedding": 1}
@@ -35,7 +35,7 @@ class Subject:
         # Only the caller of a hand-written plan's model may pass shards in or take shards out.
         self.covers_model = self.is_transformer or bool(plan.dataflow)
         self.declared: dict[str, Placements] = {
-            paths.join(path, name): tuple(placement_on(layout, axis) for axis in self.axes)
+            paths.join(path, name): placements_on(layout, self.axes)
             for path, site in self.sites.items()
             for name, layout in site.entry.params.items()
         }

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from codegen.check.soundness.subject import Subject
 from codegen.plan.builtins import AXIS_OF
 from codegen.plan.contracts import Site
+from codegen.plan.experts import EP
 from codegen.plan.findings import Finding
 from codegen.plan.forms import Form
 from codegen.plan.placement import P, Partial
-from codegen.plan.records import Plan, placement_on
+from codegen.plan.records import AXES, Plan, placement_on
 
 
 def find(subject: Subject) -> Iterator[Finding]:
@@ -30,9 +31,9 @@ def _features(plan: Plan) -> Iterator[Finding]:
     if plan.special_handlers:
         cause = f"special_handlers are not supported: {sorted(plan.special_handlers)[:5]}"
         yield Finding("unsupported", "$.special_handlers", cause, "give those parameters a placement: SS or C")
-    # Experts may be spread over a mesh that only install knows.
-    for axis in ("cp", "tp"):
-        if dims.size(axis) > 1 and axis not in plan.mesh_dim_names:
+    for axis in AXES:
+        # Experts may be spread over a mesh that only install knows.
+        if dims.size(axis) > 1 and axis not in (*plan.mesh_dim_names, EP):
             cause = f"{axis}_size is {dims.size(axis)}, but {axis!r} is not in mesh_dim_names"
             yield Finding("inactive-axis", f"$.parallel_dims.{axis}_size", cause, "add the axis, or set its size to 1")
 

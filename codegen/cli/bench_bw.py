@@ -11,12 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
 from codegen.bench import skew
 from codegen.cli import bench_bw_report as report
-from codegen.cli.check import printable
+from codegen.cli.terminal import printable, progress_line
 from codegen.plan.errors import PlanError
 from codegen.runtime.transport.profile import files, hardware
 from codegen.runtime.transport.profile.decisions import size_text
@@ -59,16 +56,9 @@ def run(args: argparse.Namespace) -> int:
             files.check_updatable(out)
     prints = not launched or os.environ["RANK"] == "0"
 
-    console = Console(stderr=True)
-    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    silent = not (console.is_terminal and prints)
     # It is drawn between measurements only, or it would compete with them.
-    with Progress(*columns, console=console, transient=True, auto_refresh=False, disable=silent) as display:
-        task = display.add_task("starting the ranks", total=None)
+    with progress_line("starting the ranks", animated=False, shown=prints) as progress:
         from codegen.bench import job as bench
-
-        def progress(doing: str) -> None:
-            display.update(task, description=doing, refresh=True)
 
         written, skews = None if args.dry_run else out, tuple(skew.skews())
         settings = bench.Settings(

@@ -4,20 +4,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
-from rich.console import Console
 from rich.table import Column, Table
 
-from codegen.cli.check import printable
+from codegen.cli.terminal import console, printable
 from codegen.runtime.transport.profile.decisions import Decisions, overlap_gain, size_text
 from codegen.runtime.transport.profile.records import Pair, Profile, Run, Sample
 
-_PIPED_WIDTH = 160
 _DASH = "-"
 _RATES = "link\nalone", "compute\nalone", "link\ncontended", "compute\ncontended", "link's\nshare"
 
 
 def show(profile: Profile, decisions: Sequence[Decisions], notes: Sequence[str]) -> None:
-    console = Console(highlight=False, markup=False, width=None if Console().is_terminal else _PIPED_WIDTH)
     first = profile.runs[0]
     skews = [f"skewed by {', '.join(first.skewed_by)}"] * bool(first.skewed_by)
     print(*map(printable, (f"{first.dtype}, {first.setup}", *skews, *notes)), sep="\n")
@@ -34,7 +31,7 @@ def show(profile: Profile, decisions: Sequence[Decisions], notes: Sequence[str])
             for sample in run.samples:
                 if sample.collective == collective:
                     table.add_row(*_cells(run, sample, decided))
-            console.print(table)
+            console().print(table)
         paying = [size_text(size) for size in sorted({s.bytes for s in run.samples}) if decided.overlap.at(size).pays]
         print(f"\noverlapping all_reduce via {run.transport} with compute pays at {', '.join(paying) or 'no size'}")
 
@@ -45,7 +42,7 @@ def show(profile: Profile, decisions: Sequence[Decisions], notes: Sequence[str])
         table.add_row(_rate(alone.link), _rate(alone.compute), *_pair_cells(offload.contended), verdict)
     if not profile.offloads:
         table.add_row(*[_DASH] * len(table.columns))
-    console.print(table)
+    console().print(table)
 
 
 def as_json(profile: Profile, decisions: Sequence[Decisions], notes: Sequence[str]) -> dict[str, Any]:

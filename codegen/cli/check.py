@@ -10,8 +10,9 @@ from collections.abc import Iterator
 import attrs
 
 from codegen.check.preflight import Report, check_plan
+from codegen.cli.terminal import printable
 from codegen.plan.errors import PlanError
-from codegen.plan.findings import Finding, escaped
+from codegen.plan.findings import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,11 +64,6 @@ def _text(report: Report, strict: bool) -> Iterator[str]:
     else:
         verdict = f"sound, and {report.folder} is up to date"
     yield printable(f"{report.plan}: {verdict}")
-
-
-def printable(line: str) -> str:
-    """A plan's text must not start a line of its own, or steer a terminal or a CI runner."""
-    return re.sub(r"^(\s*):(?=:)", r"\1\\:", escaped(line, keep="\t")).replace("##[", "##\\[")
 
 
 def _annotations(report: Report, strict: bool) -> Iterator[str]:

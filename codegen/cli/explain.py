@@ -6,16 +6,13 @@ import textwrap
 from pathlib import Path
 
 import attrs
-from rich.console import Console
 
 from codegen.check.explain import Report, build_report, print_report, render_page
+from codegen.cli.terminal import console
 from codegen.emitter import render, resolve_classes
 from codegen.plan import Plan, load
 from codegen.plan.errors import PlanError
 from codegen.plan.folder import CODE
-
-# Output that goes to a file or a pager has no width of its own, and the table is cramped in 80 columns.
-_PIPED_WIDTH = 160
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(attrs.asdict(report), indent=2))
     else:
-        print_report(report, Console(highlight=False, width=None if Console().is_terminal else _PIPED_WIDTH))
+        print_report(report, console())
     return 1 if report.findings else 0
 
 

@@ -10,11 +10,12 @@ import codegen
 from codegen.plan import paths, save
 from codegen.plan.contracts import resolve
 from codegen.plan.files import read_json
+from codegen.plan.records import PARALLELISM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face id, a folder with a config.json, or package.module:factory")
-    for axis, what in (("tp", "tensor"), ("cp", "context"), ("ep", "expert")):
+    for axis, what in PARALLELISM.items():
         parser.add_argument(f"--{axis}", type=int, default=1, metavar="N", help=f"{what}-parallel ranks")
     parser.add_argument("--sequence-parallel", action="store_true", help="shard activations along the sequence")
     parser.add_argument("--loss-parallel", action="store_true", help="keep the logits sharded")
@@ -42,7 +43,7 @@ def _override(text: str) -> tuple[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
-    names = "tp", "cp", "ep", "sequence_parallel", "loss_parallel", "cp_attention", "decode_merge"
+    names = *PARALLELISM, "sequence_parallel", "loss_parallel", "cp_attention", "decode_merge"
     options = {name: getattr(args, name) for name in names}
     plan = codegen.freeze(args.model, **options, overrides=dict(args.override))
     save(plan, args.output)

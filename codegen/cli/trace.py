@@ -6,17 +6,13 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich.console import Console
 from rich.table import Column, Table
-from rich.text import Text
 
-from codegen.cli.check import printable
+from codegen.cli.terminal import console, printable
 from codegen.plan.errors import PlanError
 
 if TYPE_CHECKING:
     from codegen.check.estimate import Estimate
-
-_PIPED_WIDTH = 160
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
     for row in fold(traced.ops):
         size = " to ".join(f"{count:,}" for count in dict.fromkeys(row.bytes))
         cells = [row.boundaries, row.kind, row.name, row.round, row.times, size, row.ranks, row.buffers]
-        table.add_row(*(Text(printable(str(cell))) for cell in cells[: len(table.columns)]))
-    Console(highlight=False, width=None if Console().is_terminal else _PIPED_WIDTH).print(table)
+        table.add_row(*(printable(str(cell)) for cell in cells[: len(table.columns)]))
+    console().print(table)
     for merge in () if traced.alone else merged:
         sends = f"{_counted(merge.sends, 'send')} carrying {_counted(merge.payloads, 'payload')}"
         steps = f"{sends} in {_counted(merge.rounds, 'round')}, and {_counted(merge.writes, 'write')}"

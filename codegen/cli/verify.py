@@ -5,10 +5,8 @@ import json
 import math
 
 import attrs
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from codegen.cli.check import printable
+from codegen.cli.terminal import printable, progress_line
 from codegen.plan.errors import PlanError
 
 
@@ -25,19 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.memory > 0:
         raise PlanError(f"--memory must be above 0, not {args.memory:g}")
-    console = Console(stderr=True)
-    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
-        task = display.add_task("loading torch", total=None)
+    with progress_line("loading torch") as progress:
         from codegen.check.verify import verify
 
-        report = verify(
-            args.plan,
-            args.model,
-            memory_gib=math.inf if args.full_size else args.memory,
-            device=args.device,
-            progress=lambda doing: display.update(task, description=printable(doing)),
-        )
+        memory = math.inf if args.full_size else args.memory
+        report = verify(args.plan, args.model, memory_gib=memory, device=args.device, progress=progress)
     if args.json:
         print(json.dumps({"ok": report.ok, **attrs.asdict(report)}, indent=2))
     else:

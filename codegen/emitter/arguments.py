@@ -35,8 +35,9 @@ class Inputs:
     def __init__(self, record: ClassRecord, contract: Contract, names: Names, namespace: Namespace) -> None:
         self._namespace, self._record, parameters = namespace, record, parse_signature(record.signature)
         self._named = [parameter for parameter in parameters if parameter.kind not in VARIADIC]
+        self.names = [parameter.name for parameter in self._named]
         self._args, self._kwargs = (next((p.name for p in parameters if p.kind == kind), None) for kind in VARIADIC)
-        self._extra = names.claim("extra")
+        self.extra = names.claim("extra")
         self._extra_keys: list[str] = []
         # An idle input has to be found only to keep it out of the others.
         wanted = [port for port in contract.inputs if not (port.idle and contract.other_inputs.idle)]
@@ -48,12 +49,8 @@ class Inputs:
         self.without_grad = {*record.without_grad, self.first}  # a lookup takes token ids
 
     @property
-    def names(self) -> list[str]:
-        return [parameter.name for parameter in self._named]
-
-    @property
     def others(self) -> list[str]:
-        variadic = [f"{self._extra}.rest"] if self._extra_keys else filter(None, (self._args, self._kwargs))
+        variadic = [f"{self.extra}.rest"] if self._extra_keys else filter(None, (self._args, self._kwargs))
         holders = [*(name for name in self.names if name not in self.declared.values()), *variadic]
         return [holder for holder in holders if holder not in self.without_grad]
 
@@ -61,11 +58,10 @@ class Inputs:
         if name not in self.names:
             raise PlanError(f"its forward has no argument {str(name)[:80]!r}{suggestion(str(name), self.names)}")
 
-    def opening(self) -> list[Code]:
-        if not self._extra_keys:
-            return []
+    def collected(self) -> Code | None:
+        """The value of `extra`, if declared inputs arrive in `*args` or `**kwargs`."""
         arguments = self._args or "()", self._kwargs or "{}", *map(string, self._extra_keys)
-        return [around(f"{self._extra} = ", call(self._namespace.helper("Arguments"), *arguments))]
+        return call(self._namespace.helper("Arguments"), *arguments) if self._extra_keys else None
 
     def flag(self, name: str) -> Code:
         if name in self.names:
@@ -88,12 +84,12 @@ class Inputs:
                 omitted = default is None and self._kwargs and name not in takes_none
                 (optional if omitted else by_keyword).append(f"{name}={name}")
         if self._args:
-            by_position.append(f"*{self._extra}.args" if self._extra_keys else f"*{self._args}")
+            by_position.append(f"*{self.extra}.args" if self._extra_keys else f"*{self._args}")
         by_keyword += keywords
         if optional:
             by_keyword.append(call("**" + self._namespace.helper("given"), *optional))
         if self._kwargs:
-            by_keyword.append(f"**{self._extra}.kwargs" if self._extra_keys else f"**{self._kwargs}")
+            by_keyword.append(f"**{self.extra}.kwargs" if self._extra_keys else f"**{self._kwargs}")
         return by_position + by_keyword
 
     def _find(self, name: str, alone: bool) -> str:
@@ -111,4 +107,4 @@ class Inputs:
             self.require(name)
         if name not in self._extra_keys:
             self._extra_keys.append(name)
-        return f"{self._extra}[{string(name)}]"
+        return f"{self.extra}[{string(name)}]"

@@ -15,7 +15,7 @@ def wishes(base: str, contract: Contract, sites: Mapping[str, Site]) -> list[str
     own = [site.path for site in alike if site.contract == contract]
     others = {paths.family(site.path) for site in alike if site.contract != contract}
     family = paths.family(own[0])
-    role = _role(family, others - {family})
+    role = _role(family, others - set(map(paths.family, own))) if others - {family} else ""
     name = stem if stem.lower().endswith(role.lower().removesuffix("s")) else stem + role  # not `MLPMlp`
     if family in others:
         name += _position(own, [site.path for site in alike if paths.family(site.path) == family])
@@ -27,7 +27,7 @@ def _role(family: str, others: set[str]) -> str:
     words = [word for word in family.split(".") if word != "*"] or ["root"]
     namesakes = [other.split(".") for other in others if other.replace(".*", "").rpartition(".")[2] == words[-1]]
     if not namesakes:
-        return camel(words[-1]) if others else ""
+        return camel(words[-1])
     # `layers` in `encoder.layers.*` names the list, and adds nothing to the class's name.
     own = [] if family.endswith("*") else words[-1:]
     telling = [word for word in words if not all(word in other for other in namesakes)]
@@ -36,4 +36,5 @@ def _role(family: str, others: set[str]) -> str:
 
 def _position(own: Sequence[str], family: Sequence[str]) -> str:
     first, last = family[0] in own, family[-1] in own
-    return {(True, False): "First", (False, True): "Last", (False, False): "Middle"}.get((first, last), "")
+    ending = "Last" if len(set(own) & set(family)) == 1 else "Rest"
+    return {(True, False): "First", (False, True): ending, (False, False): "Middle"}.get((first, last), "")

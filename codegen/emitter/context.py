@@ -1,10 +1,11 @@
-"""The generated statements of context parallelism's built-in injections."""
+"""The generated call of context parallelism's built-in injections, with the collectives that it runs."""
 
-from codegen.emitter import schedules
-from codegen.emitter.layout import around, call
-from codegen.emitter.statements import Scope, Statement, note
-from codegen.plan.context import kind_of
-from codegen.plan.schedules import KEYWORD
+from collections import defaultdict
+
+from codegen.emitter.body import Body
+from codegen.emitter.layout import around, call, json_literal, shortened
+from codegen.plan.context import CP, kind_of, merge_of
+from codegen.plan.schedules import KEYWORD, check, schedule_of
 
 _ATTENTION = {
     "all_gather": (
@@ -12,7 +13,7 @@ _ATTENTION = {
         "backward: all_gather of K and V; reduce_scatter of their gradients",
     ),
     "ulysses": (
-        "Q, K and V, Z -> S(heads): all_to_all. The result, S(heads) -> Z: all_to_all.",
+        "Q, K and V, Z -> S(heads): all_to_all; the result, S(heads) -> Z: all_to_all",
         "backward: all_to_all of both gradients, the other way",
     ),
     "ring": (
@@ -28,15 +29,34 @@ _EVERY_KIND = (
     "  K and V, Z -> striped over cp: all_to_all; Z -> R: all_gather, if the cache cannot be sharded",
     "Decoding over the striped cache:",
     "  inputs that are long enough to be sharded, Z -> R: all_gather",
+    "  ranks send and receive partial results (maximum m, sum l, output O)",
 )
 
 
-def statements(scope: Scope) -> list[Statement]:
-    kind = kind_of(scope.contract.injection) or ""
-    rounds, merge = schedules.rendered(scope)
-    notes = ["Attention over cp:", *(f"  {line}" for line in _ATTENTION[kind]), *_EVERY_KIND, *rounds]
-    arguments = scope.inputs.passed([around(f"{KEYWORD}=", merge)])
-    return [
-        *map(note, notes),
-        Statement(scope.result, call(f"self.cp_attention.{kind}", "super().forward", *arguments)),
-    ]
+def write_call(body: Body, result: str) -> None:
+    kind, size = kind_of(body.contract.injection) or "", body.sizes.get(CP, 1)
+    merge = merge_of(body.contract.injection, size)
+    body.note("Attention over cp:", *(f"  {line}" for line in _ATTENTION[kind]), *_EVERY_KIND)
+    body.note(*(f"  {line}" for line in _rounds(merge, size)))
+    value = json_literal(merge)
+    keyword = around(
+        f"{KEYWORD}=", value if isinstance(merge, str) else body.namespace.constant(value, KEYWORD.upper())
+    )
+    body.assign(result, call(f"self.cp_attention.{kind}", "super().forward", *body.inputs.passed([keyword])))
+
+
+def _rounds(merge: object, size: int) -> list[str]:
+    program = check(schedule_of(merge, size), size)
+    sends: dict[int, list[str]] = defaultdict(list)
+    for index, step in enumerate(program.schedule.steps):
+        if step.op == "send":
+            sends[program.round_of[index]].append(f"{step.rank}->{step.peer}")
+    rounds = []
+    for turn, pairs in sorted(sends.items()):
+        everyone = size > 2 and len(pairs) == size * (size - 1)
+        routes = "from each rank to every other" if everyone else ", ".join(shortened(pairs))
+        rounds.append(f"round {turn}: send (m, l, O) {routes}")
+    hosts = "a tree in each host, then one across hosts, which one all_gather finds; on a single host:"
+    last = program.schedule.steps[-1]
+    ending = f"rank {last.peer} writes O / l, and broadcasts it" if last.op == "broadcast" else "each rank writes O / l"
+    return [*[hosts] * (merge == "two_level" and size > 1), *shortened(rounds), ending]

@@ -1,7 +1,7 @@
-"""The generated statements of expert parallelism's built-in injections."""
+"""The generated calls of expert parallelism's built-in injections."""
 
+from codegen.emitter.body import Body
 from codegen.emitter.layout import call
-from codegen.emitter.statements import Scope, Statement, note
 from codegen.plan.experts import ARGUMENTS, DENSE, LISTED, PICKED, ROUTED, SORTED, kind_of, settings_of
 
 # For each injection, the arguments that its route reads and those that it sends.
@@ -14,39 +14,34 @@ _ROLES = {
 _ROUTE = "self.parallel_experts.route"
 
 
-def statements(scope: Scope) -> list[Statement]:
-    settings, kind = settings_of(scope.contract.injection), kind_of(scope.contract.injection) or ""
-    route, results = scope.names.claim("route"), scope.names.claim("results")
-    forward = ("super().forward", *scope.inputs.passed())
+def write_call(body: Body, result: str) -> None:
+    settings, kind = settings_of(body.contract.injection), kind_of(body.contract.injection) or ""
+    route, results = body.names.claim("route"), body.names.claim("results")
+    forward = ("super().forward", *body.inputs.passed())
     counted = f"route: all_gather of the token counts of {settings.experts} experts"
     sent = "dispatch, tokens -> their experts' ranks: all_to_all; backward: all_to_all, then all_gather"
     summed = "backward: all_reduce of the experts' gradients, if other ranks hold copies"
     returned = "combine, results -> their tokens' ranks: all_to_all; then S(0) -> R: all_gather; backward: all_to_all"
-    few = (
-        f"Up to {settings.few_tokens} tokens that every rank holds, as in decoding, are not dispatched:",
-        "  each rank runs its own experts, and combine is P(sum) -> R: all_reduce; backward: all_reduce",
-    )
-    notes = [note(line) for line in few if settings.few_tokens > 0]
+    if settings.few_tokens > 0:
+        body.note(
+            f"Up to {settings.few_tokens} tokens that every rank holds, as in decoding, are not dispatched:",
+            "  each rank runs its own experts; combine, P(sum) -> R: all_reduce; backward: all_reduce",
+        )
     if kind == LISTED:
-        rows = scope.names.claim("rows")
-        return [
-            *notes,
-            note("A first pass of the forward finds each expert's tokens."),
-            Statement(route, call(_ROUTE, *forward), counted),
-            Statement(rows, call(f"{route}.dispatch"), sent),
-            Statement(results, call(f"{route}.local_experts", rows), f"{summed}; all_reduce of which ran"),
-            Statement(results, call(f"{route}.combine", results), returned),
-            Statement(scope.result, call(f"{route}.finish", results, *forward), "the second pass"),
-        ]
+        rows = body.names.claim("rows")
+        body.note("A first pass of the forward finds each expert's tokens.")
+        body.assign(route, call(_ROUTE, *forward), counted)
+        body.assign(rows, call(f"{route}.dispatch"), sent)
+        body.assign(results, call(f"{route}.local_experts", rows), f"{summed}; all_reduce of which experts ran")
+        body.assign(results, call(f"{route}.combine", results), returned)
+        body.assign(result, call(f"{route}.finish", results, *forward), "the second pass")
+        return
 
     names = {role: getattr(settings, role) for role in ARGUMENTS[kind]}
     for name in names.values():
-        scope.inputs.require(name)
+        body.inputs.require(name)
     read, moved = ([names[role] for role in roles] for roles in _ROLES[kind])
-    return [
-        *notes,
-        Statement(route, call(_ROUTE, *read), counted),
-        Statement(", ".join(names.values()), call(f"{route}.dispatch", *moved), sent),
-        Statement(results, call(f"{route}.local_experts", *forward), summed),
-        Statement(scope.result, call(f"{route}.combine", results), returned),
-    ]
+    body.assign(route, call(_ROUTE, *read), counted)
+    body.assign(", ".join(names.values()), call(f"{route}.dispatch", *moved), sent)
+    body.assign(results, call(f"{route}.local_experts", *forward), summed)
+    body.assign(result, call(f"{route}.combine", results), returned)

@@ -1,154 +1,152 @@
 """The body of one generated forward: the way in, the call, and the way out."""
 
-import json
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Sequence
 
 import attrs
 
 from codegen.emitter import context, experts, remarks
-from codegen.emitter.arguments import Inputs
-from codegen.emitter.layout import Code, Group, Names, around, call, fits, literal, string
-from codegen.emitter.namespace import Namespace
-from codegen.emitter.signatures import parse_signature
-from codegen.emitter.statements import DEPTH, Scope, Statement, note
+from codegen.emitter.body import DEPTH, Body
+from codegen.emitter.layout import Code, Group, around, call, fits, json_literal, string
 from codegen.plan.builtins import builtin_axis
-from codegen.plan.contracts import Contract, Port
+from codegen.plan.context import CP
+from codegen.plan.contracts import Port
 from codegen.plan.convert import is_dotted_name
 from codegen.plan.errors import PlanError
+from codegen.plan.experts import EP
 from codegen.plan.forms import Form
 from codegen.plan.placement import Placement, R, RangeShard
-from codegen.plan.records import ClassRecord, Injection, Target
+from codegen.plan.records import Injection, Target
 
 LOCAL_NAMES = ("extra", "outside", "output", "outputs")
-_BUILT_IN = {"ep": experts.statements, "cp": context.statements}
+_BUILT_IN = {EP: experts.write_call, CP: context.write_call}
 
 
-class Forward:
-    def __init__(self, contract: Contract, record: ClassRecord, namespace: Namespace, sizes: Mapping[str, int]) -> None:
-        self._contract, self._helper, self._function = contract, namespace.helper, namespace.function
-        self._namespace, self._sizes = namespace, sizes
-        self._names = Names(parameter.name for parameter in parse_signature(record.signature))
-        self._inputs = Inputs(record, contract, self._names, namespace)
-        self._outside = self._names.claim("outside")
-        plain = record.module.startswith("torch.nn") and record.qualname in ("Linear", "Embedding")
-        self._returns_tensor = (contract.returns_tensor or plain) and len(contract.outputs) <= 1
+class Forward(Body):
+    def write(self) -> list[str]:
+        contract, outside = self.contract, self.names.claim("outside")
+        self._enter(outside)
+        plain = self.record.module.startswith("torch.nn") and self.record.qualname in ("Linear", "Embedding")
+        untouched = all(port.idle and not port.on_request for port in (*contract.outputs, contract.other_outputs))
+        if untouched and not contract.deferred_biases and not contract.lookup_axis:
+            for port in contract.outputs:
+                self._note_unchanged("output", port)
+            self.return_last(self._call("output"))
+        elif (contract.returns_tensor or plain) and len(contract.outputs) <= 1:
+            output = self._call("output")
+            self._leave([output], None if contract.outputs else output, outside)
+            self.return_last(output)
+        else:
+            outputs, keys = self._call("outputs"), [string(port.name) for port in contract.outputs]
+            self.assign(outputs, call(self.namespace.helper("Outputs"), outputs, *keys))
+            self._leave([f"{outputs}[{key}]" for key in keys], f"{outputs}.rest", outside)
+            self.assign(outputs, f"{outputs}.pack()")
+            self.return_last(outputs)
+        return self.lines
 
-    def lines(self) -> list[str]:
-        return [line for statement in [*self._entry(), *self._call_and_exit()] for line in statement.lines()]
-
-    def _entry(self) -> list[Statement]:
-        contract, inputs = self._contract, self._inputs
-        statements = [Statement(None, statement) for statement in inputs.opening()]
+    def _enter(self, outside: str) -> None:
+        contract, inputs = self.contract, self.inputs
+        if collected := inputs.collected():
+            self.assign(inputs.extra, collected)
         for port in contract.inputs:
             if inputs.declared.get(port.name, "") in inputs.without_grad:
                 port = attrs.evolve(port, shared=(), summed=())
-            statements += self._unchanged("input", port) if port.idle else self._cross(inputs.declared[port.name], port)
-        for alike in zip(*(self._cross(holder, contract.other_inputs) for holder in inputs.others), strict=True):
-            statements += [note(f"other arguments: {alike[0].remark}"), *(attrs.evolve(s, remark="") for s in alike)]
+            if port.idle:
+                self._note_unchanged("input", port)
+            else:
+                self._cross(inputs.declared[port.name], port)
+        # Every other argument takes the same calls, so each kind of call gets one remark.
+        for alike in zip(*(self._crossing(holder, contract.other_inputs) for holder in inputs.others), strict=True):
+            self.note(f"other arguments, if they need a gradient: {alike[0][1]}")
+            for holder, (value, _) in zip(inputs.others, alike, strict=True):
+                self.assign(holder, value)
         if inputs.first:
             rows = call(f"self.{contract.lookup_axis}.local_rows", inputs.first)
-            statements.append(Statement(f"{inputs.first}, {self._outside}", rows, "this rank's rows of the table"))
-        return statements
+            self.assign(f"{inputs.first}, {outside}", rows, "this rank's rows of the table")
 
-    def _call_and_exit(self) -> list[Statement]:
-        contract = self._contract
-        untouched = all(port.idle and not port.on_request for port in (*contract.outputs, contract.other_outputs))
-        if untouched and not contract.deferred_biases and not contract.lookup_axis:
-            notes = [statement for port in contract.outputs for statement in self._unchanged("output", port)]
-            return [*notes, *_returning(self._call("output"))]
-        if self._returns_tensor:
-            output = self._names.claim("output")
-            called, leaving = self._call(output), self._exit([output], None if contract.outputs else output)
-            foldable = leaving and leaving[-1].value and not leaving[-1].nested
-            return called + (_returning(leaving) if foldable else [*leaving, Statement(None, f"return {output}")])
-        outputs, keys = self._names.claim("outputs"), [string(port.name) for port in contract.outputs]
-        return [
-            *self._call(outputs),
-            Statement(outputs, call(self._helper("Outputs"), outputs, *keys)),
-            *self._exit([f"{outputs}[{key}]" for key in keys], f"{outputs}.rest"),
-            Statement(None, f"return {outputs}.pack()"),
-        ]
+    def _call(self, wish: str) -> str:
+        """Returns the name of the variable that holds the result."""
+        result, rule, axis = self.names.claim(wish), self.contract.injection, builtin_axis(self.contract.injection)
+        rule = rule if rule and not axis else Injection()
+        header = self._with_header(rule)
+        with self.block(header) if header else contextlib.nullcontext():
+            if axis:
+                _BUILT_IN[axis](self, result)
+            else:
+                self.assign(result, self._invocation(rule))
+        return result
 
-    def _invocation(self) -> Code:
-        rule = self._contract.injection or Injection()
-        if rule.local_compute_fn:
-            if self._wraps_self(rule):
-                raise PlanError("a local_compute_fn replaces the forward, so its inner_wrapper needs an inner_target")
-            return call(self._function(rule.local_compute_fn), "self", *self._passed(rule.local_compute_fn))
-        if rule.inner_wrapper and self._wraps_self(rule):
-            return call(
-                self._function(rule.inner_wrapper), "self", "super().forward", *self._passed(rule.inner_wrapper)
-            )
-        return call("super().forward", *self._inputs.passed())
-
-    @staticmethod
-    def _wraps_self(rule: Injection) -> bool:
-        return rule.inner_wrapper is not None and rule.inner_target in (None, "", "self")
-
-    def _passed(self, target: Target) -> list[Code]:
-        if twice := sorted(set(target.keywords) & set(self._inputs.names)):
-            raise PlanError(f"the keyword {twice[0]!r} for {target.path} is also an argument of its forward")
-        return self._inputs.passed(_keywords(target), to_parent=False)
-
-    def _call(self, target: str) -> list[Statement]:
-        contract, rule = self._contract, self._contract.injection or Injection()
+    def _with_header(self, rule: Injection) -> Code | None:
+        contract, helper = self.contract, self.namespace.helper
         contexts: list[Code] = []
         if contract.deferred_biases:
-            contexts.append(call(self._helper("without_bias"), "self", *map(string, contract.deferred_biases)))
+            contexts.append(call(helper("without_bias"), "self", *map(string, contract.deferred_biases)))
         if contract.split_biases:
             contexts.append(call("self.tp.split_bias", *map(string, contract.split_biases)))
-        if axis := builtin_axis(rule):
-            statements = _BUILT_IN[axis](
-                Scope(target, contract, self._inputs, self._names, self._namespace, self._sizes)
-            )
-        else:
-            statements = [Statement(target, self._invocation())]
-        if not axis and rule.inner_wrapper and rule.inner_target and not self._wraps_self(rule):
-            wrapping = string(rule.inner_target), self._function(rule.inner_wrapper), *_keywords(rule.inner_wrapper)
-            contexts.append(call(self._helper("wrapped"), "self", *wrapping))
-        if not contexts:
-            return statements
-        header = around("with ", contexts[0], ":") if len(contexts) == 1 else f"with {', '.join(map(str, contexts))}:"
-        if len(contexts) > 1 and not fits(header, DEPTH):
-            header = Group("with (", tuple(contexts), "):")
-        return [
-            Statement(None, header),
-            *(attrs.evolve(statement, nested=statement.nested + 1) for statement in statements),
-        ]
+        if rule.inner_wrapper and rule.submodule:
+            wrapper = self.namespace.function(rule.inner_wrapper), *_keywords(rule.inner_wrapper)
+            contexts.append(call(helper("wrapped"), "self", string(rule.submodule), *wrapper))
+        if len(contexts) < 2:
+            return around("with ", contexts[0], ":") if contexts else None
+        flat = f"with {', '.join(map(str, contexts))}:"
+        return flat if fits(flat, DEPTH) else Group("with (", tuple(contexts), "):")
 
-    def _exit(self, holders: Sequence[str], rest: str | None) -> list[Statement]:
-        contract = self._contract
+    def _invocation(self, rule: Injection) -> Code:
+        wrapper = None if rule.submodule else rule.inner_wrapper
+        if rule.local_compute_fn and wrapper:
+            raise PlanError("a local_compute_fn replaces the forward, so its inner_wrapper needs an inner_target")
+        if not (target := rule.local_compute_fn or wrapper):
+            return call("super().forward", *self.inputs.passed())
+        if twice := sorted(set(target.keywords) & set(self.inputs.names)):
+            raise PlanError(f"the keyword {twice[0]!r} for {target.path} is also an argument of its forward")
+        leading = ("self", "super().forward") if wrapper else ("self",)
+        return call(self.namespace.function(target), *leading, *self.inputs.passed(_keywords(target), to_parent=False))
+
+    def _leave(self, holders: Sequence[str], rest: str | None, outside: str) -> None:
+        contract = self.contract
         if contract.deferred_biases and not contract.outputs:
             raise PlanError("it has deferred_bias_params, but no output to add them to")
-        statements = []
         if contract.lookup_axis:
-            zeroed = call(f"self.{contract.lookup_axis}.zero_rows", holders[0], self._outside)
-            statements.append(Statement(holders[0], zeroed, "other ranks fill these in"))
+            zeroed = call(f"self.{contract.lookup_axis}.zero_rows", holders[0], outside)
+            self.assign(holders[0], zeroed, "other ranks fill these in")
         for holder, port in zip(holders, contract.outputs, strict=False):
+            if port.idle:
+                self._note_unchanged("output", port)
             biases = contract.deferred_biases if port is contract.outputs[0] else ()
-            crossing = self._cross(holder, port, biases=biases)
-            statements += self._on_request(holder, port.on_request, crossing) if port.on_request else crossing
-            statements += self._unchanged("output", port) if port.idle else []
-        return statements + (self._cross(rest, contract.other_outputs) if rest else [])
+            if port.on_request:
+                self._cross_on_request(holder, port, port.on_request, biases)
+            else:
+                self._cross(holder, port, biases)
+        if rest:
+            self._cross(rest, contract.other_outputs)
 
-    def _on_request(self, holder: str, flag: str, statements: Sequence[Statement]) -> list[Statement]:
-        asked = call(self._helper("requested"), "self", string(flag), self._inputs.flag(flag))
-        dropped = Statement(holder, "None", nested=1)
-        if not statements:
-            return [Statement(None, around("if not ", asked, ":")), dropped]
-        indented = [attrs.evolve(statement, nested=1) for statement in statements]
-        return [Statement(None, around("if ", asked, ":")), *indented, Statement(None, "else:"), dropped]
+    def _cross_on_request(self, holder: str, port: Port, flag: str, biases: Sequence[str]) -> None:
+        asked = call(self.namespace.helper("requested"), "self", string(flag), self.inputs.flag(flag))
+        otherwise = around("if not ", asked, ":")
+        if biases or not port.idle:
+            with self.block(around("if ", asked, ":")):
+                self._cross(holder, port, biases)
+            otherwise = "else:"
+        with self.block(otherwise):
+            self.assign(holder, "None")
 
-    def _unchanged(self, side: str, port: Port) -> list[Statement]:
-        if self._contract.form != Form.GENERIC:
-            return []
-        stays = remarks.placements(self._contract.axes, port.src, port.dst)
-        return [note(f"{remarks.name_of(side, port)} stays {stays}")]
+    def _note_unchanged(self, side: str, port: Port) -> None:
+        if self.contract.form == Form.GENERIC:
+            stays = remarks.placements(self.contract.axes, port.src, port.dst)
+            self.note(f"{remarks.name_of(side, port)} stays {stays}")
 
-    def _cross(self, holder: str, port: Port, biases: Sequence[str] = ()) -> list[Statement]:
+    def _cross(self, holder: str, port: Port, biases: Sequence[str] = ()) -> None:
+        for value, remark in self._crossing(holder, port, biases):
+            self.assign(holder, value, remark)
+
+    def _crossing(self, holder: str, port: Port, biases: Sequence[str] = ()) -> list[tuple[Code, str]]:
         """Take one value across the boundary: share its gradient, move it, add biases, sum its gradient."""
-        axes, summed = self._contract.axes, list(port.summed)
-        calls = [(call(f"self.{axis}.share_grad", holder), f"R; {remarks.SHARED}") for axis in port.shared]
+        axes, summed = self.contract.axes, list(port.summed)
+
+        def backward_only(axis: str, method: str, what: str) -> tuple[Code, str]:
+            return call(f"self.{axis}.{method}", holder), f"{remarks.on(axis, axes)}R; {what}"
+
+        calls = [backward_only(axis, "share_grad", remarks.SHARED) for axis in port.shared]
         if port.op:
             remark = remarks.placements(axes, port.src, port.dst)
             options = [] if port.op.tensor_dim is None else [f"dim={port.op.tensor_dim}"]
@@ -162,30 +160,20 @@ class Forward:
         elif port.src != port.dst:
             pairs = [(axis, pair) for axis, *pair in zip(axes, port.src, port.dst, strict=True) if pair != [R, R]]
             moves = [Group(f"{axis}=(", tuple(self._placement(p, port) for p in pair), ")") for axis, pair in pairs]
-            calls.append(
-                (call("self.parallel_engine.redistribute", holder, *moves), remarks.redistribution(axes, port))
-            )
-        calls += [(call(self._helper("add_bias"), holder, "self", string(name)), "") for name in biases]
-        calls += [(call(f"self.{axis}.sum_grad", holder), f"R; {remarks.SUMMED}") for axis in summed]
-        return [Statement(holder, value, remark) for value, remark in calls]
+            moved = call("self.parallel_engine.redistribute", holder, *moves)
+            calls.append((moved, remarks.redistribution(axes, port)))
+        calls += [(call(self.namespace.helper("add_bias"), holder, "self", string(name)), "") for name in biases]
+        return calls + [backward_only(axis, "sum_grad", remarks.SUMMED) for axis in summed]
 
     def _placement(self, placement: Placement, port: Port) -> str:
         """Written-out ranges grow with the ranks, so they get a name at the top of the file."""
-        text = string(str(placement))
-        return (
-            self._namespace.constant(text, f"{port.name}_shards".upper()) if isinstance(placement, RangeShard) else text
-        )
-
-
-def _returning(statements: Sequence[Statement]) -> list[Statement]:
-    """The same statements, with the last value returned instead of assigned."""
-    *earlier, last = statements
-    return [*earlier, attrs.evolve(last, target=None, value=around("return ", last.value or ""))]
+        text, name = string(str(placement)), f"{port.name}_shards".upper()
+        return self.namespace.constant(text, name) if isinstance(placement, RangeShard) else text
 
 
 def _keywords(target: Target) -> list[Code]:
-    # Through JSON, so that a plan built in Python gives the same text as its file.
-    values = json.loads(json.dumps(target.keywords, sort_keys=True))
-    plain = [key for key in values if "." not in key and is_dotted_name(key) and key != "__debug__"]
+    values = target.keywords
+    plain = [key for key in sorted(values) if "." not in key and is_dotted_name(key) and key != "__debug__"]
     odd = {key: value for key, value in values.items() if key not in plain}
-    return [around(f"{key}=", literal(values[key])) for key in plain] + ([around("**", literal(odd))] if odd else [])
+    keywords = [around(f"{key}=", json_literal(values[key])) for key in plain]
+    return [*keywords, around("**", json_literal(odd))] if odd else keywords

@@ -3,6 +3,7 @@
 What fits stays on one line. Anything else gets one item to a line and a trailing comma, which holds it open.
 """
 
+import json
 import keyword
 import re
 import textwrap
@@ -105,6 +106,11 @@ def literal(value: object) -> Code:
         case tuple():
             return Group("(", tuple(map(literal, value)), ")")
     return repr(value).replace("e+", "e")
+
+
+def json_literal(value: object) -> Code:
+    """Through JSON, so that a plan built in Python gives the same text as its file."""
+    return literal(json.loads(json.dumps(value)))
 
 
 class Names:

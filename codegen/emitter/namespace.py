@@ -24,9 +24,9 @@ class Namespace:
         self._imports: dict[str, dict[str, str]] = defaultdict(dict)
         self._constants: dict[Code, str] = {}
 
-    def helper(self, name: str, module: str = SUPPORT) -> str:
-        """Stored folders import it, so it must stay in that module for good."""
-        return self._imported(module, name, name)
+    def helper(self, name: str) -> str:
+        """Stored folders import it, so it must stay in SUPPORT for good."""
+        return self._imported(SUPPORT, name, name)
 
     def parent(self, record: ClassRecord) -> str:
         module, qualname = record.module, record.qualname
@@ -46,9 +46,8 @@ class Namespace:
 
     def blocks(self) -> list[list[str]]:
         """The model's imports, ours, and the constants."""
-        own = sorted(module for module in self._imports if module.startswith("codegen.runtime."))
-        theirs = [line for module in sorted(self._imports) if module not in own for line in self._import(module)]
-        ours = [line for module in own for line in self._import(module)]
+        theirs = [line for module in sorted(self._imports) if module != SUPPORT for line in self._import(module)]
+        ours = self._import(SUPPORT) if SUPPORT in self._imports else []
         constants = [line for value, name in self._constants.items() for line in lines(around(f"{name} = ", value), 0)]
         return [block for block in (theirs, ours, constants) if block]
 

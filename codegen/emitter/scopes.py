@@ -2,11 +2,12 @@
 
 import ast
 import functools
-import importlib.util
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 import attrs
@@ -181,23 +182,15 @@ def _locate(module: str) -> tuple[Path | None, list[Path]] | None:
     parent, _, name = module.rpartition(".")
     if not name.replace("-", "_").isidentifier() or len(module) > 250:
         return None
-    if not parent:
-        try:
-            spec = importlib.util.find_spec(module)
-        except (ImportError, ValueError):
-            return None
-        if spec is None:
-            return None
-        file = Path(spec.origin) if spec.origin and spec.has_location else None
-        return file, [Path(folder) for folder in spec.submodule_search_locations or ()]
-    candidates = [folder / name for folder in (_locate(parent) or (None, []))[1]]
-    for candidate in candidates:
-        if (candidate / "__init__.py").is_file():
-            return candidate / "__init__.py", [candidate]
-        if candidate.with_suffix(".py").is_file():
-            return candidate.with_suffix(".py"), []
-    folders = [candidate for candidate in candidates if candidate.is_dir()]
-    return (None, folders) if folders else None
+    folders = [str(folder) for folder in (_locate(parent) or (None, []))[1]] if parent else []
+    try:
+        spec = PathFinder.find_spec(name, folders) if parent else find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    if spec is None:
+        return None
+    file = Path(spec.origin) if spec.origin and spec.has_location else None
+    return file, [Path(folder) for folder in spec.submodule_search_locations or ()]
 
 
 @functools.lru_cache(maxsize=128)

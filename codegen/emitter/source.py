@@ -8,11 +8,9 @@ import attrs
 from codegen.emitter import hints
 from codegen.emitter.fingerprints import SHARED_PACKAGE, fingerprint
 from codegen.emitter.scopes import Definition, Found, Outside, dotted, find, find_in_files, lookup, read_module
-from codegen.emitter.signatures import parse_signature, signature_in, signature_of
+from codegen.emitter.signatures import signature_in
 from codegen.plan.contracts import resolve
 from codegen.plan.records import ClassRecord, Plan
-
-__all__ = ["describe", "is_gone", "parse_signature", "resolve_classes", "signature_of"]
 
 SCRIPTS = ("__main__", "__mp_main__")
 _COMPUTED = ClassRecord("", "", "?")  # stands for a forward that is made at run time

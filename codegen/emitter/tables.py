@@ -2,11 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import attrs
 
-from codegen.emitter import remarks, schedules
+from codegen.emitter import remarks
 from codegen.emitter.layout import prose
 from codegen.emitter.shards import by_rank, head_width, label, values_by_rank
 from codegen.emitter.signatures import parse_signature
@@ -29,7 +29,7 @@ def options(plan: Plan) -> list[Row]:
             found[name].append(str(value))
     for rule in plan.injections:
         if kind := context.kind_of(rule):
-            merge = schedules.merge_of(rule, plan.axis_sizes.get("cp", 1))
+            merge = context.merge_of(rule, plan.parallel_dims.cp_size)
             found["cp_attention"].append(kind)
             found["decode_merge"].append(prose(merge) if isinstance(merge, str) else "written out in the plan")
         elif kind := experts.kind_of(rule):
@@ -62,6 +62,11 @@ class StateRows:
         self._plan = plan
         self._shapes = PathTable[tuple[int, ...]](dict(plan.source.shapes.items()))
         self._units = PathTable[tuple[int, ...]](dict(plan.source.units.items()))
+
+    def sizes(self, site: Site) -> Hashable:
+        """Modules with equal placements hold different indices, unless these are equal too."""
+        names = [paths.join(site.path, parameter.name) for parameter in site.parameters if parameter.sharded]
+        return tuple((self._shapes.get(name), self._units.get(name)) for name in names)
 
     def of(self, site: Site) -> list[Row]:
         contract, entry = site.contract, site.entry

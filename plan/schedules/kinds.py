@@ -35,7 +35,10 @@ def schedule_of(value: object, size: int, hosts: Sequence[Hashable] | None = Non
         case "all":
             return _all(size)
         case {**written}:
-            return _read(written)
+            try:
+                return structure(written, Schedule)
+            except PlanError as error:
+                raise ScheduleError("; ".join(str(error).splitlines())) from None
     hint = suggestion(value, KINDS) if isinstance(value, str) else ""
     raise ScheduleError(f"{repr(value)[:60]} is none of {', '.join(KINDS)}, nor a written-out schedule{hint}")
 
@@ -90,15 +93,3 @@ def _all(size: int) -> Schedule:
         steps += [Step("receive", inboxes[peer], rank=rank, peer=peer) for peer in peers]
         steps.append(Step("merge", "merged", (*inboxes[:rank], "running", *inboxes[rank + 1 :]), rank))
     return Schedule(buffers, (*steps, Step("copy_to", "running", ("merged",)), Step("write", "output", ("running",))))
-
-
-def _read(written: dict[object, object]) -> Schedule:
-    def with_listed_source(step: object) -> object:
-        return {**step, "src": [step["src"]]} if isinstance(step, dict) and isinstance(step.get("src"), str) else step
-
-    if isinstance(steps := written.get("steps"), list):
-        written = {**written, "steps": list(map(with_listed_source, steps))}
-    try:
-        return structure(written, Schedule)
-    except PlanError as error:
-        raise ScheduleError("; ".join(str(error).splitlines())) from None

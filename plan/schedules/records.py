@@ -8,6 +8,7 @@ from typing import Any, Literal
 import attrs
 
 from codegen.plan.errors import PlanError
+from codegen.plan.records import ONE_OR_MORE
 
 KEYWORD = "decode_merge"
 LOCAL_SPACES = ("scratch", "persistent")
@@ -42,7 +43,7 @@ class Step:
 
     op: Literal["load", "send", "receive", "merge", "copy_to", "write", "broadcast"]
     dst: str | None = None
-    src: tuple[str, ...] = ()
+    src: tuple[str, ...] = attrs.field(default=(), metadata=ONE_OR_MORE)
     rank: int | None = None
     peer: int | None = None
 

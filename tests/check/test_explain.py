@@ -44,10 +44,10 @@ def groups(data):
 def test_sizes_by_hand(run):
     code, out = run(frozen(), "--json")
     report = json.loads(out)
-    attention, mlp, table, whole = 192 * 64 + 128, 3 * 96 * 64, 255 * 64, 64 + 16 + 64
+    attention, mlp, table, replicated = 192 * 64 + 128, 3 * 96 * 64, 255 * 64, 64 + 16 + 64
     assert code == 0
-    assert report["parameter_bytes"] == 4 * (4 * (attention + mlp + whole) + table)
-    assert report["parameter_bytes_per_rank"] == 4 * (4 * (attention // 2 + mlp // 2 + whole) + 128 * 64)
+    assert report["parameter_bytes"] == 4 * (4 * (attention + mlp + replicated) + table)
+    assert report["parameter_bytes_per_rank"] == 4 * (4 * (attention // 2 + mlp // 2 + replicated) + 128 * 64)
     held = sum(group["parameter_bytes_per_rank"] for group in report["boundaries"])
     assert held + report["parameter_bytes_outside_boundaries"] == report["parameter_bytes_per_rank"]
     # Nine all-reduces of 64 features, and half of the logits.

@@ -20,11 +20,11 @@ def attentions(data):
 
 
 def compare(folder, has_attentions=False, **changes):
-    whole, ids = causal_lm("qwen3", **changes), tokens()
-    model, _ = installed(whole, folder)
+    full, ids = causal_lm("qwen3", **changes), tokens()
+    model, _ = installed(full, folder)
     assert model.model.layers[0].self_attn.q_proj.weight.shape == (32, 64)
-    assert_same_step(model, whole, ids, labels=ids, output_hidden_states=True, output_attentions=has_attentions)
-    assert torch.equal(*(each.generate(ids, max_new_tokens=4, do_sample=False) for each in (model, whole)))
+    assert_same_step(model, full, ids, labels=ids, output_hidden_states=True, output_attentions=has_attentions)
+    assert torch.equal(*(each.generate(ids, max_new_tokens=4, do_sample=False) for each in (model, full)))
     if not has_attentions:
         for called in (model, model.model):
             with pytest.raises(RuntimeError, match="output_attentions is refused"):
@@ -66,7 +66,7 @@ def test_attention_biases(ranks, data, tmp_path):
     ranks(2).run(compare, emitted(data, tmp_path), attention_bias=True)
 
 
-def test_a_tie_that_the_plan_cuts_on_one_side(ranks, data, tmp_path):
+def test_a_tie_that_the_plan_shards_on_one_side(ranks, data, tmp_path):
     del data["param_plan"]["lm_head"], data["boundary_classes"]["lm_head"]
     assert "are tied" in ranks(2).run(refused, emitted(data, tmp_path), tie_word_embeddings=True)[0]
 

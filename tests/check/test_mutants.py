@@ -76,16 +76,16 @@ def outcome(name, folder):
     except codegen.InstallError:
         return "refused by install"
     # Training moves the weights after install has seen them.
-    whole = shaken(copy.deepcopy(fresh_model(name)))
+    full = shaken(copy.deepcopy(fresh_model(name)))
     for path, owner, attribute, tensor in named_tensors(model):
         if isinstance(tensor, torch.nn.Parameter):
-            tensor.data = current_spec(owner, attribute, tensor).shard(whole.get_parameter(path).data)
+            tensor.data = current_spec(owner, attribute, tensor).shard(full.get_parameter(path).data)
     if name == "toy":
-        assert_same_step(model, whole, floats(4, 3, 5))
+        assert_same_step(model, full, floats(4, 3, 5))
         return "right"
     flags = {flag: f"{flag} is refused" not in str(report) for flag in FLAGS}
-    assert_same_step(model, whole, tokens(), labels=tokens(), **flags)
-    assert torch.equal(*(each.generate(tokens(), max_new_tokens=2, do_sample=False) for each in (model, whole)))
+    assert_same_step(model, full, tokens(), labels=tokens(), **flags)
+    assert torch.equal(*(each.generate(tokens(), max_new_tokens=2, do_sample=False) for each in (model, full)))
     return "right" if all(flags.values()) else "right, with a flag refused"
 
 

@@ -131,7 +131,7 @@ def test_edits_of_a_hyperparallel_plan(changes, expected):
 
 
 LINEARS = {"m.up": "Linear", "m.down": "Linear"}
-CUT = "C(-1,0:4|4:6)"
+UNEVEN = "C(-1,0:4|4:6)"
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ CUT = "C(-1,0:4|4:6)"
         toy({"m": entry(params={"scale": "S(0)"}), "m.up": COLUMN, "m.down": ROW}, LINEARS),
         toy({"m.*": entry(params={"scale": "S(0)"}), "m.0.down": ROW}),
         toy(
-            {"m": entry("R>R", f"{P}>R", {"w": "S(1)"}), "m.down": ROW, "m.norm": entry(f"{CUT}>R", f"R>{CUT}")},
+            {"m": entry("R>R", f"{P}>R", {"w": "S(1)"}), "m.down": ROW, "m.norm": entry(f"{UNEVEN}>R", f"R>{UNEVEN}")},
             LINEARS,
         ),
         toy({"m.down": entry("R>S(-1)", f"{P}>S(1)", {"weight": "S(1)"})}, LINEARS),
@@ -210,7 +210,7 @@ def test_a_live_inventory_shows_what_the_plan_does_not():
         (["0", "1"], "x, **kwargs", "no argument '0'"),
         (["x", "extra"], "x, *args", "no argument 'extra'"),
         (["x"], "", "no argument 'x'"),
-        (["x"], "x y", "is not Python"),
+        (["x"], "x y", "is no signature"),
     ],
 )
 def test_inputs_are_matched_with_the_signature(names, signature, expected):
@@ -241,10 +241,10 @@ def test_dropping_both_ends_of_an_inner_edge_is_sound_but_not_one():
     assert_found(edited(data, {"m.down": None}), "the code before it gives S(-1)")
 
 
-def test_the_graph_pairs_patterns_in_order():
-    graph = dataflow.build_graph(load(frozen(3)))
-    assert list(graph.successors("model.layers.1.mlp")) == ["model.layers.2.self_attn"]
-    assert graph.number_of_edges() == 9
+def test_an_edge_pairs_its_patterns_in_order():
+    pairs = [pair for edge in load(frozen(3)).dataflow for pair in dataflow.pairs(edge)]
+    assert [to for start, to in pairs if start == "model.layers.1.mlp"] == ["model.layers.2.self_attn"]
+    assert len(pairs) == 9
 
 
 def test_equal_findings_merge_and_time_is_linear_in_layers():

@@ -186,6 +186,31 @@ def test_namesakes_are_named_after_what_tells_them_apart():
     assert re.findall(r"class (\w+)", text) == ["ParallelBlockDecoderAttn", "ParallelBlockEncoderAttn"]
 
 
+def test_a_name_holds_for_every_module_of_its_class():
+    stacks = {
+        f"{stack}.{at}.attn": entry
+        for stack in ("encoder", "decoder")
+        for at, entry in enumerate([GATHER, REDUCE, REDUCE])
+    }
+    assert re.findall(r"class (\w+)", code(entries=stacks)) == ["ParallelBlockAttnFirst", "ParallelBlockAttnRest"]
+
+
+def test_modules_of_different_sizes_share_a_class_but_not_their_shards():
+    plan = {
+        "mesh_dim_names": ["tp"],
+        "parallel_dims": {"tp_size": 2},
+        "param_plan": {path: {**REDUCE, "params": {"w": {"tp": "S(1)"}}} for path in "ab"},
+        "source": {"modules": dict.fromkeys("ab", "Block"), "shapes": {"a.w": [4, 8], "b.w": [4, 32]}},
+    }
+    text = render(load(plan), {"Block": ClassRecord("shop", "Block", "x")})["parallel.py"]
+    assert text.count("class ") == 1
+    assert re.findall(r"tp_collective: (\w)\s+w .*rank 1: columns (.*)", text) == [("a", "4 to 7"), ("b", "16 to 31")]
+
+
+def test_with_several_axes_a_gradient_sum_names_its_own():
+    assert "self.tp.sum_grad(x)  # tp R; backward: all_reduce" in code(axes=("cp", "tp"))
+
+
 def test_a_role_does_not_repeat_the_class_name():
     text = code(entries={"mlp": GATHER, "shared": REDUCE}, qualname="MLP")
     assert re.findall(r"class (\w+)", text) == ["ParallelMLP", "ParallelMLPShared"]

@@ -119,6 +119,13 @@ def test_nothing_is_imported_and_an_inherited_forward_is_followed(package):
     assert "shop" not in sys.modules
 
 
+def test_a_folder_without_an_init_file_is_searched_and_not_imported(package, tmp_path):
+    (tmp_path / "shop" / "parts").mkdir()
+    package(__init__="raise SystemExit", **{"parts/model": "class Block:\n    def forward(self, deep): ..."})
+    assert describe("shop.parts.model", "Block").signature == "deep"
+    assert not {"shop", "shop.parts", "parts"} & set(sys.modules)
+
+
 def test_nested_and_local_classes(package):
     package(
         model="""

@@ -37,7 +37,7 @@ def test_malformed_placements_are_refused(text):
 )
 def test_spans(text, extent, ranks, expected):
     spans = parse_placement(text).spans(extent, ranks)
-    assert [[index for span in piece for index in range(*span)] for piece in spans] == expected
+    assert [[index for span in shard for index in range(*span)] for shard in spans] == expected
 
 
 def test_only_overlapping_ranges_are_copies():
@@ -74,7 +74,7 @@ def test_compress_loses_and_adds_nothing(members):
     assert sorted(path for pattern in paths.compress(members) for path in paths.expand(pattern)) == sorted(members)
 
 
-def test_only_a_whole_family_is_written_with_a_star():
+def test_only_a_complete_family_is_written_with_a_star():
     layers = [f"l.{index}" for index in range(4)]
     assert paths.compress(layers, paths.census(layers)) == ["l.*"]
     assert paths.compress(["l.0", "l.1", "l.3"], paths.census(layers)) == ["l.{0-1,3}"]

@@ -8,7 +8,7 @@ loss_parallel      off
 
 R: replicated. S(d): sharded along dimension d. P(sum): partial sums.
 An all_gather of shards whose sizes are not known gathers the sizes first.
-given() leaves out a None, so that a decorator may fill that argument in.
+given() omits a None, as the parent's decorator may fill that argument from kwargs.
 """
 
 from torch.nn import Embedding, Linear
@@ -74,7 +74,7 @@ class ParallelLlamaAttention(LlamaAttention):
         **kwargs,
     ):
         hidden_states = self.tp.sum_grad(hidden_states)  # R; backward: all_reduce
-        # other arguments: R; backward: all_reduce
+        # other arguments, if they need a gradient: R; backward: all_reduce
         position_embeddings = self.tp.sum_grad(position_embeddings)
         attention_mask = self.tp.sum_grad(attention_mask)
         cache = self.tp.sum_grad(cache)
