@@ -8,6 +8,7 @@ import attrs
 from codegen.emitter import context, experts, remarks
 from codegen.emitter.body import DEPTH, Body
 from codegen.emitter.layout import Code, Group, around, call, fits, json_literal, string
+from codegen.emitter.shards import by_rank
 from codegen.plan.builtins import builtin_axis
 from codegen.plan.context import CP
 from codegen.plan.contracts import Port
@@ -167,8 +168,11 @@ class Forward(Body):
 
     def _placement(self, placement: Placement, port: Port) -> str:
         """Written-out ranges grow with the ranks, so they get a name at the top of the file."""
-        text, name = string(str(placement)), f"{port.name}_shards".upper()
-        return self.namespace.constant(text, name) if isinstance(placement, RangeShard) else text
+        text = string(str(placement))
+        if not isinstance(placement, RangeShard):
+            return text
+        words = f"dim {placement.dim}; {by_rank(placement.ranges)}"
+        return self.namespace.constant(text, f"{port.name}_shards".upper(), remark=words)
 
 
 def _keywords(target: Target) -> list[Code]:

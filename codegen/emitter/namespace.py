@@ -23,6 +23,7 @@ class Namespace:
         self.names = Names([*local_names, "BOUNDARIES"])
         self._imports: dict[str, dict[str, str]] = defaultdict(dict)
         self._constants: dict[Code, str] = {}
+        self._definitions: list[str] = []
 
     def helper(self, name: str) -> str:
         """Stored folders import it, so it must stay in SUPPORT for good."""
@@ -48,17 +49,17 @@ class Namespace:
         """The model's imports, ours, and the constants."""
         theirs = [line for module in sorted(self._imports) if module != SUPPORT for line in self._import(module)]
         ours = self._import(SUPPORT) if SUPPORT in self._imports else []
-        constants = [line for value, name in self._constants.items() for line in lines(around(f"{name} = ", value), 0)]
-        return [block for block in (theirs, ours, constants) if block]
+        return [block for block in (theirs, ours, self._definitions) if block]
 
     def _imported(self, module: str, name: str, second_choice: str) -> str:
         if name not in self._imports[module]:
             self._imports[module][name] = self.names.claim(name, second_choice)
         return self._imports[module][name]
 
-    def constant(self, value: Code, *wishes: str) -> str:
+    def constant(self, value: Code, *wishes: str, remark: str = "") -> str:
         if value not in self._constants:
             self._constants[value] = self.names.claim(*wishes)
+            self._definitions += lines(around(f"{self._constants[value]} = ", value), 0, remark)
         return self._constants[value]
 
     def _import(self, module: str) -> list[str]:

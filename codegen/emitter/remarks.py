@@ -1,7 +1,7 @@
 """What the generated file says about a tensor that crosses a boundary: its placements, and its collectives."""
 
 from codegen.emitter.layout import prose
-from codegen.emitter.shards import by_rank, label
+from codegen.emitter.shards import label
 from codegen.plan import transitions
 from codegen.plan.contracts import Placements, Port
 from codegen.plan.gradients import Axes
@@ -33,8 +33,7 @@ def redistribution(axes: Axes, port: Port) -> str:
     """Each move that the engine makes, with its collectives."""
     moves = transitions.in_order(zip(axes, port.src, port.dst, strict=True))
     clauses = [f"{on(axis, axes)}{label(src)} -> {label(dst)}: {_collectives(src, dst)}" for axis, src, dst in moves]
-    ranges = dict.fromkeys(side for side in (*port.src, *port.dst) if isinstance(side, RangeShard))
-    return "; ".join([*clauses, *(by_rank(side.ranges) for side in ranges)])
+    return "; ".join(clauses)
 
 
 def backward(what: str, over: Axes, axes: Axes) -> list[str]:

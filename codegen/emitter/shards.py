@@ -8,11 +8,14 @@ from codegen.emitter.layout import shortened
 from codegen.plan.placement import RangeShard, Spans
 from codegen.plan.records import Source
 
+_HEAD_COUNTS = ("num_attention_heads", "num_heads", "n_head")
+
 
 def head_width(source: Source, extent: int, unit: int) -> int | None:
     """The indices in one head, if a dimension of this extent, which is sharded in these units, runs over heads."""
     known: dict[str, Any] = {key: v for key, v in (source.config | source.structure).items() if type(v) is int}
-    if (heads := known.get("num_attention_heads", 0)) < 1 or unit < 2:
+    heads = next((known[key] for key in _HEAD_COUNTS if key in known), 0)
+    if heads < 1 or unit < 2:
         return None
     width, groups = known.get("head_dim") or known.get("hidden_size", 0) // heads, known.get("num_key_value_heads")
     if extent == heads * unit or (unit == width and extent / unit == groups):

@@ -207,6 +207,13 @@ def test_modules_of_different_sizes_share_a_class_but_not_their_shards():
     assert re.findall(r"tp_collective: (\w)\s+w .*rank 1: columns (.*)", text) == [("a", "4 to 7"), ("b", "16 to 31")]
 
 
+def test_written_out_ranges_are_named_and_explained_once():
+    uneven = {"tp": "C(1,0:3|3:4)"}
+    text = code({"in_dst": {"x": uneven}, "out_src": {"y": uneven}, "returns": "tensor"})
+    assert 'X_SHARDS = "C(1,0:3|3:4)"  # dim 1; rank 0: indices 0 to 2; rank 1: index 3' in text
+    assert text.count("C(") == text.count("rank 0") == 1
+
+
 def test_with_several_axes_a_gradient_sum_names_its_own():
     assert "self.tp.sum_grad(x)  # tp R; backward: all_reduce" in code(axes=("cp", "tp"))
 
