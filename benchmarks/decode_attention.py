@@ -22,7 +22,7 @@ from codegen.harness.ranks import LocalRanks
 from codegen.plan.schedules import KINDS, default_kind
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.install.mesh import open_axis
-from codegen.runtime.parallel.context.decode import CacheView
+from codegen.runtime.parallel.context.decode.view import CacheView
 
 RANKS = 2
 LAYERS = 4  # taken in turn, as a model does, so that no layer's keys stay in the processor's cache
@@ -49,7 +49,7 @@ def time_attention(shape: tuple[int, int, int], length: int, rounds: int) -> dic
     mesh = init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("cp", "alone"))
 
     def ours(axis: str) -> Callable[[str, int], Tensor]:
-        view = CacheView(DynamicCache(), Collectives(open_axis(mesh, axis, None), "attention", module))
+        view = CacheView(DynamicCache(), Collectives(open_axis(mesh[axis], axis, None), "attention", module))
         own = [view.update(key, value, layer) for layer, (key, value) in enumerate(full)]
         return lambda kind, layer: view.attend(query, *own[layer], None, kind)
 

@@ -1,11 +1,10 @@
-"""The generic engine: any transition on any axes, as steps on one axis each.
+"""The generic engine: any transition on any axes, as moves on one axis each.
 
-A step goes through DTensor where DTensor can express it and the mesh's rank order is the group's.
+A move goes through DTensor where DTensor can express it and the mesh's rank order is the group's.
 Otherwise it is composed of the bare collectives.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -27,12 +26,11 @@ from codegen.plan.placement import (
     length,
     parse_placement,
 )
+from codegen.plan.transitions import Move, collective, in_order
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.differentiable import Collectives, checked_dim, paired
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.split import Split
-
-Move = tuple[str, Placement, Placement]
 
 
 class Engine:
@@ -40,14 +38,14 @@ class Engine:
         self._collectives = collectives
         # Worked out in advance, as torch.compile cannot follow the parsing.
         planned = (_moves(collectives, port) for port in ports if port.src != port.dst)
-        self._planned = {moves: _parsed_steps(moves) for moves in planned}
+        self._planned = {moves: _parsed(moves) for moves in planned}
 
     def redistribute(self, value: Any, **pairs: tuple[str, str]) -> Any:
         """Move from the first placement to the second, on each named axis."""
         moves = tuple((axis, *pairs[axis]) for axis in self._collectives if axis in pairs)
 
         def move(tensor: Tensor) -> Tensor:
-            for axis, src, dst in self._planned.get(moves) or _parsed_steps(moves):
+            for axis, src, dst in self._planned.get(moves) or _parsed(moves):
                 collectives = self._collectives[axis]
                 if dst == P:
                     tensor = _to_partial(tensor, collectives)
@@ -82,39 +80,17 @@ def _moves(axes: Iterable[str], port: Port) -> tuple[tuple[str, str, str], ...]:
     return tuple((axis, str(src), str(dst)) for axis, src, dst in pairs if (src, dst) != (R, R))
 
 
-def _parsed_steps(moves: tuple[tuple[str, str, str], ...]) -> tuple[Move, ...]:
-    return steps(tuple((axis, parse_placement(src), parse_placement(dst)) for axis, src, dst in moves))
-
-
 @functools.cache
-def steps(moves: tuple[Move, ...]) -> tuple[Move, ...]:
-    """Axes that may shard one dimension nest in the plan's order, so they are undone from the inside."""
-    # An axis that stays as it is has to be undone only if it shards what a changing axis has sharded.
-    inner = itertools.dropwhile(lambda move: move[1] == move[2], moves)
-    involved = [(axis, src, dst) for axis, src, dst in inner if src != dst or isinstance(src, Sharded)]
-    if any(may_share_dim(a, b) for x, y in itertools.combinations(involved, 2) for a in x[1:] for b in y[1:]):
-        undone = [(axis, src, R) for axis, src, _ in reversed(involved)]
-        involved = undone + [(axis, R, dst) for axis, _, dst in involved]
-    result: list[Move] = []
-    for axis, src, dst in involved:
-        by_way_of_full = src != dst and (dst == P or may_share_dim(src, dst))
-        result += [(axis, src, R), (axis, R, dst)] if by_way_of_full else [(axis, src, dst)]
-    return tuple(step for step in result if step[1] != step[2])
-
-
-def may_share_dim(first: Placement, second: Placement) -> bool:
-    """Without the tensor, a negative and a positive dimension may be the same one."""
-    if not isinstance(first, Sharded) or not isinstance(second, Sharded):
-        return False
-    return first.dim == second.dim or (first.dim < 0) != (second.dim < 0)
+def _parsed(moves: tuple[tuple[str, str, str], ...]) -> tuple[Move, ...]:
+    return in_order(tuple((axis, parse_placement(src), parse_placement(dst)) for axis, src, dst in moves))
 
 
 def uses_dtensor(axis: Axis, src: Placement, dst: Placement) -> bool:
     return axis.redistribute is not None and not any(isinstance(side, RangeShard | StridedShard) for side in (src, dst))
 
 
-def step_collectives(axis: Axis, src: Placement, dst: Placement) -> tuple[list[str], list[str]]:
-    """The routes that a step takes, forward and backward."""
+def routes_of(axis: Axis, src: Placement, dst: Placement) -> tuple[list[str], list[str]]:
+    """The routes that a move takes, forward and backward."""
     if dst == P:
         return [], []
     if isinstance(src, Zigzag) or isinstance(dst, Zigzag):
@@ -128,11 +104,7 @@ def step_collectives(axis: Axis, src: Placement, dst: Placement) -> tuple[list[s
 
 def _dtensor_route(src: Placement, dst: Placement) -> str:
     """Empty where nothing travels."""
-    if src == R:
-        return ""
-    if src == P:
-        return "dtensor_all_reduce" if dst == R else "dtensor_reduce_scatter"
-    return "dtensor_all_gather" if dst == R else "dtensor_all_to_all"
+    return "" if src == R else f"dtensor_{collective(src, dst)}"
 
 
 def dtensor_redistribute(mesh: DeviceMesh, local: Tensor, src: Placement, dst: Placement, shape: torch.Size) -> Tensor:

@@ -16,6 +16,7 @@ from codegen.plan.errors import CodegenError, InstallError, first_line
 from codegen.plan.files import digest
 from codegen.plan.folder import CODE, PLAN, Manifest, read_manifest, read_text
 from codegen.plan.paths import PathTable
+from codegen.runtime.sharding.modules import setting
 
 _numbers = itertools.count()
 
@@ -45,15 +46,12 @@ class Generated:
         namespace = types.ModuleType(f"codegen_generated_{next(_numbers)}")
         sys.modules[namespace.__name__] = namespace  # where torch.compile looks for a function's globals
         linecache.cache[self.filename] = (len(self.code), None, self.code.splitlines(True), self.filename)
-        token = live_classes.set({type(module).__qualname__: type(module) for module in model.modules()})
         try:
-            exec(compile(self.code, self.filename, "exec"), vars(namespace))
+            with setting(live_classes, {type(module).__qualname__: type(module) for module in model.modules()}):
+                exec(compile(self.code, self.filename, "exec"), vars(namespace))
         except Exception as error:
             raise InstallError(f"cannot load {CODE}: {first_line(error)}") from error
-        finally:
-            live_classes.reset(token)
-        boundaries: Mapping[str, type] = namespace.BOUNDARIES
-        return PathTable(boundaries)
+        return PathTable(namespace.BOUNDARIES)
 
 
 live_classes: ContextVar[Mapping[str, type]] = ContextVar("live_classes")

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -48,17 +47,14 @@ def replica_of(plan: Plan, mesh: DeviceMesh) -> tuple[int, ...]:
 def open_axes(
     plan: Plan, mesh: DeviceMesh, shared_memory: bool | None, expert_mesh: DeviceMesh | None = None
 ) -> dict[str, Axis]:
-    folded = folding.is_folded(plan, mesh)
-    axes = {}
-    for name in plan.mesh_dim_names:
-        if name == EP and folded:
-            axes[str(name)] = _open_folded(mesh, expert_mesh, plan.parallel_dims.ep_size, shared_memory)
-        elif name == EP:
-            fields = attrs.asdict(open_axis(mesh, name, shared_memory), recurse=False)
-            axes[str(name)] = folding.ExpertAxis(**fields, data_groups=folding.data_groups(mesh))
-        else:
-            axes[str(name)] = open_axis(mesh, name, shared_memory)
-    return axes
+    def opened(name: str) -> Axis:
+        if name != EP:
+            return open_axis(mesh[name], name, shared_memory)
+        if folding.is_folded(plan, mesh):
+            return _open_folded(mesh, expert_mesh, plan.parallel_dims.ep_size, shared_memory)
+        return open_axis(mesh[EP], EP, shared_memory, folding.ExpertAxis, data_groups=folding.data_groups(mesh))
+
+    return {name: opened(name) for name in plan.mesh_dim_names}
 
 
 def _open_folded(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, size: int, shared_memory: bool | None) -> Axis:
@@ -68,27 +64,21 @@ def _open_folded(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, size: int, sh
         raise InstallError("only some ranks were given an expert_mesh")
     fold = folding.fold_of(mesh, {rank: group for rank, (group, _) in chosen.items()})
     line = folding.mesh_of(members, mesh) if expert_mesh is None else folding.line_of(expert_mesh)
-    axis, replicas = _open_line(line, EP, shared_memory), None
+    fields: dict[str, Any] = {"data_groups": folding.data_groups(mesh) if fold.averaged == 1 else (), "fold": fold}
     if len(fold.replicas) > 1:
-        replicas = _open_line(folding.mesh_of(fold.replicas, mesh), folding.REPLICAS, shared_memory)
-        replicas = attrs.evolve(replicas, folded=True)
-    fields: dict[str, Any] = attrs.asdict(axis, recurse=False) | {"folded": True, "replicas": replicas}
-    groups = folding.data_groups(mesh) if fold.averaged == 1 else ()
-    return folding.FoldedAxis(**fields, data_groups=groups, fold=fold)
+        replicas = folding.mesh_of(fold.replicas, mesh)
+        fields["replicas"] = open_axis(replicas, folding.REPLICAS, shared_memory, folded=True)
+    return open_axis(line, EP, shared_memory, folding.FoldedAxis, folded=True, **fields)
 
 
-def open_axis(mesh: DeviceMesh, name: str, shared_memory: bool | None) -> Axis:
-    return _open_line(mesh[name], name, shared_memory)
-
-
-def _open_line(line: DeviceMesh, name: str, shared_memory: bool | None) -> Axis:
-    group = line.get_group()
-    members = line.mesh.tolist()
+def open_axis(line: DeviceMesh, name: str, shared_memory: bool | None, cls: type[Axis] = Axis, **fields: Any) -> Axis:
+    """`line` is a mesh of one dimension."""
+    group, members = line.get_group(), line.mesh.tolist()
     order = tuple(dist.get_group_rank(group, member) for member in members)
     transport = open_transport(group, line.device_type, shared_memory=shared_memory)
-    position = members.index(dist.get_rank())
-    if order != tuple(range(len(order))):
-        return Axis(name, position, transport, order=order, group=group, device_type=line.device_type)
-    run = functools.partial(dtensor_redistribute, line)
-    route = Route("redistribute", backend_of(group, line.device_type), "DTensor.redistribute", len(order), run)
-    return Axis(name, position, transport, redistribute=route, group=group, device_type=line.device_type)
+    if order == tuple(range(len(order))):
+        backend, run = backend_of(group, line.device_type), functools.partial(dtensor_redistribute, line)
+        fields["redistribute"] = Route("redistribute", backend, "DTensor.redistribute", len(order), run)
+    else:
+        fields["order"] = order
+    return cls(name, members.index(dist.get_rank()), transport, group=group, device_type=line.device_type, **fields)

@@ -12,7 +12,7 @@ from codegen.plan.contracts import Contract, Inventory, Site, resolve
 from codegen.plan.forms import Form
 from codegen.plan.paths import PathTable, shown
 from codegen.plan.placement import R
-from codegen.runtime.collectives.engine import may_share_dim
+from codegen.plan.transitions import may_share_dim
 from codegen.runtime.sharding.attributes import local_values
 from codegen.runtime.sharding.installation import installation_of
 from codegen.runtime.sharding.modules import named_tensors, owner_of

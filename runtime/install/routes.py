@@ -11,7 +11,8 @@ from codegen.plan import paths
 from codegen.plan.contracts import Port, Site, group_sites
 from codegen.plan.forms import Form, classify_boundary_form
 from codegen.plan.placement import RangeShard, Sharded, Zigzag
-from codegen.runtime.collectives import engine
+from codegen.plan.transitions import in_order
+from codegen.runtime.collectives.engine import routes_of
 from codegen.runtime.install.validation import DryRun
 from codegen.runtime.sharding.axis import Axis, Watcher
 from codegen.runtime.sharding.installation import Installation, record_of
@@ -151,8 +152,8 @@ def _collectives(
         yield "tp", [port.op.kind], ["reduce_scatter"] if fused else _BACKWARD[port.op.kind]
         summed = [axis for axis in summed if not (fused and axis == "tp")]
     elif port.src != port.dst:
-        for axis, src, dst in engine.steps(tuple(zip(names, port.src, port.dst, strict=True))):
-            yield axis, *engine.step_collectives(axes[axis], src, dst)
+        for axis, src, dst in in_order(zip(names, port.src, port.dst, strict=True)):
+            yield axis, *routes_of(axes[axis], src, dst)
     for axis in summed:
         yield axis, [], ["all_reduce"]
 
@@ -160,8 +161,8 @@ def _collectives(
 def _asks_sizes(port: Port, names: Sequence[str]) -> bool:
     if port.op or port.src == port.dst:
         return port.op is not None and port.op.kind == "all_gather"
-    steps = engine.steps(tuple(zip(names, port.src, port.dst, strict=True)))
-    return any(isinstance(src, Sharded) and not isinstance(src, RangeShard | Zigzag) for _, src, _ in steps)
+    moves = in_order(zip(names, port.src, port.dst, strict=True))
+    return any(isinstance(src, Sharded) and not isinstance(src, RangeShard | Zigzag) for _, src, _ in moves)
 
 
 def _fallback(site: Site, axes: Mapping[str, Axis]) -> str | None:

@@ -1,4 +1,4 @@
-"""Every change that is made to another library: what, why, the versions tried, and how it is undone.
+"""Every change that is made to another library: what, why, and how it is undone. See `VERSIONS_TRIED` too.
 
 A `Patch` or a `Hook` holds for the process, changes nothing for models that are not installed, and is undone by
 `remove_patches`. An `Override` is set on an installed model's own modules. Each refuses by name if its target changed.
@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import torch
 import wrapt
 from torch import nn
@@ -22,201 +21,154 @@ from codegen.runtime.integrations import (
     torch_optim,
     transformers,
 )
-from codegen.runtime.integrations.patching import Hook, Library, Override, Patch
+from codegen.runtime.integrations.patching import Hook, Override, Patch
 from codegen.runtime.parallel.loss.sharded_logits import sharded_head
 from codegen.runtime.sharding.installation import installed, record_of
 from codegen.runtime.sharding.modules import generates
 from codegen.runtime.training.optimizers import before_step
 
-TORCH = Library("torch", "torch", "2.11, 2.13")
-FSDP = attrs.evolve(TORCH, module="torch.distributed.fsdp")
-DCP = attrs.evolve(TORCH, module="torch.distributed.checkpoint.state_dict")
-TRANSFORMERS = Library("transformers", "transformers.modeling_utils", "5.17, 5.27")
-TRAINER = attrs.evolve(TRANSFORMERS, module="transformers.trainer")
-PEFT = Library("peft", "peft", "0.22")
-
 _ON_NEW_SUBMODULE = "torch.nn.modules.module:register_module_module_registration_hook"
+_MODELING = "transformers.modeling_utils"
 _CLIP, _GROUP = "torch.nn.utils.clip_grad", "_group_tensors_by_device_and_dtype"
 _FSDP = "torch.distributed.fsdp._fully_shard"
 
-PATCHES = (
+_TORCH = (
     Patch(
-        TORCH,
         f"{_CLIP}:{_GROUP}",
         torch_clipping.group_gradients,
         "clip_grad_norm_ and get_total_norm would take the norm of one rank's shards",
-        relies_on={
+        {
             f"{_CLIP}:_get_total_norm": f"{_GROUP} vector_norm _foreach_norm",
             f"{_CLIP}:_clip_grads_with_norm_": "mul_ _foreach_mul_",
             f"{_CLIP}:clip_grad_norm_": "_get_total_norm",
         },
     ),
     Hook(
-        TORCH,
         "torch.optim.optimizer:register_optimizer_step_pre_hook",
         torch._disable_dynamo(before_step),
         "replicas could drift apart, and an optimizer that needs full tensors would step on shards",
     ),
-    *(
-        Patch(
-            TORCH,
-            f"torch.optim:Optimizer.{name}",
-            torch_optim.with_state_dict_hooks,
-            "a new or copied optimizer would lack the state-dict hooks that mark its shards",
-            "self",
-        )
-        for name in ("__init__", "__setstate__")
-    ),
+    Patch("torch.optim:Optimizer.__init__(self)", torch_optim.with_state_dict_hooks, "shards would be saved as full"),
+    Patch("torch.optim:Optimizer.__setstate__(self)", torch_optim.with_state_dict_hooks, "a copy would lack its hooks"),
     Patch(
-        TORCH,
-        "torch.amp:GradScaler._unscale_grads_",
+        "torch.amp:GradScaler._unscale_grads_(self, optimizer)",
         torch_optim.unscale_together,
         "only the rank whose shard overflowed would skip the step",
-        "self optimizer",
         {"torch.amp:GradScaler.unscale_": "_unscale_grads_ _scale"},
     ),
     Hook(
-        TORCH,
         _ON_NEW_SUBMODULE,
         torch_data_parallel.check_wrapper,
         "DistributedDataParallel would average different shards",
-        relies_on={
-            "torch.nn.parallel:DistributedDataParallel.__init__": "module parameters_to_ignore _module_parameters"
-        },
-    ),
-    Patch(
-        FSDP,
-        f"{_FSDP}._fully_shard:_get_modules_and_states",
-        torch_data_parallel.extend_ignored_params,
-        "fully_shard would take folded experts for replicas, unless the user passed them as ignored_params",
-        "module device ignored_params",
-        {"torch.distributed.fsdp:fully_shard": "_get_modules_and_states"},
-    ),
-    Patch(
-        FSDP,
-        f"{_FSDP}._fsdp_param_group:FSDPParamGroup.__init__",
-        torch_data_parallel.build_fsdp_group,
-        "fully_shard would average different shards",
-        "self params modules mesh_info",
-        {f"{_FSDP}._fsdp_param:FSDPParam.__init__": "_module_info"},
-    ),
-    Patch(
-        DCP,
-        "torch.distributed.checkpoint.state_dict:_gather_state_dict",
-        torch_checkpoint.gather_state_dict,
-        "StateDictOptions(full_state_dict=True) would leave shards in the state dict",
-        "state_dict",
-        {"torch.distributed.checkpoint.state_dict:_maybe_full_or_cpu_state_dict": "_gather_state_dict"},
-    ),
-    Patch(
-        TRANSFORMERS,
-        "transformers:GenerationMixin.generate",
-        transformers.generate,
-        "the ranks would sample different tokens, and stop at different times",
-        "self inputs generation_config logits_processor stopping_criteria",
-    ),
-    Patch(
-        TRANSFORMERS,
-        "transformers:PreTrainedModel._load_pretrained_model",
-        transformers.load_pretrained_model,
-        "each rank would read the full weights, and load_adapter would meet shards",
-        "model state_dict checkpoint_files load_config",
-    ),
-    Patch(
-        TRAINER,
-        "transformers.trainer:Trainer.__init__",
-        transformers.build_trainer,
-        "Trainer would give each rank its own batch, and save one rank's shards",
-        "self",
-        {
-            "transformers.trainer:Trainer": "_get_dataloader _prepare_inputs _save_checkpoint _load_from_checkpoint "
-            "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _load_best_model _load_rng_state "
-            "get_total_train_batch_size"
-        },
-    ),
-    Hook(
-        PEFT,
-        _ON_NEW_SUBMODULE,
-        peft.check_wrapper,
-        "an adapter other than LoRA would take a shard for the full weight",
-        relies_on={
-            "peft.tuners.lora.layer:LoraLayer.__init__": "base_layer",
-            "peft.utils.other:AuxiliaryTrainingWrapper.__init__": "original_module",
-        },
-    ),
-    *(
-        Patch(
-            PEFT,
-            f"peft.tuners.lora.layer:{layer}.update_layer",
-            peft.update_layer,
-            "a new LoRA adapter would be neither sharded nor summed",
-            "self adapter_name r lora_alpha config",
-        )
-        for layer in ("LoraLayer", "Embedding")
-    ),
-    Patch(
-        PEFT,
-        "peft.tuners.lora.layer:Embedding._embed",
-        peft.embed,
-        "LoRA on an embedding would look tokens up in one rank's rows",
-        "self input",
-    ),
-    Patch(
-        PEFT,
-        "peft:LoraModel.add_weighted_adapter",
-        peft.add_weighted_adapter,
-        "adapters would be combined by an SVD of their shards",
-        "self adapters weights adapter_name combination_type",
-    ),
-    Patch(
-        PEFT,
-        "peft:PeftModel.__init__",
-        peft.build_model,
-        "prompt tuning would get a wrong gradient",
-        "self model peft_config",
-    ),
-    Patch(
-        PEFT,
-        "peft:PeftModel.save_pretrained",
-        transformers.save_pretrained,
-        "one rank's shards would be saved as the adapter",
-        "self save_directory",
+        {"torch.nn.parallel:DistributedDataParallel.__init__": "module parameters_to_ignore _module_parameters"},
     ),
 )
 
+_FULLY_SHARD = (
+    Patch(
+        f"{_FSDP}._fully_shard:_get_modules_and_states(module, device, ignored_params)",
+        torch_data_parallel.extend_ignored_params,
+        "fully_shard would take folded experts for replicas, unless the user passed them as ignored_params",
+        {"torch.distributed.fsdp:fully_shard": "_get_modules_and_states"},
+    ),
+    Patch(
+        f"{_FSDP}._fsdp_param_group:FSDPParamGroup.__init__(self, params, modules, mesh_info)",
+        torch_data_parallel.build_fsdp_group,
+        "fully_shard would average different shards",
+        {f"{_FSDP}._fsdp_param:FSDPParam.__init__": "_module_info"},
+    ),
+)
+
+_STATE_DICT = Patch(
+    "torch.distributed.checkpoint.state_dict:_gather_state_dict(state_dict)",
+    torch_checkpoint.gather_state_dict,
+    "StateDictOptions(full_state_dict=True) would leave shards in the state dict",
+    {"torch.distributed.checkpoint.state_dict:_maybe_full_or_cpu_state_dict": "_gather_state_dict"},
+)
+
+_TRANSFORMERS = (
+    Patch(
+        "transformers:GenerationMixin.generate(self, inputs, generation_config, logits_processor, stopping_criteria)",
+        transformers.generate,
+        "the ranks would sample different tokens, and stop at different times",
+    ),
+    Patch(
+        "transformers:PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config)",
+        transformers.load_pretrained_model,
+        "each rank would read the full weights, and load_adapter would meet shards",
+    ),
+)
+
+_TRAINER = Patch(
+    "transformers.trainer:Trainer.__init__(self)",
+    transformers.build_trainer,
+    "Trainer would give each rank its own batch, and save one rank's shards",
+    {
+        "transformers.trainer:Trainer": "_get_dataloader _prepare_inputs _save_checkpoint _load_from_checkpoint "
+        "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _load_best_model _load_rng_state "
+        "get_total_train_batch_size"
+    },
+)
+
+_LORA, _NEW_ADAPTER = "peft.tuners.lora.layer", "update_layer(self, adapter_name, r, lora_alpha, config)"
+_PEFT = (
+    Hook(
+        _ON_NEW_SUBMODULE,
+        peft.check_wrapper,
+        "an adapter other than LoRA would take a shard for the full weight",
+        {
+            f"{_LORA}:LoraLayer.__init__": "base_layer",
+            "peft.utils.other:AuxiliaryTrainingWrapper.__init__": "original_module",
+        },
+    ),
+    Patch(f"{_LORA}:LoraLayer.{_NEW_ADAPTER}", peft.update_layer, "a new adapter would be neither sharded nor summed"),
+    Patch(f"{_LORA}:Embedding.{_NEW_ADAPTER}", peft.update_layer, "a new adapter would be neither sharded nor summed"),
+    Patch(f"{_LORA}:Embedding._embed(self, input)", peft.embed, "LoRA would look tokens up in one rank's rows"),
+    Patch(
+        "peft:LoraModel.add_weighted_adapter(self, adapters, weights, adapter_name, combination_type)",
+        peft.add_weighted_adapter,
+        "adapters would be combined by an SVD of their shards",
+    ),
+    Patch("peft:PeftModel.__init__(self, model, peft_config)", peft.build_model, "prompts would get wrong gradients"),
+    Patch("peft:PeftModel.save_pretrained(self, save_directory)", transformers.save_pretrained, "it would save shards"),
+)
+
+# By the module whose import they wait for: importing it for the user would cost every job seconds.
+PATCHES: dict[str, Sequence[Patch]] = {
+    "torch": _TORCH,
+    "torch.distributed.fsdp": _FULLY_SHARD,
+    "torch.distributed.checkpoint.state_dict": [_STATE_DICT],
+    _MODELING: _TRANSFORMERS,
+    "transformers.trainer": [_TRAINER],
+    "peft": _PEFT,
+}
+
 OVERRIDES = (
     Override(
-        TRANSFORMERS,
-        "transformers:PreTrainedModel.save_pretrained",
+        "transformers:PreTrainedModel.save_pretrained(self, save_directory)",
         transformers.save_pretrained,
         "one rank's shards would be saved as the model",
-        "self save_directory",
         applies=lambda module: hasattr(type(module), "save_pretrained"),
     ),
     Override(
-        TRANSFORMERS,
-        "transformers:PreTrainedModel.resize_token_embeddings",
+        "transformers:PreTrainedModel.resize_token_embeddings(self, new_num_tokens, pad_to_multiple_of)",
         transformers.resize_token_embeddings,
         "a shard would be taken for the vocabulary",
-        "self new_num_tokens pad_to_multiple_of",
         applies=lambda module: hasattr(type(module), "resize_token_embeddings"),
     ),
     Override(
-        TRANSFORMERS,
         "transformers:GenerationMixin._get_static_cache_init_shape",
         transformers.unknown_cache_shape,
         "a static cache would be made for the heads of all ranks",
         applies=generates,
     ),
     Override(
-        TRANSFORMERS,
         "transformers:GenerationMixin.generate",
         transformers.generate,
         "a generate function that was set on the model would sample different tokens on each rank",
         applies=lambda module: generates(module) and "generate" in vars(module),
     ),
     Override(
-        TRANSFORMERS,
         "transformers:GenerationMixin.generate",
         transformers.generate_from_full_logits,
         "under loss parallelism a token would be chosen from one rank's logits",
@@ -226,15 +178,13 @@ OVERRIDES = (
 
 DECODE_OVERRIDES = (
     Override(
-        TRANSFORMERS,
-        "transformers:GenerationMixin._prepare_cache_for_generation",
+        "transformers:GenerationMixin._prepare_cache_for_generation"
+        "(self, generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)",
         transformers.prepare_static_cache,
         "compile_decode could not give generate() a static cache",
-        "self generation_config model_kwargs generation_mode batch_size max_cache_length",
         applies=lambda module: record_of(module).decode_step,
     ),
     Override(
-        TRANSFORMERS,
         "transformers:PreTrainedModel.get_compiled_call",
         transformers.get_compiled_call,
         "generate() would not run the compiled step",
@@ -248,7 +198,7 @@ _awaited: set[str] = set()
 
 def apply_patches() -> None:
     """Those of the libraries that are imported, and the others once they are. Also checks the overrides."""
-    for module in dict.fromkeys(patch.library.module for patch in PATCHES):
+    for module in PATCHES:
         if module in sys.modules:
             _patch_library(sys.modules[module])
         elif module not in _awaited:
@@ -257,12 +207,10 @@ def apply_patches() -> None:
 
 
 def _patch_library(module: Any) -> None:
-    for patch in (*PATCHES, *OVERRIDES):
-        if patch.library.module != module.__name__ or patch in _undo:
-            continue
-        if isinstance(patch, Override):
-            patch.check()
-        else:
+    for override in OVERRIDES if module.__name__ == _MODELING else ():
+        override.check()
+    for patch in PATCHES[module.__name__]:
+        if patch not in _undo:
             _undo[patch] = patch.apply()
 
 
@@ -275,6 +223,6 @@ def remove_patches() -> None:
 def override_methods(model: nn.Module, overrides: Sequence[Override] = OVERRIDES) -> None:
     for module, override in itertools.product(filter(installed, model.modules()), overrides):
         if override.applies(module):
-            if override.library.module in sys.modules:  # or it is a module of the user's with such a method
+            if _MODELING in sys.modules:  # or it is a module of the user's with such a method
                 override.check()
             override.set_on(module)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
@@ -14,55 +15,50 @@ from torch.utils.hooks import RemovableHandle
 
 from codegen.plan.errors import InstallError
 
-
-@attrs.frozen
-class Library:
-    """Its patches wait until `module` is imported: importing it for the user would cost every job seconds."""
-
-    name: str
-    module: str
-    versions_tried: str
+VERSIONS_TRIED = {"torch": "2.11, 2.13", "transformers": "5.17, 5.27", "peft": "0.22"}
 
 
 @attrs.frozen(eq=False)
 class Patch:
-    """`target` is written as `module:Class.name`. `replacement` is called with the original, and then its arguments.
+    """`signature` is `module:Class.name(its, leading, parameters)`.
 
-    `expects` lists the original's leading parameters. `relies_on` names other things, each with the attributes that it
-    must have, or for a function the names that its code must use.
+    `replacement` is called with the original, and then its arguments. `relies_on` names other things, each with the
+    attributes that it must have, or for a function the names that its code must use.
     """
 
-    library: Library
-    target: str
+    signature: str
     replacement: Callable[..., Any]
     why: str
-    expects: str = ""
     relies_on: Mapping[str, str] = attrs.field(factory=dict)
 
+    @property
+    def target(self) -> str:
+        return self.signature.partition("(")[0]
+
     def check(self) -> None:
-        if change := next(self._changes(), None):
-            version = getattr(sys.modules.get(self.library.name), "__version__", "")
+        if changed := next(self._changes(), None):
+            library = re.split("[.:]", changed[0])[0]
             raise InstallError(
-                f"cannot patch {self.target}: in {self.library.name} {version}, {change}. "
+                f"cannot patch {self.target}: in {library} {sys.modules[library].__version__}, {' '.join(changed)}. "
                 f"Without the patch, {self.why}. "
-                f"Use a version that was tried ({self.library.versions_tried}), or upgrade parallel-codegen"
+                f"Use a version that was tried ({VERSIONS_TRIED[library]}), or upgrade parallel-codegen"
             )
 
-    def _changes(self) -> Iterator[str]:
+    def _changes(self) -> Iterator[tuple[str, str]]:
         for target, names in {self.target: "", **self.relies_on}.items():
             try:
                 found = inspect.unwrap(pkgutil.resolve_name(target))
             except (ImportError, AttributeError):
-                yield f"{target} is gone"
+                yield target, "is gone"
                 return
             known = _names_in(found.__code__) if inspect.isfunction(found) else dir(found)
-            yield from (f"{target} no longer has {name}" for name in names.split() if name not in known)
+            yield from ((target, f"no longer has {name}") for name in names.split() if name not in known)
         parameters = list(inspect.signature(pkgutil.resolve_name(self.target)).parameters)
-        expected = self.expects.split()
+        expected = re.findall(r"\w+", self.signature.partition("(")[2])
         if "args" in parameters:  # another library's wrapper hides the rest
             expected = expected[: parameters.index("args")]
         if parameters[: len(expected)] != expected:
-            yield f"it takes ({', '.join(parameters)})"
+            yield self.target, f"takes ({', '.join(parameters)})"
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -194,8 +195,9 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
         contract = site.contract
         entering = contract.inputs[0] if contract.inputs else contract.other_inputs
         leaving = contract.outputs[0] if contract.outputs else contract.other_outputs
-        before_forward(first, _Crossing(entering, collectives).before)
-        after_forward(second, _Crossing(leaving, collectives).after)
+        engine = Engine(collectives, [entering, leaving])
+        before_forward(first, functools.partial(_cross, engine, entering))
+        after_forward(second, functools.partial(_cross, engine, leaving))
 
 
 def _gives_replicated(port: Port) -> bool:
@@ -210,15 +212,9 @@ def _agree(parameter: Tensor, collectives: Mapping[str, Collectives]) -> None:
         value.copy_(on_axis.gather(value[: sizes[on_axis.rank]], 0, sizes))
 
 
-class _Crossing:
-    def __init__(self, port: Port, collectives: Mapping[str, Collectives]) -> None:
-        self._port, self._engine = port, Engine(collectives, [port])
-
-    def before(self, _: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        return (self._engine.cross(args[0], self._port),)
-
-    def after(self, _: nn.Module, args: object, result: Tensor) -> Tensor:
-        return self._engine.cross(result, self._port)
+def _cross(engine: Engine, port: Port, _: nn.Module, args: tuple[Tensor], result: Tensor | None = None) -> Any:
+    """A hook for a factor's input, or its result."""
+    return engine.cross(args if result is None else result, port)
 
 
 def _copy_again(wrapper: Any, installed: nn.Module) -> None:

@@ -17,11 +17,11 @@ from codegen.plan.errors import CheckpointError, InstallError
 from codegen.runtime.checkpoint.local_shard import LocalShard
 from codegen.runtime.checkpoint.models import FullState, group_of
 from codegen.runtime.collectives.ports import by_key, call_with
-from codegen.runtime.loading.reads import reads_are_deferred
-from codegen.runtime.parallel.loss.sharded_logits import sharded_head
+from codegen.runtime.loading import reads_are_deferred
+from codegen.runtime.parallel.loss.sharded_logits import full_logits, sharded_head
 from codegen.runtime.serving.generation import start_together
 from codegen.runtime.sharding.installation import installation_of, installed, record_of
-from codegen.runtime.sharding.modules import named_tensors, original_name
+from codegen.runtime.sharding.modules import named_tensors, original_name, overridden
 from codegen.runtime.sharding.parameters import held_state
 from codegen.runtime.sharding.spec import is_distributed, local_part
 
@@ -54,9 +54,7 @@ def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
 
 
 def generate_from_full_logits(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    head = sharded_head(model)
-    assert head is not None
-    with head.choosing_tokens():
+    with full_logits(), overridden([(sharded_head(model), "generating", True)]):
         return original(model, *args, **kwargs)
 
 

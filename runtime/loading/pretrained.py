@@ -22,10 +22,10 @@ from codegen.runtime.checkpoint.models import full_config, group_of, original_cl
 from codegen.runtime.collectives.gradient_sums import attach_parameter_sums
 from codegen.runtime.install.generated import Generated
 from codegen.runtime.install.validation import is_derived
-from codegen.runtime.loading.reads import deferring_reads
+from codegen.runtime.loading import reads_are_deferred
 from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.mesh_group import MeshGroup
-from codegen.runtime.sharding.modules import named_tensors, unwrapped
+from codegen.runtime.sharding.modules import named_tensors, setting, unwrapped
 from codegen.runtime.sharding.parameters import held_state
 from codegen.runtime.sharding.spec import local_part
 
@@ -44,7 +44,7 @@ def from_pretrained(
         generated = Generated.read(folder)
         loader = _model_class(generated.plan.source.architecture, name, options)
         load = functools.partial(_load, loader, generated.plan.source.model_type, name, options)
-        with torch.random.fork_rng(devices=[]), deferring_reads():
+        with torch.random.fork_rng(devices=[]), setting(reads_are_deferred, True):
             model, report = load()
             after = torch.get_rng_state()
         _check_missing(model, report["missing_keys"], name)
@@ -72,7 +72,7 @@ def load_weights(model: nn.Module, folder: Path) -> None:
     def outline() -> dict[str, Tensor]:
         config = copy.deepcopy(full_config(inner))
         setattr(config, draft.REDIRECT, type(config).get_config_dict(folder)[0].get(draft.REDIRECT))
-        with torch.random.fork_rng(devices=[]), deferring_reads(), _without_progress_bar():
+        with torch.random.fork_rng(devices=[]), setting(reads_are_deferred, True), _without_progress_bar():
             options = {"config": config, "dtype": inner.dtype, "output_loading_info": True}
             stored, report = original_class(inner).from_pretrained(folder, **options)
         state = stored.state_dict()

@@ -2,8 +2,7 @@
 
 import jsonschema
 from plans import FUNCTION, entry, toy
-
-from codegen.plan.schema import plan_schema
+from schema_of_records import plan_schema
 
 SMALL = toy({"m": entry("S(1)>R")}, injections=[{"match": "m", "inner_wrapper": FUNCTION | {"scale": 0.5}}])
 

@@ -8,10 +8,10 @@ import pytest
 from folders import ROOT
 from plan_schema import SMALL, VALIDATOR
 from plans import HYPERPARALLEL, edited, frozen, hyperparallel, toy
+from schema_of_records import plan_schema
 
 from codegen.plan import files, load, save
 from codegen.plan.errors import PlanError
-from codegen.plan.schema import plan_schema
 
 DOCS = ROOT / "docs"
 
@@ -19,7 +19,7 @@ DOCS = ROOT / "docs"
 def test_the_published_schema_is_current():
     jsonschema.Draft202012Validator.check_schema(plan_schema())
     published = json.loads((DOCS / "plan.schema.json").read_text())
-    assert published == plan_schema(), "run: python -m codegen.plan.schema > docs/plan.schema.json"
+    assert published == plan_schema(), "run: python tests/helpers/schema_of_records.py > docs/plan.schema.json"
 
 
 def test_the_reference_names_every_key():

@@ -14,7 +14,7 @@ from codegen.plan.placement import R, Zigzag
 from codegen.plan.schedules import KEYWORD
 from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.ports import Outputs, by_key, ports_by_key
-from codegen.runtime.parallel.context import decode
+from codegen.runtime.parallel.context.decode import executor
 from codegen.runtime.parallel.context.tokens import Pass, Tokens, recomputing, zigzag
 from codegen.runtime.parallel.context.wrapper import ShardedAttention, input_dims, is_cache
 from codegen.runtime.parallel.sequence.layers import gather_marks_around, guard_layer_order, mark
@@ -54,31 +54,26 @@ def apply_context_parallel(model: nn.Module, installation: Installation) -> None
     guard_layer_order(model, {path: sites[path] for path in layers}, CP)
     for outer in map(model.get_submodule, {outer for path in layers for outer in paths.ancestors(path)}):
         if outer is model or is_transformer(outer):
-            before_forward(outer, _Begin(current, attends), with_kwargs=True)
+            before_forward(outer, functools.partial(_begin, current, attends), with_kwargs=True)
 
 
 def _usage(site: Site, axis: Axis) -> Usage:
     rule, kind = site.contract.injection, kind_of(site.contract.injection)
     assert rule and rule.inner_wrapper and kind
     forward, backward = (tuple((CP, name) for name in names) for names in _ROUTES[kind])
-    decoding = decode.usage(rule.inner_wrapper.keywords.get(KEYWORD), axis)
+    decoding = executor.usage(rule.inner_wrapper.keywords.get(KEYWORD), axis)
     return Usage((*forward, *decoding.forward), backward, remarks=(f"{kind} attention", *decoding.remarks))
 
 
-class _Begin:
+def _begin(current: Pass, attends: bool, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Notes what an attention module cannot tell from its own arguments."""
-
-    def __init__(self, current: Pass, attends: bool) -> None:
-        self._current, self._attends = current, attends
-
-    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        current, cache = self._current, next(filter(is_cache, (*args, *kwargs.values())), None)
-        current.training = model.training
-        # A cache without attention layers has no length to tell.
-        current.has_past = self._attends and cache is not None and bool(cache.get_seq_length())
-        current.reports_attentions = requested(model, "output_attentions", kwargs.get("output_attentions"))
-        if torch.is_grad_enabled():
-            current.reported_with_grad = current.reports_attentions
+    cache = next(filter(is_cache, (*args, *kwargs.values())), None)
+    current.training = model.training
+    # A cache without attention layers has no length to tell.
+    current.has_past = attends and cache is not None and bool(cache.get_seq_length())
+    current.reports_attentions = requested(model, "output_attentions", kwargs.get("output_attentions"))
+    if torch.is_grad_enabled():
+        current.reported_with_grad = current.reports_attentions
 
 
 class _Open:

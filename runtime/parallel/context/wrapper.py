@@ -14,7 +14,7 @@ from codegen.plan.placement import Zigzag
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.ports import Outputs, Values, by_key, call_with, ports_by_key
 from codegen.runtime.parallel.context import exchange
-from codegen.runtime.parallel.context.decode import CacheView
+from codegen.runtime.parallel.context.decode.view import CacheView
 from codegen.runtime.parallel.context.interception import IMPLEMENTATIONS, Attend, implementation_of, intercepted
 from codegen.runtime.parallel.context.tiles import Terms
 from codegen.runtime.parallel.context.tokens import Tokens, recomputing

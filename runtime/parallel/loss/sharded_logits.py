@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +14,7 @@ from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.differentiable import Collectives, paired
 from codegen.runtime.parallel.loss.cross_entropy import Vocabulary, cross_entropy
 from codegen.runtime.sharding.installation import record_of
+from codegen.runtime.sharding.modules import setting
 
 _gathering = ContextVar("full_logits", default=False)
 
@@ -24,14 +25,9 @@ _DESCRIBING = {"size", "dim", "numel", "is_floating_point", "__len__", "shape", 
 _DESCRIBING |= {"requires_grad", "grad_fn"}
 
 
-@contextlib.contextmanager
-def full_logits() -> Iterator[None]:
+def full_logits() -> contextlib.AbstractContextManager[None]:
     """Inside, the head gathers its logits."""
-    token = _gathering.set(True)
-    try:
-        yield
-    finally:
-        _gathering.reset(token)
+    return setting(_gathering, True)
 
 
 class ShardedLogits(Tensor):
@@ -111,16 +107,6 @@ class ShardedHead:
             return tensor.local if isinstance(tensor, ShardedLogits) else tensor
 
         return map_tensors(own, result)
-
-    @contextlib.contextmanager
-    def choosing_tokens(self) -> Iterator[None]:
-        """That takes all of the vocabulary."""
-        self.generating = True
-        try:
-            with full_logits():
-                yield
-        finally:
-            self.generating = False
 
     def gather(self, local: Tensor) -> Tensor:
         return self.collectives.gather(local, local.dim() - 1, self.sizes)

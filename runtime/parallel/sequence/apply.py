@@ -1,5 +1,6 @@
 """What install does for sequence parallelism. The transitions themselves are in the generated code."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,19 +19,11 @@ def apply_sequence_parallel(model: nn.Module, installation: Installation) -> Non
             on_axis.model_input = model_input
         if (dim := stream_dim(site, sites)) is not None:
             before_forward(model, model_input, with_kwargs=True)
-            after_forward(record.module, _Mark(dim, record.collectives["tp"]))
+            after_forward(record.module, functools.partial(_mark, dim, record.collectives["tp"]))
             gather_marks_around(model, site.path)
             record.usages.append(Usage(on_request=(("tp", "all_gather"),)))  # of hidden states
     guard_layer_order(model, sites)
 
 
-class _Mark:
-    def __init__(self, dim: int, collectives: Collectives) -> None:
-        self._dim, self._collectives = dim, collectives
-
-    def __call__(self, _: nn.Module, args: object, result: Any) -> None:
-        mark(result if isinstance(result, Tensor) else result[0], "tp", self._gather)
-
-    def _gather(self, shard: Tensor) -> Tensor:
-        full: Tensor = self._collectives.all_gather(shard, self._dim)
-        return full
+def _mark(dim: int, tp: Collectives, _: nn.Module, args: object, result: Any) -> None:
+    mark(result if isinstance(result, Tensor) else result[0], "tp", lambda shard: tp.all_gather(shard, dim))

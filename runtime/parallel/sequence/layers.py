@@ -3,6 +3,7 @@
 Each such shard is marked, and the modules around the layers gather what is marked in their results.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,7 +33,7 @@ def guard_layer_order(model: nn.Module, sites: Mapping[str, Site], axis: str = "
     for path, site in sites.items():
         if inside := _inner_stream(site, sites, axis):
             takes = inside in [placement_on(layout, axis) for layout in site.entry.in_src.values()]
-            check = _CheckLayer(order, path, takes, stream_dim(site, sites, axis) is not None)
+            check = functools.partial(order.before_layer, path, takes, stream_dim(site, sites, axis) is not None)
             before_forward(model.get_submodule(path), check)
             outer.update(paths.ancestors(path))
     for module in map(model.get_submodule, outer):
@@ -69,17 +70,12 @@ class _Order:
                 f"{self._kind} parallelism needs its first and last layer, and one was skipped before {where}"
             )
 
-
-class _CheckLayer:
-    def __init__(self, order: _Order, path: str, takes_shard: bool, gives_shard: bool) -> None:
-        self._order, self._path, self._takes, self._gives = order, path, takes_shard, gives_shard
-
-    def __call__(self, *_: object) -> None:
+    def before_layer(self, path: str, takes_shard: bool, gives_shard: bool, *_: object) -> None:
         if torch.compiler.is_compiling():  # a checkpointed layer may have no side effect there
             return
-        self._order.expect(self._takes, self._path)
-        if self._order.sharded is not None:
-            self._order.sharded = self._gives
+        self.expect(takes_shard, path)
+        if self.sharded is not None:
+            self.sharded = gives_shard
 
 
 def gather_marks_around(model: nn.Module, layer: str) -> None:

@@ -18,9 +18,10 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 import codegen
 from codegen.runtime.checkpoint.local_shard import LocalShard
 from codegen.runtime.integrations import patches
-from codegen.runtime.integrations.patching import Hook, Library, Patch
+from codegen.runtime.integrations.patching import VERSIONS_TRIED, Hook, Patch
 
-EVERYTHING = (*patches.PATCHES, *patches.OVERRIDES, *patches.DECODE_OVERRIDES)
+PATCHES = [patch for group in patches.PATCHES.values() for patch in group]
+EVERYTHING = (*PATCHES, *patches.OVERRIDES, *patches.DECODE_OVERRIDES)
 
 
 @pytest.fixture
@@ -32,14 +33,14 @@ def test_every_entry_fits_the_installed_libraries_and_is_in_the_manual():
     page = (ROOT / "docs/architecture.md").read_text()
     for patch in EVERYTHING:
         patch.check()
-        library = importlib.import_module(patch.library.name)
-        assert ".".join(library.__version__.split(".")[:2]) in patch.library.versions_tried.split(", ")
         assert patch.name in page
+    for library, tried in VERSIONS_TRIED.items():
+        assert ".".join(importlib.import_module(library).__version__.split(".")[:2]) in tried.split(", ")
 
 
 def _undone(folder):
     def targets():
-        functions = [pkgutil.resolve_name(patch.target) for patch in patches.PATCHES if not isinstance(patch, Hook)]
+        functions = [pkgutil.resolve_name(patch.target) for patch in PATCHES if not isinstance(patch, Hook)]
         return functions, len(_global_module_registration_hooks) + len(_global_optimizer_pre_hooks)
 
     targets()  # which imports the libraries
@@ -49,7 +50,7 @@ def _undone(folder):
     installed(seeded(Stack), folder)
     patched, more_hooks = targets()
     assert all(new.__wrapped__ is old for new, old in zip(patched, originals, strict=True))
-    assert more_hooks == hooks + sum(isinstance(patch, Hook) for patch in patches.PATCHES)
+    assert more_hooks == hooks + sum(isinstance(patch, Hook) for patch in PATCHES)
     patches.remove_patches()
     assert targets() == (originals, hooks)
 
@@ -74,17 +75,16 @@ def test_install_refuses_by_name_and_leaves_the_model_as_it_was(ranks, folder):
     ("source", "change"),
     [
         ("", "library:run is gone"),
-        ("def run(batch, model): pass\ndef loop(): run()", r"it takes \(batch, model\)"),
+        ("def run(batch, model): pass\ndef loop(): run()", r"library:run takes \(batch, model\)"),
         ("def run(model, batch): pass\ndef loop(): pass", "library:loop no longer has run"),
     ],
 )
 def test_each_kind_of_change_is_named(monkeypatch, source, change):
     library = types.ModuleType("library")
-    exec(source, vars(library))
+    exec(f"__version__ = 2\n{source}", vars(library))
+    monkeypatch.setitem(VERSIONS_TRIED, "library", "1")
     monkeypatch.setitem(sys.modules, "library", library)
-    patch = Patch(
-        Library("library", "library", "1.0"), "library:run", print, "x", "model batch", {"library:loop": "run"}
-    )
+    patch = Patch("library:run(model, batch)", print, "it would break", {"library:loop": "run"})
     with pytest.raises(codegen.InstallError, match=change):
         patch.apply()
 

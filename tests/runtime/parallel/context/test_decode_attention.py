@@ -22,9 +22,10 @@ from codegen.plan.records import ParallelDims
 from codegen.plan.schedules import KINDS, schedule_of
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.install.mesh import open_axis
-from codegen.runtime.parallel.context.decode import CacheView, tiles, view
+from codegen.runtime.parallel.context.decode import tiles, view
 from codegen.runtime.parallel.context.decode.executor import workspace_of
 from codegen.runtime.parallel.context.decode.replay import replay
+from codegen.runtime.parallel.context.decode.view import CacheView
 from codegen.runtime.sharding.installation import Installation
 
 

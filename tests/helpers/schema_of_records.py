@@ -1,4 +1,4 @@
-"""The JSON Schema of plan.json, derived from the records. `python -m codegen.plan.schema` prints it."""
+"""The JSON Schema of plan.json, derived from the records. Run this file to print it."""
 
 import json
 import re
