@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -15,11 +16,12 @@ from torch import nn
 from codegen.plan.errors import CheckpointError, InstallError
 from codegen.runtime.checkpoint.local_shard import LocalShard
 from codegen.runtime.checkpoint.models import FullState, group_of
-from codegen.runtime.loading.reads import reads_are_deferred
-from codegen.runtime.parallel.loss.sharded_logits import sharded_head
+from codegen.runtime.collectives.ports import by_key, call_with
+from codegen.runtime.loading import reads_are_deferred
+from codegen.runtime.parallel.loss.sharded_logits import full_logits, sharded_head
 from codegen.runtime.serving.generation import start_together
 from codegen.runtime.sharding.installation import installation_of, installed, record_of
-from codegen.runtime.sharding.modules import named_tensors, original_name
+from codegen.runtime.sharding.modules import named_tensors, original_name, overridden
 from codegen.runtime.sharding.parameters import held_state
 from codegen.runtime.sharding.spec import is_distributed, local_part
 
@@ -33,7 +35,7 @@ def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
         return original(model, *args, **kwargs)
     from transformers import MaxTimeCriteria, StoppingCriteriaList
 
-    values: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    values = by_key(args, kwargs)
     config_at, criteria_at = 1 if len(args) > 1 else "generation_config", 3 if len(args) > 3 else "stopping_criteria"
     config, criteria = values.get(config_at), list(values.get(criteria_at) or ())
     limits = kwargs.get("max_time"), getattr(config, "max_time", None), model.generation_config.max_time
@@ -48,14 +50,11 @@ def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
             config.max_time = math.inf
     if agreed := start_together(installation.batch_axes, model.device, criteria):
         values[criteria_at] = StoppingCriteriaList(agreed)
-    positional = [values.pop(at) for at in range(len(args))]
-    return original(model, *positional, **values)
+    return call_with(functools.partial(original, model), values)
 
 
 def generate_from_full_logits(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    head = sharded_head(model)
-    assert head is not None
-    with head.choosing_tokens():
+    with full_logits(), overridden([(sharded_head(model), "generating", True)]):
         return original(model, *args, **kwargs)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +14,7 @@ from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.differentiable import Collectives, paired
 from codegen.runtime.parallel.loss.cross_entropy import Vocabulary, cross_entropy
 from codegen.runtime.sharding.installation import record_of
+from codegen.runtime.sharding.modules import setting
 
 _gathering = ContextVar("full_logits", default=False)
 
@@ -24,18 +25,13 @@ _DESCRIBING = {"size", "dim", "numel", "is_floating_point", "__len__", "shape", 
 _DESCRIBING |= {"requires_grad", "grad_fn"}
 
 
-@contextlib.contextmanager
-def full_logits() -> Iterator[None]:
+def full_logits() -> contextlib.AbstractContextManager[None]:
     """Inside, the head gathers its logits."""
-    token = _gathering.set(True)
-    try:
-        yield
-    finally:
-        _gathering.reset(token)
+    return setting(_gathering, True)
 
 
 class ShardedLogits(Tensor):
-    """Has the whole logits' shape and none of their memory. What it cannot do on the shard, it does after a gather."""
+    """Has the full logits' shape and none of their memory. What it cannot do on the shard, it does after a gather."""
 
     local: Tensor
     head: "ShardedHead"
@@ -72,7 +68,7 @@ class ShardedLogits(Tensor):
                     return args[0]
             if name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set"))):
                 raise RuntimeError(f"loss_parallel: the model changes its logits in place with `{name}`")
-            warnings.warn(f"loss_parallel: `{name}` needs the whole logits, so they are gathered", stacklevel=2)
+            warnings.warn(f"loss_parallel: `{name}` needs the full logits, so they are gathered", stacklevel=2)
             args, kwargs = map_tensors(lambda t: t.head.gather(t.local) if isinstance(t, cls) else t, (args, kwargs))
             return func(*args, **kwargs)
 
@@ -100,7 +96,7 @@ class ShardedHead:
         self.generating = self._gathered = False
 
     def __call__(self, _: nn.Module, args: object, local: Tensor) -> Tensor:
-        # A compiled graph cannot hold the stand-in, so it takes the loss on whole logits, and cuts them afterwards.
+        # A compiled graph cannot hold the stand-in, so it takes the loss on full logits, and shards them afterwards.
         self._gathered = compiling = torch.compiler.is_compiling()
         return self.gather(local) if compiling or _gathering.get() else ShardedLogits.of(local, self)
 
@@ -111,16 +107,6 @@ class ShardedHead:
             return tensor.local if isinstance(tensor, ShardedLogits) else tensor
 
         return map_tensors(own, result)
-
-    @contextlib.contextmanager
-    def choosing_tokens(self) -> Iterator[None]:
-        """That takes all of the vocabulary."""
-        self.generating = True
-        try:
-            with full_logits():
-                yield
-        finally:
-            self.generating = False
 
     def gather(self, local: Tensor) -> Tensor:
         return self.collectives.gather(local, local.dim() - 1, self.sizes)
