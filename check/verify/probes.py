@@ -1,7 +1,6 @@
 """Hooks that keep what enters and leaves each boundary, and the gradients of both."""
 
 import functools
-import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ import attrs
 from torch import Tensor, nn
 
 from codegen.plan.contracts import Placements, Port, Site
-from codegen.runtime.collectives.ports import Outputs
+from codegen.runtime.collectives.ports import Outputs, by_key, ports_by_key
 
 
 @attrs.define
@@ -52,15 +51,9 @@ class Probes:
     def _enter(self, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._open.append(site.path)
         self._moved(site.path)
-        values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        parameters = inspect.signature(module.forward).parameters
-        names = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        views: dict[int, Tensor] = {}
-        for port in site.contract.inputs:
-            # A single declared input means the first argument, whatever it is called.
-            name = names[0] if names and port.name not in parameters and len(site.contract.inputs) == 1 else port.name
-            position = len(names) + int(name) if name.isdecimal() else names.index(name) if name in names else None
-            if isinstance(tensor := values.get(name, values.get(position)), Tensor):
+        values, views = by_key(args, kwargs), dict[int, Tensor]()
+        for key, port in ports_by_key(module, site.contract.inputs).items():
+            if isinstance(tensor := values.get(key), Tensor):
                 if tensor.requires_grad:
                     # A view gets only the part of the gradient that comes through this boundary.
                     tensor = views.setdefault(id(tensor), tensor.view_as(tensor))
