@@ -23,6 +23,7 @@ from codegen.plan.schedules import KINDS, default_kind
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.install.mesh import open_axis
 from codegen.runtime.parallel.context.decode.view import CacheView
+from codegen.runtime.parallel.context.tiles import Terms
 
 RANKS = 2
 LAYERS = 4  # taken in turn, as a model does, so that no layer's keys stay in the processor's cache
@@ -51,7 +52,7 @@ def time_attention(shape: tuple[int, int, int], length: int, rounds: int) -> dic
     def ours(axis: str) -> Callable[[str, int], Tensor]:
         view = CacheView(DynamicCache(), Collectives(open_axis(mesh[axis], axis, None), "attention", module))
         own = [view.update(key, value, layer) for layer, (key, value) in enumerate(full)]
-        return lambda kind, layer: view.attend(query, *own[layer], None, kind)
+        return lambda kind, layer: view.attend(query, *own[layer], Terms(query.shape[3] ** -0.5), kind)
 
     sharded = ours("cp")
     contestants: dict[str, Callable[[int], Tensor]] = {

@@ -1,11 +1,13 @@
 """The plan as frozen records. Field names are the keys of plan.json."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, Literal, NewType
 
 import attrs
 
 from codegen.plan.errors import PlanError
+from codegen.plan.paths import expand
 from codegen.plan.placement import Placement, R
 
 FORMAT_VERSION = 1
@@ -176,6 +178,13 @@ class Edge:
     input: str | None = None
     sent: Layout | None = None
     received: Layout | None = None
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """The (producer, consumer) paths that it stands for: none if its two sides do not pair up."""
+        producers, consumers = expand(self.producer), expand(self.consumer)
+        if 1 in (len(producers), len(consumers)):
+            return list(itertools.product(producers, consumers))
+        return list(zip(producers, consumers, strict=True)) if len(producers) == len(consumers) else []
 
 
 @attrs.frozen

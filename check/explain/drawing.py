@@ -6,7 +6,7 @@ from collections import defaultdict
 import attrs
 
 from codegen.check.explain.report import Group, Report, layout_text
-from codegen.plan import dataflow, paths
+from codegen.plan import paths
 from codegen.plan.contracts import resolve
 from codegen.plan.records import Plan, placements_on
 
@@ -112,7 +112,7 @@ def _fold(plan: Plan, report: Report) -> tuple[list[int], dict[tuple[int, int], 
     sites, axes = resolve(plan), plan.mesh_dim_names
     flow = networkx.DiGraph()
     labels: dict[tuple[int, int], set[str]] = defaultdict(set)
-    edges = [(*pair, edge) for edge in plan.dataflow for pair in dataflow.pairs(edge)]
+    edges = [(*pair, edge) for edge in plan.dataflow for pair in edge.pairs()]
     for producer, consumer, edge in edges:
         # A null port is the code of an enclosing module: it sends after its entry, and receives before its exit.
         flow.add_edges_from([((path, "in"), (path, "out")) for path in (producer, consumer)])

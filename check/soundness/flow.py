@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from codegen.check.soundness.blocks import shards_by_block
 from codegen.check.soundness.subject import Subject
-from codegen.plan import dataflow, paths
+from codegen.plan import paths
 from codegen.plan.contracts import Placements, Port, Site
 from codegen.plan.findings import Finding
 from codegen.plan.placement import P, Placement, R, Sharded
@@ -17,7 +17,7 @@ End = tuple[str, str, str]
 def find(subject: Subject) -> Iterator[Finding]:
     checked: set[End] = set()
     for edge in subject.plan.dataflow:
-        for producer, consumer in dataflow.pairs(edge):
+        for producer, consumer in edge.pairs():
             # With both entries gone, the code between them is replicated again and needs nothing.
             if producer in subject.sites or consumer in subject.sites:
                 yield from _edge(subject, producer, consumer, edge, checked)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from codegen.check.soundness.subject import Subject
 from codegen.emitter.signatures import VARIADIC, parse_signature
-from codegen.plan import dataflow, paths
+from codegen.plan import paths
 from codegen.plan.contracts import Site
 from codegen.plan.errors import PlanError, suggestion
 from codegen.plan.findings import Finding
@@ -76,7 +76,7 @@ def _injections(subject: Subject) -> Iterator[Finding]:
 
 def _edges(subject: Subject) -> Iterator[Finding]:
     for index, edge in enumerate(subject.plan.dataflow):
-        where, ends = f"$.dataflow[{index}]", dataflow.pairs(edge)
+        where, ends = f"$.dataflow[{index}]", edge.pairs()
         if not ends or "*" in edge.producer + edge.consumer:
             cause = "producer and consumer must be explicit index sets of one length, or a single path"
             yield Finding("no-match", where, cause, "freeze the model again")

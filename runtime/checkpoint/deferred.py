@@ -43,8 +43,8 @@ class Deferred(Tensor):
         forms = tree_leaves(results)
         sources = _traced(func, args, kwargs, forms)
         if sources is None:
-            call = _Call(func, args, kwargs)
-            sources = [functools.partial(call.fetch, index) for index in range(len(forms))]
+            call = functools.partial(func, *args, **kwargs)
+            sources = [functools.partial(_computed, call, index) for index in range(len(forms))]
         made = (cls(form.shape, form.dtype, source) for form, source in zip(forms, sources, strict=True))
         return tree_map(lambda _: next(made), results)
 
@@ -131,22 +131,17 @@ def _selected(tensor: Tensor, dim: int, index: int, box: Box, out: Tensor) -> No
     fetch(tensor, (*box[:dim], range(index, index + 1), *box[dim:]), out.unsqueeze(dim))
 
 
-class _Call:
+def _computed(call: Any, index: int, box: Box, out: Tensor) -> None:
     """Any other operator runs on full operands, when a part of its result is first wanted."""
-
-    def __init__(self, func: Any, args: Any, kwargs: Any) -> None:
-        self.func, self.args, self.kwargs = func, args, kwargs
-
-    def fetch(self, index: int, box: Box, out: Tensor) -> None:
-        out.copy_(boxes.view(_results(self, out.is_meta)[index], box))
+    out.copy_(boxes.view(_results(call, out.is_meta)[index], box))
 
 
 @functools.lru_cache(maxsize=1)
-def _results(call: _Call, send_only: bool) -> list[Tensor]:
-    args, kwargs = tree_map_only(
-        Tensor, lambda tensor: fetched(tensor, boxes.everything(tensor.shape), send_only), (call.args, call.kwargs)
-    )
-    return tree_leaves(call.func(*args, **kwargs))
+def _results(call: Any, send_only: bool) -> list[Tensor]:
+    def full(tensor: Tensor) -> Tensor:
+        return fetched(tensor, boxes.everything(tensor.shape), send_only)
+
+    return tree_leaves(call.func(*tree_map_only(Tensor, full, call.args), **tree_map_only(Tensor, full, call.keywords)))
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

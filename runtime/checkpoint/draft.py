@@ -19,14 +19,10 @@ REDIRECT = "transformers_weights"
 def begin(folder: Path) -> Path:
     """An empty draft in the folder. What killed saves have left is removed."""
     folder.mkdir(parents=True, exist_ok=True)
-    _remove_unused_drafts(folder)
+    remove_unused(folder)
     draft = folder / f"{_PREFIX}{uuid.uuid4().hex[:12]}"
     draft.mkdir()
     return draft
-
-
-def abandon(draft: Path) -> None:
-    _remove_unused_drafts(draft.parent)
 
 
 def publish(draft: Path, entry: str | None = None, variant: str | None = None) -> None:
@@ -55,7 +51,7 @@ def publish(draft: Path, entry: str | None = None, variant: str | None = None) -
     for path in stale:
         path.unlink()
     sync(folder)
-    _remove_unused_drafts(folder)
+    remove_unused(folder)
 
 
 def sync(path: Path) -> None:
@@ -95,7 +91,7 @@ def _weights_in(folder: Path, variant: str | None) -> list[Path]:
     return [path for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
 
 
-def _remove_unused_drafts(folder: Path) -> None:
+def remove_unused(folder: Path) -> None:
     config = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else b""
     for draft in folder.glob(f"{_PREFIX}*"):
         if draft.name.encode() not in config:

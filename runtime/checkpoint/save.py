@@ -77,7 +77,7 @@ def _save(model: Any, folder: Path, held: Held, group: MeshGroup, options: Mappi
                 return write, None
             stack.enter_context(job_lock(folder.resolve()))
             begun = draft.begin(folder)
-            stack.callback(draft.abandon, begun)
+            stack.callback(draft.remove_unused, folder)
             return write, begun
 
         write, begun = group.attempt(what, begin)
@@ -100,9 +100,8 @@ def _weights(
     twin = None
     if isinstance(model, transformers.PreTrainedModel):
         held = {name: value for name, (value, _) in held_state(model).items()}
-        twin = outline(
-            model, {id(held[name]): _like(held[name], full_tensors[name]) for name in full_tensors if name in held}
-        )
+        forms = {name: nn.Parameter(deferred.on_meta(tensor), False) for name, tensor in full_tensors.items()}
+        twin = outline(model, {id(held[name]): form for name, form in forms.items() if name in held})
         ties = model.all_tied_weights_keys.items()
         dropped = {target for target, source in ties if source in full_tensors and held.get(target) is held.get(source)}
         dropped.update(model._keys_to_ignore_on_save or ())
@@ -140,10 +139,6 @@ def _weights(
         return entry, variant
 
     return write
-
-
-def _like(held: Tensor, full: Tensor) -> Tensor:
-    return nn.Parameter(deferred.on_meta(full), False) if isinstance(held, nn.Parameter) else full
 
 
 def _write_settings(model: Any, begun: Path) -> None:

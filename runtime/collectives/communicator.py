@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch.compiler import is_compiling
 
-from codegen.runtime.sharding.axis import Axis, Watcher
+from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.transport.tensors import resized
 
 # An operator takes numbers, and no objects.
@@ -31,10 +31,6 @@ class Communicator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._register()
-
-    @property
-    def watchers(self) -> list[Watcher]:
-        return self.axis.watchers
 
     def _register(self) -> None:
         self._key = next(_keys)
@@ -54,7 +50,7 @@ class Communicator:
 
     def note(self, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
         """Local work, for the op log."""
-        for watcher in () if is_compiling() else self.watchers:
+        for watcher in () if is_compiling() else self.axis.watchers:
             watcher.computes(self.axis, self.boundary, kind, name, tensor, **details)
 
     def expect_equal(self, tensor: Tensor, complaint: str) -> None:

@@ -13,6 +13,7 @@ from codegen.runtime.collectives.containers import named_leaves
 from codegen.runtime.sharding.axis import Axis, Watcher
 from codegen.runtime.sharding.installation import Installation, after_forward, before_forward
 from codegen.runtime.transport import Route
+from codegen.runtime.transport.channel import label, text_of
 
 _MESSAGE_BYTES = 512
 _DIFFERENCE = "on axis "
@@ -59,7 +60,8 @@ class Lockstep(Watcher):
     def _agree(self, message: str, axes: Iterable[Axis]) -> None:
         # A difference travels on along the later axes, or the ranks that did not see it would wait for ever.
         for axis in axes:
-            texts = self._from_each_rank(message, axis)
+            mine = torch.frombuffer(bytearray(label(message, _MESSAGE_BYTES)), dtype=torch.uint8)
+            texts = [text_of(bytes(row)) for row in axis.from_each_rank(mine).tolist()]
             found = [text for text in texts if text.startswith(_DIFFERENCE)] + [
                 f"{_DIFFERENCE}{axis.name}, rank 0 {texts[0]}, but rank {rank} {text}"
                 for rank, text in enumerate(texts)
@@ -68,14 +70,6 @@ class Lockstep(Watcher):
             message = found[0] if found else message
         if message.startswith(_DIFFERENCE):
             raise RanksDiffer(message)
-
-    def _from_each_rank(self, message: str, axis: Axis) -> list[str]:
-        data = message.encode()
-        if len(data) > _MESSAGE_BYTES:
-            data = data[: _MESSAGE_BYTES - 16] + b"... " + hashlib.sha256(data).hexdigest()[:12].encode()
-        mine = torch.frombuffer(bytearray(data.ljust(_MESSAGE_BYTES)), dtype=torch.uint8)
-        rows = axis.from_each_rank(mine).tolist()
-        return [bytes(row).decode(errors="replace").rstrip() for row in rows]
 
 
 def content_digest(tensor: Tensor) -> str:

@@ -52,7 +52,7 @@ def open_axes(
             return open_axis(mesh[name], name, shared_memory)
         if folding.is_folded(plan, mesh):
             return _open_folded(mesh, expert_mesh, plan.parallel_dims.ep_size, shared_memory)
-        return open_axis(mesh[EP], EP, shared_memory, folding.ExpertAxis, data_groups=folding.data_groups(mesh))
+        return open_axis(mesh[EP], EP, shared_memory, data_groups=folding.data_groups(mesh))
 
     return {name: opened(name) for name in plan.mesh_dim_names}
 
@@ -68,10 +68,10 @@ def _open_folded(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, size: int, sh
     if len(fold.replicas) > 1:
         replicas = folding.mesh_of(fold.replicas, mesh)
         fields["replicas"] = open_axis(replicas, folding.REPLICAS, shared_memory, folded=True)
-    return open_axis(line, EP, shared_memory, folding.FoldedAxis, folded=True, **fields)
+    return open_axis(line, EP, shared_memory, folded=True, **fields)
 
 
-def open_axis(line: DeviceMesh, name: str, shared_memory: bool | None, cls: type[Axis] = Axis, **fields: Any) -> Axis:
+def open_axis(line: DeviceMesh, name: str, shared_memory: bool | None, **fields: Any) -> Axis:
     """`line` is a mesh of one dimension."""
     group, members = line.get_group(), line.mesh.tolist()
     order = tuple(dist.get_group_rank(group, member) for member in members)
@@ -81,4 +81,4 @@ def open_axis(line: DeviceMesh, name: str, shared_memory: bool | None, cls: type
         fields["redistribute"] = Route("redistribute", backend, "DTensor.redistribute", len(order), run)
     else:
         fields["order"] = order
-    return cls(name, members.index(dist.get_rank()), transport, group=group, device_type=line.device_type, **fields)
+    return Axis(name, members.index(dist.get_rank()), transport, group=group, device_type=line.device_type, **fields)

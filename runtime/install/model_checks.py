@@ -78,9 +78,8 @@ def site_mismatches(model: nn.Module, plan: Plan, sites: Mapping[str, Site], cla
             for name in (*contract.axes, ENGINE):
                 if hasattr(module, name):
                     yield f"{shown(path)} already has an attribute {name!r}, which generated code needs"
-            yield from (
-                f"{shown(path)}: {cause}" for cause in (*_bad_target(module, contract), *_bad_nesting(contract))
-            )
+            for cause in (*_bad_target(module, contract), *_bad_nesting(contract)):
+                yield f"{shown(path)}: {cause}"
         if contract.lookup_axis and not is_plain_table(module):
             yield f"{shown(path)}: only an nn.Embedding without max_norm or scale_grad_by_freq can be sharded by rows"
         try:

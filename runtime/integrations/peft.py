@@ -176,9 +176,8 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
                 before_forward(user, hook)
 
     if isinstance(base, nn.Embedding):
-        if _is_parallel(base) and not (
-            site and site.contract.lookup_axis and _gives_replicated(site.contract.outputs[0])
-        ):
+        result = site.contract.outputs[0] if site and site.contract.lookup_axis else None
+        if _is_parallel(base) and (result is None or result.summed or set(result.dst) != {R}):
             raise InstallError(
                 f"{record.path}: an adapter needs this embedding replicated, or sharded by rows with a full result"
             )
@@ -198,10 +197,6 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
         engine = Engine(collectives, [entering, leaving])
         before_forward(first, functools.partial(_cross, engine, entering))
         after_forward(second, functools.partial(_cross, engine, leaving))
-
-
-def _gives_replicated(port: Port) -> bool:
-    return not port.summed and all(placement == R for placement in port.dst)
 
 
 def _agree(parameter: Tensor, collectives: Mapping[str, Collectives]) -> None:

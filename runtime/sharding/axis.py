@@ -35,6 +35,8 @@ class Axis:
     group: ProcessGroup | None = None
     device_type: str = "cpu"
     folded: bool = False  # its ranks are those of other axes, and may hold different batches
+    fold: Any = None  # of a folded expert axis: how it lies on the mesh
+    data_groups: tuple[ProcessGroup, ...] = ()  # of an expert axis: those over which DDP or FSDP average its experts
     replicas: "Axis | None" = None  # of a folded axis: the ranks that hold the same shards
     watchers: list[Watcher] = attrs.field(factory=list)
 

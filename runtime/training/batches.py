@@ -10,6 +10,7 @@ from torch import Tensor
 
 from codegen.runtime.collectives.debug import content_digest
 from codegen.runtime.sharding.installation import Installation
+from codegen.runtime.transport.process_group import all_gather_object, stack_from_group
 
 
 class DataRanks:
@@ -24,8 +25,7 @@ class DataRanks:
         for axis in self._axes:
             leader = axis.from_each_rank(leader).amin(0)
         mine = tuple(axis.rank for axis in self._axes), int(leader)
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, mine)
+        everyone = all_gather_object(dist.distributed_c10d._get_default_group(), mine)
 
         leaders = sorted({leader for _, leader in everyone})
         self.size, self.index = len(leaders), leaders.index(mine[1])
@@ -36,18 +36,12 @@ class DataRanks:
 
     def gather(self, tensor: Tensor) -> Tensor:
         """The replicas' tensors, end to end."""
-        tensor = torch.atleast_1d(tensor).contiguous()
-        if self.size == 1:
-            return tensor
-        parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor, group=self.group)
+        tensor = torch.atleast_1d(tensor)
+        parts = [tensor] if self.size == 1 else stack_from_group(self.group, tensor.device.type, tensor)
         return torch.cat(self._in_order(parts))
 
     def gather_objects(self, value: Any) -> list[Any]:
-        parts = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(parts, value, group=self.group)
-        return self._in_order(parts)
+        return [value] if self.size == 1 else self._in_order(all_gather_object(self.group, value))
 
     def require_same_batch(self, batch: Mapping[str, Any]) -> None:
         digests = [(name, content_digest(value)) for name, value in sorted(batch.items()) if isinstance(value, Tensor)]
@@ -60,5 +54,5 @@ class DataRanks:
                     "trainer.accelerator.prepare"
                 )
 
-    def _in_order(self, by_group_rank: list[Any]) -> list[Any]:
+    def _in_order(self, by_group_rank: Any) -> list[Any]:
         return [by_group_rank[self._replicas.index(replica)] for replica in range(self.size)]

@@ -6,13 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.parameters import InstalledParameter, axes_of, installed_parameters, trained_parameters
 from codegen.runtime.sharding.spec import ShardSpec, is_distributed, local_part
+from codegen.runtime.transport.process_group import stack_from_group
 
 # A tensor, and the parameter of an installed model that it is or whose gradient it is, if any.
 Owned = tuple[Tensor, InstalledParameter | None]
@@ -60,7 +59,7 @@ def total_norm(tensors: Sequence[Owned], axes: list[Axis], order: float) -> Tens
         spec = ShardSpec.of(tensor, owner.splits if owner else ())
         parts.append(spec.without_copies(local_part(tensor)))
         sharded_over.append({*spec.fsdp_groups, *(axis.group for axis in spec.axes)})
-        gathers |= {g: functools.partial(_from_group, g, spec.dtensor.mesh.device_type) for g in spec.fsdp_groups}
+        gathers |= {g: functools.partial(stack_from_group, g, spec.dtensor.mesh.device_type) for g in spec.fsdp_groups}
     gathers |= {axis.group: axis.from_each_rank for axis in axes}
     # Tensors that are sharded over the same groups share a slot, so a gradient may be missing on some ranks.
     # Only order 0 keeps them apart, as torch then counts the tensors that are not all zero.
@@ -92,19 +91,8 @@ def _plainly_placed(tensor: Any) -> Tensor:
 def _memory(tensor: Any) -> Hashable:
     """Equal for a tensor and its `detach()` or `data`."""
     local = tensor._local_tensor if is_distributed(tensor) else tensor
-    plain = (
-        type(local).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and torch._C._has_storage(local)
-        and local.data_ptr()
-    )
-    return (local.device, local.data_ptr(), local.shape) if plain else id(tensor)
-
-
-def _from_group(group: ProcessGroup, device_type: str, values: Tensor) -> Tensor:
-    sent = values.to(device_type)
-    received = [torch.empty_like(sent) for _ in range(group.size())]
-    dist.all_gather(received, sent, group=group)
-    return torch.stack(received).to(values.device)
+    has_memory = type(local).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(local)
+    return (local.device, local.data_ptr(), local.shape) if has_memory and local.data_ptr() else id(tensor)
 
 
 def norms_of(tensors: list[Tensor], order: float, device: torch.device) -> Tensor:
@@ -115,7 +103,6 @@ def norms_of(tensors: list[Tensor], order: float, device: torch.device) -> Tenso
     norms = torch.zeros(len(tensors), dtype=torch.float64, device=device)
     for (_, dtype), alike in places.items():
         dense = [tensors[at].coalesce().values() if tensors[at].is_sparse else tensors[at] for at in alike]
-        norms[alike] = torch.stack(torch._foreach_norm(dense, order, torch.promote_types(dtype, torch.float32))).to(
-            norms
-        )
+        found = torch._foreach_norm(dense, order, torch.promote_types(dtype, torch.float32))
+        norms[alike] = torch.stack(found).to(norms)
     return norms

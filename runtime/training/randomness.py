@@ -120,18 +120,14 @@ def _hook_adapters(wrapper: Any, streams: Streams) -> None:
     tp = axis_bits(["tp"])
     base = wrapper.get_base_layer()
     if (record := installed(base)) and (site := record.own_site) and site.contract.inputs and site.contract.outputs:
-        contract = site.contract
-        sides = [bool(_sharded(contract, [port], side) & tp) for port, side in _ends(contract)]
+        ends = (site.contract.inputs[:1], "src"), (site.contract.outputs[:1], "dst")
+        sides = [bool(_sharded(site.contract, *end) & tp) for end in ends]
     else:
         sides = list(_sharded_sides(base))
     for dropout in getattr(wrapper, "lora_dropout", {}).values() if sides else ():
         if _needs_hooks(dropout):
             before_forward(dropout, _Switch(streams, tp * sides[0], tp))
             after_forward(dropout, _Switch(streams, tp * sides[1], tp))
-
-
-def _ends(contract: Contract) -> list[tuple[Port, str]]:
-    return [(contract.inputs[0], "src"), (contract.outputs[0], "dst")]
 
 
 def _sharded_sides(layer: nn.Module) -> tuple[bool, ...]:

@@ -36,6 +36,11 @@ def all_gather_object(group: ProcessGroup, value: T) -> list[T]:
     return values
 
 
+def stack_from_group(group: ProcessGroup, device_type: str, values: Tensor) -> Tensor:
+    """Each rank's values, for a process group that is no axis of a plan."""
+    return torch.stack(_padded_gather(group, values.to(device_type), [values.shape] * group.size())).to(values.device)
+
+
 def gathered_over(groups: Iterable[ProcessGroup], value: T) -> dict[int, T]:
     """The value of each rank that these groups reach, one after another."""
     known = {dist.get_rank(): value}

@@ -26,6 +26,7 @@ _CACHED_CALLS = 128
 _DIRECT, _TWO_STEPS = "direct_sum", "reduce_scatter+all_gather"
 _DIRECT_BYTES = 256 << 10  # above it, a second barrier costs less than reading every peer's full tensor
 _FULL_COPY_BYTES = 128 << 10  # below it, copying the full tensor costs less than leaving one's own shard out
+_NOTHING = torch.empty(0, device="cpu")
 _Prepared = Callable[[Tensor], Tensor]
 
 
@@ -40,7 +41,7 @@ def shared_memory_transport(channel: Channel, decisions: Mapping[str, Decisions]
     reduce, gather = cached(_prepare_all_reduce, choice), cached(_prepare_all_gather)
     scatter, spread, outboxes = cached(_prepare_reduce_scatter), cached(_prepare_broadcast), cached(_outboxes)
 
-    def run(prepared: _Prepared, tensor: Tensor) -> Tensor:
+    def run(prepared: Callable[[Tensor], T], tensor: Tensor) -> T:
         if not tensor.is_cpu:
             checks.require_cpu(tensor)
         if channel.busy:
@@ -73,16 +74,7 @@ def shared_memory_transport(channel: Channel, decisions: Mapping[str, Decisions]
     def send_receive(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
         checks.messages(sends, receives, channel.size, channel.rank)
         checks.require_cpu(*sends.values(), *receives.values())
-        sends = {peer: dense(tensor) for peer, tensor in sends.items()}
-        if channel.busy:
-            raise channel.refusal()
-        try:
-            channel.busy = True
-            mailboxes.send_receive(sends, receives)
-        except BaseException as error:
-            channel.fail(error)
-            raise
-        channel.busy = False
+        run(lambda _: mailboxes.send_receive({peer: dense(each) for peer, each in sends.items()}, receives), _NOTHING)
 
     def route(name: str, algorithm: str, run: Callable[..., object]) -> Route:
         return Route(name, "shared_memory", algorithm, channel.size, run, choose(name, decisions, [algorithm]))
@@ -242,15 +234,7 @@ def _prepare_broadcast(channel: Channel, shape: torch.Size, dtype: torch.dtype, 
     checks.root(root, channel.size)
     call = label(f"broadcast({dtype}{list(shape)}, root={root})")
     is_root, capacity = channel.rank == root, channel.layout.slot_bytes // dtype.itemsize
-    fits = prod(shape) <= capacity
-    slots = [parts[root] for parts in _slots(channel, dtype, [shape if fits else (capacity,)] * channel.size)]
-
-    def at_once(tensor: Tensor) -> Tensor:
-        slot = slots[channel.turn]
-        if is_root:
-            slot.copy_(tensor)
-        channel.barrier(call)
-        return slot.clone()
+    slots = [channel.slot(turn, root, dtype) for turn in (0, 1)]
 
     def in_chunks(tensor: Tensor) -> Tensor:
         result = large_empty(tensor, shape)
@@ -262,7 +246,7 @@ def _prepare_broadcast(channel: Channel, shape: torch.Size, dtype: torch.dtype, 
             target.copy_(slot)
         return result
 
-    return at_once if fits else in_chunks
+    return in_chunks
 
 
 def _outboxes(channel: Channel, dtype: torch.dtype) -> list[list[Sequence[Tensor]]]:

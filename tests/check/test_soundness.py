@@ -7,7 +7,7 @@ from folders import ROOT
 from plans import ATTN, COLUMN, FUNCTION, HYPERPARALLEL, MLP, ROW, P, edited, entry, frozen, hyperparallel, toy
 
 from codegen.check.soundness import find_unsound
-from codegen.plan import dataflow, load
+from codegen.plan import load
 from codegen.plan.contracts import Inventory
 
 
@@ -242,7 +242,7 @@ def test_dropping_both_ends_of_an_inner_edge_is_sound_but_not_one():
 
 
 def test_an_edge_pairs_its_patterns_in_order():
-    pairs = [pair for edge in load(frozen(3)).dataflow for pair in dataflow.pairs(edge)]
+    pairs = [pair for edge in load(frozen(3)).dataflow for pair in edge.pairs()]
     assert [to for start, to in pairs if start == "model.layers.1.mlp"] == ["model.layers.2.self_attn"]
     assert len(pairs) == 9
 

@@ -58,7 +58,7 @@ class ShardedAttention:
             return self._on_all_tokens(split, values, functools.partial(call_with, forward))
         if cache is not None and (current.has_past or (split.has_copies and not torch.is_grad_enabled())):
             view = CacheView(cache, self._cp)
-            step = self._over_cache(view, merge)
+            step = functools.partial(view.attend, decode_merge=merge)
             return self._on_all_tokens(split, values | {holder: view}, lambda it: self._with(step, forward, it))
         if split.has_copies:
             return call_with(forward, values)
@@ -80,15 +80,6 @@ class ShardedAttention:
             return True
         warnings.warn(f"each cp rank attends over the full sequence, because of {obstacle}", stacklevel=1)
         return False
-
-    def _over_cache(self, view: CacheView, merge: Any) -> Attend:
-        def attend(query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
-            if terms.dropout:
-                raise self._error("attention dropout cannot run over a sharded cache; call model.eval()")
-            options: Any = {"scale": terms.scale, "softcap": terms.softcap, "sinks": terms.sinks}
-            return view.attend(query, key, value, terms.mask, merge, causal=terms.causal, **options)
-
-        return attend
 
     def _with(self, attend: Attend, forward: Forward, values: Values) -> Any:
         with intercepted(self._module, self._calls, attend) as calls:

@@ -9,11 +9,11 @@ from torch import nn
 
 from codegen.plan import paths
 from codegen.plan.contracts import Site
-from codegen.plan.experts import EP, LISTED, kind_of, settings_of, shares
+from codegen.plan.experts import EP, LISTED, Settings, kind_of, settings_of, shares
 from codegen.plan.placement import R
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.parallel.experts.exchange import Ranks
-from codegen.runtime.parallel.experts.folding import REPLICAS, FoldedAxis
+from codegen.runtime.parallel.experts.folding import REPLICAS
 from codegen.runtime.parallel.experts.gradients import Sums
 from codegen.runtime.parallel.experts.region import REGION, Region
 from codegen.runtime.sharding.axis import Axis
@@ -41,8 +41,8 @@ def apply_expert_parallel(model: nn.Module, installation: Installation) -> None:
         ranks = Ranks(on[EP], on[roles.batch_group] if roles.batch_group else None, shares(settings.experts, axis.size))
         sums = Sums(on[EP], [on[name] for name in roles.replicas], roles.divisor, module if kind == LISTED else None)
         region = vars(module)[REGION] = Region(module, kind, settings, ranks, sums)
-        record.usages.append(_usage(site, axes))
-        averages = isinstance(axis, FoldedAxis) and axis.fold.averaged > 1
+        record.usages.append(_usage(kind, settings, roles, axes))
+        averages = axis.fold and axis.fold.averaged > 1
         if averages:
             region.around = [model.get_submodule(outer) for outer in (site.path, *paths.ancestors(site.path))]
         for expert in region.experts:
@@ -51,20 +51,18 @@ def apply_expert_parallel(model: nn.Module, installation: Installation) -> None:
                 record_of(inner).ignored_by = ("ddp", "fsdp") if averages else ("fsdp",) * is_empty
 
 
-def _usage(site: Site, axes: Mapping[str, Axis]) -> Usage:
-    settings, roles, axis = settings_of(site.contract.injection), _roles(site, axes), axes[EP]
+def _usage(kind: str, settings: Settings, roles: _Roles, axes: Mapping[str, Axis]) -> Usage:
+    axis = axes[EP]
     gathers = [(roles.batch_group, "all_gather")] if roles.batch_group else []
     few = roles.batch_group == EP and settings.few_tokens > 0
     reduces = [(EP, "all_reduce")] * few
     forward = [(EP, "all_gather"), (EP, "all_to_all"), *gathers, *reduces]
     backward = [(EP, "all_to_all"), *gathers, *reduces, *((a, "all_reduce") for a in roles.replicas if a in axes)]
-    backward += [(EP, "all_reduce")] * (kind_of(site.contract.injection) == LISTED)
+    backward += [(EP, "all_reduce")] * (kind == LISTED)
     remarks = [f"experts by rank {[len(share) for share in shares(settings.experts, axis.size)]}"]
     if few:
-        remarks.append(
-            f"for a few tokens (up to {settings.few_tokens}), as in decoding, one all_reduce and no dispatch"
-        )
-    if isinstance(axis, FoldedAxis):
+        remarks += [f"for a few tokens (up to {settings.few_tokens}), as in decoding, one all_reduce and no dispatch"]
+    if axis.fold:
         remarks.append(f"ep is folded over {axis.fold}")
         if REPLICAS in roles.replicas:
             remarks.append(f"expert gradients are summed over {len(axis.fold.replicas)} replicas")
@@ -75,7 +73,6 @@ def _usage(site: Site, axes: Mapping[str, Axis]) -> Usage:
 
 def without_sums(sites: Mapping[str, Site]) -> Mapping[str, Site]:
     """A region sums its experts' gradients itself: only it knows which ranks hold the same ones."""
-
     kinds = {path: kind for path, site in sites.items() if (kind := kind_of(site.contract.injection))}
 
     def changed(site: Site) -> Site:
@@ -93,7 +90,7 @@ def _roles(site: Site, axes: Mapping[str, Axis]) -> _Roles:
     """Along an axis on which a site is rank-local, tokens or their gradients differ. Along the others they do not."""
     axis, others = axes[EP], [name for name in axes if name != EP]
     apart = tuple(name for name in others if name in site.contract.rank_local)
-    if not isinstance(axis, FoldedAxis):
+    if not axis.fold:
         return _Roles(EP, apart)
     fold, alike = axis.fold, [name for name in others if name not in apart]
     if math.prod(fold.spans[name] for name in alike) == axis.size:

@@ -15,7 +15,6 @@ from codegen.plan.errors import InstallError
 from codegen.plan.experts import EP, kind_of
 from codegen.plan.placement import R
 from codegen.plan.records import AXES
-from codegen.runtime.sharding.axis import Axis
 
 REPLICAS = "ep_replicas"
 _STAGES = "pp"  # ranks of different pipeline stages share nothing
@@ -41,18 +40,6 @@ class Fold:
 
     def __str__(self) -> str:
         return " and ".join(f"{name}={span}" for name, span in self.spans.items() if span > 1)
-
-
-@attrs.frozen(eq=False, kw_only=True)
-class ExpertAxis(Axis):
-    """`data_groups` hold the data-parallel ranks with this rank's experts, where a wrapper takes their average."""
-
-    data_groups: tuple[dist.ProcessGroup, ...]
-
-
-@attrs.frozen(eq=False, kw_only=True)
-class FoldedAxis(ExpertAxis):
-    fold: Fold
 
 
 def is_folded(plan: Plan, mesh: DeviceMesh) -> bool:

@@ -18,7 +18,3 @@ def cast_as_fsdp_would(experts: Sequence[nn.Module], around: Sequence[nn.Module]
             names = tuple(n for n, p in expert.named_parameters(remove_duplicate=False) if p.is_floating_point())
             stack.enter_context(shadowed(expert, names, lambda parameter: parameter.to(dtype)))
         yield
-
-
-def is_under_fsdp(module: nn.Module) -> bool:
-    return bool(vars(module).get("_is_fsdp_managed_module"))

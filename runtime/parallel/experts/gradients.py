@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from codegen.plan.experts import EP
 from codegen.runtime.collectives.differentiable import Collectives
-from codegen.runtime.parallel.experts.folding import ExpertAxis
-from codegen.runtime.parallel.experts.fsdp import is_under_fsdp
 from codegen.runtime.sharding.modules import overridden
 from codegen.runtime.sharding.parameters import spec_of
 from codegen.runtime.sharding.spec import is_distributed
@@ -53,9 +51,8 @@ class Sums:
             counts = torch.tensor([gradient is not None for gradient in gradients], dtype=torch.int32, device=device)
             for ranks in (self.group, *self.replicas):
                 counts = ranks.all_reduce(counts)
-            axis = self.group.axis
             # FSDP needs its ranks to have gradients for the same parameters.
-            for group in axis.data_groups if isinstance(axis, ExpertAxis) and is_under_fsdp(self.caller) else ():
+            for group in self.group.axis.data_groups if hasattr(self.caller, "_is_fsdp_managed_module") else ():
                 dist.all_reduce(counts, group=group)
             used = counts.bool().tolist()
         for parameter, is_replicated, is_used, gradient in zip(parameters, replicated, used, gradients, strict=True):

@@ -78,7 +78,7 @@ class Routing:
 
     def _run(self, work: Callable[[], Tensor], busy: bool) -> Tensor:
         region, pairs = self._region, self._pairs
-        if region.ranks.group.watchers:
+        if region.ranks.group.axis.watchers:
             for expert, rows in zip(region.ranks.own, pairs.rows.split(self._exchange.loads), strict=False):
                 region.ranks.group.note("math", "expert", rows, expert=expert, tokens=len(rows))
 

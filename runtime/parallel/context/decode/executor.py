@@ -20,13 +20,13 @@ from codegen.runtime.collectives.communicator import Communicator
 from codegen.runtime.parallel.context.decode import partials
 from codegen.runtime.parallel.context.decode.arenas import Arenas, Request
 from codegen.runtime.parallel.context.decode.partials import Partial
-from codegen.runtime.parallel.context.decode.tiles import Problem, Tiles, Tiling
+from codegen.runtime.parallel.context.decode.tiles import Problem, Tiles, scratch_sizes
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.installation import Usage
 
 _KEPT_EXECUTORS = 64
 # The executor's own scratch buffers. A schedule cannot declare such names.
-_TILE, _JOINED = "<tile>", "<joined>"
+_TILE, _JOINED, _WORK = "<tile>", "<joined>", ("<weight>", "<query>", "<scores>", "<upcast>")
 
 
 def usage(decode_merge: Any, axis: Axis) -> Usage:
@@ -78,9 +78,7 @@ _workspaces: WeakKeyDictionary[Axis, Workspace] = WeakKeyDictionary()
 
 
 def workspace_of(axis: Axis) -> Workspace:
-    if axis not in _workspaces:
-        _workspaces[axis] = Workspace()
-    return _workspaces[axis]
+    return _workspaces.get(axis) or _workspaces.setdefault(axis, Workspace())
 
 
 @functools.lru_cache(32)
@@ -106,7 +104,7 @@ class _Executor:
         output = problem.query.new_empty(self._shape)
         self._cp, self._problem, self._output, self._round = cp, problem, output, 0
         try:
-            for watcher in cp.watchers if self._program.rounds else ():
+            for watcher in cp.axis.watchers if self._program.rounds else ():
                 watcher.communicates(
                     cp.axis, cp.boundary, self._route, self._partials[_TILE].packed, (self._program.rounds,)
                 )
@@ -132,15 +130,14 @@ class _Executor:
                 count = math.prod({"rows": rows, "width": width}.get(extent, extent) for extent in buffer.shape)
                 requests[name] = buffer.space, count, dtypes[buffer.dtype]
             self._spaces[name] = buffer.space
-        tiling = Tiling.of(problem, exact)
-        work = {"<query>": tiling.query, "<scores>": tiling.scores, "<upcast>": tiling.upcast, "<weight>": rows}
+        work = dict(zip(_WORK, (rows, *scratch_sizes(problem, exact)), strict=True))
         requests |= {name: ("scratch", count, exact) for name, count in work.items()}
 
         self._buffers = buffers = arenas.carve(requests, problem.query.device)
         self._partials = {name: Partial.over(buffers[name], rows) for name in packed}
         for name, partial in self._partials.items():
             buffers |= {member: part.view(-1) for member, part in zip(payloads(name), partial[1:], strict=True)}
-        self._tiles = Tiles(tiling.length, buffers["<query>"], buffers["<scores>"], buffers["<upcast>"])
+        self._tiles = Tiles(rows, buffers["<query>"], buffers["<scores>"], buffers["<upcast>"])
         self._weight = buffers["<weight>"].view(rows, 1)
 
     def _bound(self, action: Action) -> Callable[[], None]:
@@ -156,7 +153,7 @@ class _Executor:
     def _load(self, running: str, cache: str) -> None:
         tile = self._partials[_TILE]
         for later, size in enumerate(self._tiles.attend(self._problem, tile)):
-            if self._cp.watchers:
+            if self._cp.axis.watchers:
                 self._note("memory", "load", _TILE, (cache,), bytes=size, values=tile[1:])
             if later:
                 self._merge(_JOINED, running, _TILE)
@@ -165,7 +162,7 @@ class _Executor:
     def _merge(self, dst: str, *sources: str) -> None:
         result = _JOINED if dst in sources else dst
         partials.merge(self._partials[result], [self._partials[name] for name in sources], self._weight)
-        if self._cp.watchers:
+        if self._cp.axis.watchers:
             self._note("math", "merge", result, sources)
         if result != dst:
             self._copy_to(dst, result)
@@ -174,7 +171,7 @@ class _Executor:
         packed = dst in self._partials and src in self._partials
         if packed:
             self._buffers[dst].copy_(self._buffers[src])
-        if not packed or self._cp.watchers:
+        if not packed or self._cp.axis.watchers:
             members = self._program.schedule.members
             for target, source in zip(members(dst), members(src), strict=True):
                 if not packed:
@@ -183,7 +180,7 @@ class _Executor:
 
     def _send_receive(self, action: Action, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
         self._route.run(sends, receives)
-        if self._cp.watchers:
+        if self._cp.axis.watchers:
             for index in action:
                 step, self._round = self._steps[index], self._program.round_of[index]
                 count = len(PAYLOAD_SHAPES) if step.op == "send" else None
@@ -192,7 +189,7 @@ class _Executor:
 
     def _write(self, output: str, src: str) -> None:
         partials.normalise(self._output, self._partials[src], self._weight)
-        if self._cp.watchers:
+        if self._cp.axis.watchers:
             self._note("memory", "write", output, (src,), bytes=self._output.nbytes, values=(self._output,))
 
     def _broadcast(self, step: Step) -> None:

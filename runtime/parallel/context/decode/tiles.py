@@ -27,27 +27,19 @@ class Problem(NamedTuple):
     sinks: Tensor | None  # [heads], on one rank only
 
 
-class Tiling(NamedTuple):
-    """`length` keys to a tile. The others count elements of scratch memory."""
-
-    length: int
-    query: int
-    scores: int
-    upcast: int
-
-    @classmethod
-    def of(cls, problem: Problem, dtype: torch.dtype) -> "Tiling":
-        query, keys, values = problem[:3]
-        rows, factor = math.prod(query.shape[:3]), 1 if query.is_cpu or query.is_meta else _DEVICE_FACTOR
-        converts = keys.dtype != dtype or values.dtype != dtype
-        per_key = converts * math.prod(keys.shape[:2]) * max(keys.shape[3], values.shape[3])
-        length = max(_SHORTEST, factor * min(_SCORES // rows, _UPCAST // max(per_key, 1)))
-        return cls(length, query.numel(), rows * length, per_key * length)
+def scratch_sizes(problem: Problem, dtype: torch.dtype) -> tuple[int, int, int]:
+    """The elements that `Tiles` needs for the query, for a tile's scores, and for its upcast keys or values."""
+    query, keys, values = problem[:3]
+    rows, factor = math.prod(query.shape[:3]), 1 if query.is_cpu or query.is_meta else _DEVICE_FACTOR
+    converts = keys.dtype != dtype or values.dtype != dtype
+    per_key = converts * math.prod(keys.shape[:2]) * max(keys.shape[3], values.shape[3])
+    length = max(_SHORTEST, factor * min(_SCORES // rows, _UPCAST // max(per_key, 1)))
+    return query.numel(), rows * length, per_key * length
 
 
 class Tiles:
-    def __init__(self, length: int, query: Tensor, scores: Tensor, upcast: Tensor) -> None:
-        self._length, self._query, self._scores, self._upcast = length, query, scores, upcast
+    def __init__(self, rows: int, query: Tensor, scores: Tensor, upcast: Tensor) -> None:
+        self._length, self._query, self._scores, self._upcast = len(scores) // rows, query, scores, upcast
 
     def attend(self, problem: Problem, tile: Partial) -> Iterator[int]:
         """Fills `tile` at least once. Yields each time, with the bytes of cache that it read."""

@@ -12,6 +12,7 @@ from codegen.runtime.parallel.context.decode import executor
 from codegen.runtime.parallel.context.decode.layers import ShardedLayer, sharded
 from codegen.runtime.parallel.context.decode.stripes import Held, Stripe, gathered, restriped
 from codegen.runtime.parallel.context.decode.tiles import Problem
+from codegen.runtime.parallel.context.tiles import Terms
 
 _ROWS = 2048  # many new tokens are merged in turns of about this many rows, which bounds the arenas
 
@@ -59,26 +60,11 @@ class CacheView:
         past = torch.empty(0, requires_grad=True) if layer is not None and layer.requires_grad else None
         return _without_backward(own[0], keys, past), _without_backward(own[1], values)
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        decode_merge: Any = None,
-        *,
-        scale: float | None = None,
-        softcap: float | None = None,
-        sinks: Tensor | None = None,
-        bias: Tensor | None = None,
-        causal: bool = True,
-        window: int | None = None,
-    ) -> Tensor:
-        """[batch, queries, heads, width]. `mask` and `bias` span all ranks' keys, and `key` is this rank's stripe.
-
-        `causal` and `window` count only where the mask is None or has two dimensions.
-        """
-        (batch, heads, queries, depth), width = query.shape, value.shape[3]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, terms: Terms, decode_merge: Any = None) -> Tensor:
+        """[batch, queries, heads, width]. The mask spans all ranks' keys, and `key` is this rank's stripe."""
+        if terms.dropout:
+            raise self._error("cannot drop anything out; call model.eval()")
+        (batch, heads, queries, _), width = query.shape, value.shape[3]
         if not query.numel():
             return query.new_empty(batch, queries, heads, width)
         # A layer that borrows another's keys has not called update.
@@ -89,25 +75,23 @@ class CacheView:
         if key.shape[2] > len(positions):
             raise self._error(f"got {key.shape[2]} keys, where this rank has {len(positions)} of {length}")
         positions = positions[len(positions) - key.shape[2] :]
-        sinks = sinks if self._stripe.rank == 0 else None
-        implied = mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
+        sinks = terms.sinks if self._stripe.rank == 0 else None
 
         results = []
         turn = max(1, _ROWS // (batch * heads))
         with torch.no_grad():
-            given = [self._own_columns(each, positions, length) for each in (bias, mask) if each is not None]
+            given = [] if terms.mask is None else [self._own_columns(terms.mask, positions, length)]
             for start in range(0, queries, turn):
                 rows = slice(start, start + turn)
                 masks = [each if each.shape[2] == 1 else each[:, :, rows] for each in given]
                 masks = [~each if each.dtype == torch.bool else each for each in masks]
-                if implied:
-                    masks += _hidden(range(length - queries, length)[rows], positions, causal, window, query.device)
-                factor = depth**-0.5 if scale is None else scale
-                problem = Problem(query[:, :, rows], key, value, factor, softcap, tuple(masks), sinks)
+                if terms.causal and terms.mask is None:
+                    masks += _later_keys(range(length - queries, length)[rows], positions, query.device)
+                problem = Problem(query[:, :, rows], key, value, terms.scale, terms.softcap, tuple(masks), sinks)
                 merged = executor.run(self._cp, decode_merge, problem)
                 results.append(merged.view(batch, heads, -1, width).transpose(1, 2))
         output = torch.cat(results, 1) if len(results) > 1 else results[0]
-        return _without_backward(output.contiguous(), query, key, value, sinks, bias)
+        return _without_backward(output.contiguous(), query, key, value, sinks, terms.mask)
 
     def _layer(self, index: int) -> ShardedLayer | None:
         cache, layer = self._cache, None
@@ -138,18 +122,14 @@ class CacheView:
         own = self._stripe.within(first, length, first)
         return keys[:, :, own], values[:, :, own]
 
-    def _own_columns(self, mask: Any, positions: range, length: int) -> Tensor:
+    def _own_columns(self, mask: Tensor, positions: range, length: int) -> Tensor:
         """A mask's columns end at the newest token, unless it also covers a static cache's unused room."""
-        if not isinstance(mask, Tensor) or mask.dim() not in (2, 3, 4):
-            raise self._error(f"cannot read a mask of type {type(mask).__name__}; use sdpa or eager attention")
-        mask = mask[:, None, None].bool() if mask.dim() == 2 else mask[None] if mask.dim() == 3 else mask
         if mask.shape[3] == 1 or not positions:
             return mask[..., :1].expand(-1, -1, -1, len(positions))
         origin = max(length - mask.shape[3], 0)
         if positions.start < origin:
             raise self._error(f"got a mask over {mask.shape[3]} keys, which does not reach back to {positions.start}")
-        own: Tensor = mask[..., positions.start - origin : length - origin : positions.step]
-        return own
+        return mask[..., positions.start - origin : length - origin : positions.step]
 
     def _error(self, problem: str) -> ShardedCacheError:
         return ShardedCacheError(f"{self._cp.boundary}: attention over a sharded cache {problem}")
@@ -164,14 +144,12 @@ def _borrows_nothing(key: Tensor, positions: range) -> bool:
     return not positions or key.stride(3) == 0
 
 
-def _hidden(queries: range, keys: range, causal: bool, window: int | None, device: torch.device) -> list[Tensor]:
-    """The mask that positions imply, if it hides anything."""
-    ahead = bool(keys) and causal and keys[-1] > queries[0]
-    if not ahead and not (keys and window and max(queries[-1] - keys[0], keys[-1] - queries[0]) >= window):
+def _later_keys(queries: range, keys: range, device: torch.device) -> list[Tensor]:
+    """The causal mask, if it hides anything."""
+    if not keys or keys[-1] <= queries[0]:
         return []
     rows, columns = (torch.arange(each.start, each.stop, each.step, device=device) for each in (queries, keys))
-    distance = (rows[:, None] - columns)[None, None]
-    return [distance < 0] * ahead + ([distance.abs() >= window] if window else [])
+    return [(rows[:, None] < columns)[None, None]]
 
 
 class _NoBackward(torch.autograd.Function):

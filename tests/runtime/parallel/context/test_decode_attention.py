@@ -26,6 +26,7 @@ from codegen.runtime.parallel.context.decode import tiles, view
 from codegen.runtime.parallel.context.decode.executor import workspace_of
 from codegen.runtime.parallel.context.decode.replay import replay
 from codegen.runtime.parallel.context.decode.view import CacheView
+from codegen.runtime.parallel.context.tiles import Terms
 from codegen.runtime.sharding.installation import Installation
 
 
@@ -69,7 +70,7 @@ def prefill(cache, cp, key, value):
 
 def step(cache, cp, kind, query, key, value, mask=None, **options):
     seen = CacheView(cache, cp)
-    return seen.attend(query, *seen.update(key, value, 0), mask, kind, **options)
+    return seen.attend(query, *seen.update(key, value, 0), Terms(query.shape[3] ** -0.5, True, mask, **options), kind)
 
 
 def check_random_histories(shared_memory, backwards):
@@ -95,11 +96,12 @@ def check_random_histories(shared_memory, backwards):
             implied = (distance >= 0) & (distance < (window or 999))
             visible = implied & padding[:, None, None, -key.shape[2] :]
             additive = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, -torch.inf)
-            mask = choose.choice([None, None, padding.long(), visible, additive])
-            bias = choose.choice([None, None, torch.randn(1, 6, *distance.shape)])
+            learned = torch.randn(1, 6, *distance.shape)
+            masks = [(implied[None, None] if window else None, None), (visible, None), (additive + learned, learned)]
+            mask, bias = masks[at := choose.choice([0, 0, 1, 2])]
             with choose.choice([torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])():
-                got = step(ours, cp, KINDS[trial % 4], query, *new, mask, window=window, bias=bias, **options)
-            want = plain_attention(query, key, value, implied if mask is None else visible, bias=bias, **options)
+                got = step(ours, cp, KINDS[trial % 4], query, *new, mask, **options)
+            want = plain_attention(query, key, value, visible if at else implied, bias=bias, **options)
             tolerance = {torch.float32: 1e-5, torch.bfloat16: 4e-3, torch.float64: 1e-12}[dtype]  # one rounding
             assert got.dtype == dtype and got.is_contiguous()
             torch.testing.assert_close(got.double(), want, rtol=tolerance, atol=min(tolerance, 1e-5))
@@ -249,7 +251,7 @@ def check_borrowed_keys():
     cache, (query, key, value) = Cache(layers=[DynamicSlidingWindowLayer(2)]), states(1, 6)
     for at in range(6):  # some rank sees no key at every step
         own = CacheView(cache, cp).update(key[:, :, at, None], value[:, :, at, None], 0)
-        got = CacheView(cache, cp).attend(query[:, :, at, None], *own, None)
+        got = CacheView(cache, cp).attend(query[:, :, at, None], *own, Terms(query.shape[3] ** -0.5, True))
         seen = slice(max(at - 1, 0), at + 1)
         torch.testing.assert_close(
             got, plain_attention(query[:, :, at, None], key[:, :, seen], value[:, :, seen]).float()
