@@ -74,7 +74,7 @@ def _with_state(
     optimizer: Optimizer, packed: dict[str, Any], only_sharded: bool = False
 ) -> Iterator[tuple[Any, Tensor, ShardSpec]]:
     """The parameters that have a state, with their keys in it. torch reports groups that do not match."""
-    splits = {key: found.splits for key, found in installed_parameters().items() if found.splits}
+    splits = {key: found.planned.splits for key, found in installed_parameters().items() if found.planned}
     for group, packed_group in zip(optimizer.param_groups, packed["param_groups"], strict=False):
         for parameter, index in zip(group["params"], packed_group["params"], strict=False):
             if index in packed["state"] and (id(parameter) in splits or not only_sharded):

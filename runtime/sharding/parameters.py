@@ -10,7 +10,7 @@ from codegen.plan import paths
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.installation import Installation, installed, installed_modules
 from codegen.runtime.sharding.modules import named_tensors, original_name, unwrapped
-from codegen.runtime.sharding.spec import ShardSpec, Splits
+from codegen.runtime.sharding.spec import ShardSpec
 
 
 def spec_of(owner: nn.Module, attribute: str) -> ShardSpec | None:
@@ -38,12 +38,12 @@ def shard_in_place(tensor: Tensor, spec: ShardSpec, view: bool = False) -> None:
 class InstalledParameter(NamedTuple):
     name: str
     parameter: Tensor
-    splits: Splits
+    planned: ShardSpec | None  # as install made it
     installation: Installation
 
     @property
     def spec(self) -> ShardSpec:
-        return ShardSpec.of(self.parameter, self.splits)
+        return self.planned.like(self.parameter) if self.planned else ShardSpec.of(self.parameter)
 
 
 def trained_parameters(owner: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -61,11 +61,9 @@ def installed_parameters() -> dict[int, InstalledParameter]:
     for record in installed_modules():
         for path, owner in record.module.named_modules(seen, record.path):
             for attribute, parameter in trained_parameters(owner):
-                if id(parameter) not in found or not found[id(parameter)].splits:
+                if id(parameter) not in found or not found[id(parameter)].planned:
                     name, spec = paths.join(path, attribute), spec_of(owner, attribute)
-                    found[id(parameter)] = InstalledParameter(
-                        name, parameter, spec.splits if spec else (), record.installation
-                    )
+                    found[id(parameter)] = InstalledParameter(name, parameter, spec, record.installation)
     return found
 
 

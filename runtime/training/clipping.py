@@ -56,7 +56,7 @@ def total_norm(tensors: Sequence[Owned], axes: list[Axis], order: float) -> Tens
     gathers: dict[Any, Callable[[Tensor], Tensor]] = {}
     for tensor, owner in tensors:
         tensor = _plainly_placed(tensor)
-        spec = ShardSpec.of(tensor, owner.splits if owner else ())
+        spec = owner.planned.like(tensor) if owner and owner.planned else ShardSpec.of(tensor)
         parts.append(spec.without_copies(local_part(tensor)))
         sharded_over.append({*spec.fsdp_groups, *(axis.group for axis in spec.axes)})
         gathers |= {g: functools.partial(stack_from_group, g, spec.dtensor.mesh.device_type) for g in spec.fsdp_groups}
