@@ -191,7 +191,8 @@ def _through(region: Region, arguments: Arguments, raw: bool = False) -> Tensor:
 def _region(module: nn.Module, kind: str, settings: Settings, rank: int, ranks: int) -> Region:
     """One rank that talks to nobody, so that the caller has to add up."""
     collectives = dict.fromkeys(("sum_grad", "all_reduce"), lambda value: value)
-    group: Any = SimpleNamespace(rank=rank, size=ranks, watchers=(), boundary="the block", **collectives)
+    axis = SimpleNamespace(watchers=())
+    group: Any = SimpleNamespace(rank=rank, size=ranks, axis=axis, boundary="the block", **collectives)
     settings = attrs.evolve(settings, few_tokens=2**62)
     return Region(module, kind, settings, Ranks(group, group, shares(settings.experts, ranks)), Sums(group))
 
