@@ -138,7 +138,7 @@ def test_real_ranks_log_what_the_trace_shows(ranks, one_kv_head, tmp_path, axes,
 def test_the_generated_file_and_the_trace_show_the_rounds(one_kv_head, tmp_path, capsys):
     plan = codegen.freeze(one_kv_head, cp=8, decode_merge="tree")
     text = (codegen.emit(plan, tmp_path / "generated") / "parallel.py").read_text()
-    assert re.findall(r"# round \d: send \(m, l, O\) (.*)", text) == ["1->0, 3->2, 5->4, 7->6", "2->0, 6->4", "4->0"]
+    assert re.findall(r"# +round \d: send \(m, l, O\) (.*)", text) == ["1->0, 3->2, 5->4, 7->6", "2->0, 6->4", "4->0"]
     save(plan, tmp_path / "plan.json")
     assert main(["trace", str(tmp_path / "plan.json"), "--decode"]) == 0
     assert "7 sends carrying 21 payloads in 3 rounds, and 1 write" in capsys.readouterr().out
