@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,14 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from codegen.harness import examples
 from codegen.harness.comparison import MODEL, UPCAST_MODEL, Results, first_mismatch, is_half, probe_loss, shards_of
-from codegen.harness.simulation import simulate, twin
+from codegen.harness.simulation import on_one_rank, simulate, twin, with_own_functions
 from codegen.harness.weights import perturb
 from codegen.plan import Plan
-from codegen.plan.context import kind_of
 from codegen.plan.contracts import Site
 from codegen.plan.errors import InstallError, PlanError, first_line
 from codegen.plan.placement import R
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
+from codegen.runtime.install.changes import has_own_code
 from codegen.runtime.install.optional_outputs import FLAGS, refusal
 from codegen.runtime.install.validation import DryRun, Prepared, is_derived
 from codegen.runtime.parallel.loss.sharded_logits import full_logits
@@ -33,14 +34,17 @@ class _NoReference(Exception):
     """The step is at fault, not the plan: the single-process model cannot take it either, for one."""
 
 
+class _NotSimulated(Exception):
+    """An injected function needs what simulated ranks do not have, such as a process group."""
+
+
 def dry_run(model: nn.Module, prepared: Prepared) -> DryRun:
     """Raises where the plan gives other results than one process."""
     plan, sites = prepared.generated.plan, prepared.sites
-    if is_derived(model, prepared.generated):
+    is_meta = any(parameter.is_meta for parameter in model.parameters())
+    if is_derived(model, prepared.generated) and (is_meta or not has_own_code(model)):
         return DryRun()
-    if not all(map(kind_of, plan.injections)):
-        return _skipped(model, sites, "its injected functions decide the result")
-    if any(parameter.is_meta for parameter in model.parameters()):
+    if is_meta:
         return _skipped(model, sites, "the model has no weights yet")
     inputs = examples.for_plan(model, plan)
     if inputs is None:
@@ -55,11 +59,13 @@ def dry_run(model: nn.Module, prepared: Prepared) -> DryRun:
             problem = mismatch(functools.partial(_train, inputs))
         except _NoReference as error:
             return _skipped(model, sites, f"the model took no example input ({error})")
+        except _NotSimulated as error:
+            return _skipped(model, sites, f"an injected function cannot run on simulated ranks ({error})")
 
         def optional(step: Callable[[nn.Module], Results]) -> str:
             try:
                 return mismatch(step)
-            except _NoReference:
+            except (_NoReference, _NotSimulated):
                 return ""
 
         generates = is_transformer(model) and hasattr(model, "generate") and "input_ids" in inputs
@@ -143,14 +149,19 @@ class _InSinglePrecision(TorchDispatchMode):
         return func(*(args if aliases else map_tensors(_upcast, args)), **kwargs or {})
 
 
+class _WithoutProcessGroups(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise _NotSimulated("it communicates through torch.distributed")
+        return func(*args, **kwargs or {})
+
+
 def _train(inputs: examples.Inputs, local: nn.Module) -> Results:
-    given = examples.fitted(inputs, local)
-    floats = {name: value for name, value in given.items() if isinstance(value, Tensor) and value.is_floating_point()}
+    given, floats = examples.differentiable(examples.fitted(inputs, local))
     leaves: dict[str, Tensor] = {name: it for name, it in local.named_parameters() if it.requires_grad}
-    leaves |= {f"input {name}": value.requires_grad_() for name, value in floats.items()}
+    leaves |= floats
     with torch.enable_grad():
-        # Copies, since a forward may change its input in place.
-        result = examples.call(local, given | {name: value.clone() for name, value in floats.items()})
+        result = examples.call(local, given)
         loss = probe_loss(result)
         gradients = () if loss is None else torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)
     outputs = {name: tensor.detach() for name, tensor in tensors_in(result)}
@@ -174,12 +185,27 @@ def _decode(inputs: examples.Inputs, local: Any) -> Results:
     return Results.of(result.logits, "generate's logits")
 
 
+def _is_raised_by(error: Exception, injected: Iterable[Site]) -> bool:
+    """Whether an injected function itself has failed, and not a forward that it calls."""
+    rules = filter(None, (site.contract.injection for site in injected))
+    targets = (target for rule in rules for target in (rule.local_compute_fn, rule.inner_wrapper) if target)
+    functions = {target.path.rpartition(".")[2] for target in targets}
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((name != "forward" for name in reversed(names) if name == "forward" or name in functions), False)
+
+
 def _mismatch(model: nn.Module, prepared: Prepared, step: Callable[[nn.Module], Results]) -> str:
     """The first thing in which a simulated rank differs from one process, or nothing."""
     half = any(map(is_half, model.parameters()))
 
+    tolerance, injected = UPCAST_MODEL if half else MODEL, with_own_functions(prepared)
+
     def precise_step(local: nn.Module) -> Results:
-        with full_logits(), _InSinglePrecision() if half else contextlib.nullcontext():
+        with (
+            full_logits(),
+            _InSinglePrecision() if half else contextlib.nullcontext(),
+            _WithoutProcessGroups() if injected else contextlib.nullcontext(),
+        ):
             return step(local)
 
     try:
@@ -188,8 +214,16 @@ def _mismatch(model: nn.Module, prepared: Prepared, step: Callable[[nn.Module], 
         raise _NoReference(first_line(error)) from error
     try:
         ranks = simulate(model, prepared, precise_step)
+    except _NotSimulated:
+        raise
     except Exception as error:
+        if _is_raised_by(error, injected.values()):
+            raise _NotSimulated(first_line(error)) from error
         if isinstance(error, PlanError) and _is_guessed(prepared.generated.plan):
             raise _NoReference(first_line(error)) from error  # the guessed sizes do not fit a shard
         return f"this plan fails ({first_line(error)})"
-    return str(first_mismatch(full, ranks, UPCAST_MODEL if half else MODEL) or "")
+    mismatch = first_mismatch(full, ranks, tolerance)
+    if mismatch and injected:  # a function may change the result on purpose, but then also in one process
+        with contextlib.suppress(Exception):
+            mismatch = first_mismatch(precise_step(on_one_rank(model, prepared)), ranks, tolerance)
+    return str(mismatch or "")

@@ -9,10 +9,12 @@ from codegen.api import (
     from_pretrained,
     full_state_dict,
     install,
+    local,
     record,
     replay,
     save_pretrained,
     save_state,
+    whole,
 )
 from codegen.plan import Plan
 from codegen.plan.errors import (
@@ -20,12 +22,15 @@ from codegen.plan.errors import (
     CodegenError,
     InstallError,
     PlanError,
+    RankFailed,
     RanksDiffer,
     ReplayError,
     ShardedCacheError,
+    ShardError,
     TransportError,
     UnsoundPlanError,
 )
+from codegen.plan.unproven import UnprovenError
 
 __all__ = [
     "CheckpointError",
@@ -33,10 +38,13 @@ __all__ = [
     "InstallError",
     "Plan",
     "PlanError",
+    "RankFailed",
     "RanksDiffer",
     "ReplayError",
+    "ShardError",
     "ShardedCacheError",
     "TransportError",
+    "UnprovenError",
     "UnsoundPlanError",
     "clip_grad_norm_",
     "compile_decode",
@@ -45,9 +53,11 @@ __all__ = [
     "from_pretrained",
     "full_state_dict",
     "install",
+    "local",
     "plan",
     "record",
     "replay",
     "save_pretrained",
     "save_state",
+    "whole",
 ]

@@ -28,6 +28,7 @@ def freeze(
     sequence_parallel: bool = False,
     loss_parallel: bool = False,
     example_inputs: Any = None,
+    more_examples: Iterable[Any] = (),
     overrides: Mapping[str, Any] | None = None,
     cp_attention: str | None = None,
     decode_merge: str | None = None,
@@ -35,7 +36,8 @@ def freeze(
     """Derive a plan from what the model does. The model is left untouched.
 
     `model` is a module, on any device, or a name as the command line takes it. `example_inputs` is a
-    tensor, a tuple of arguments or a dict of keywords; transformers models need none. `overrides` maps a
+    tensor, a tuple of arguments or a dict of keywords; transformers models need none. `more_examples` lists
+    further such inputs, which reach other branches of the model's code. `overrides` maps a
     path pattern to "replicate", or to the keys of an entry or an injection that replace the derived ones.
     `cp_attention` and `decode_merge` replace freeze's choices of how attention spans the `cp` ranks.
     """
@@ -53,10 +55,15 @@ def freeze(
     with torch.device("meta"):
         built = Built(model) if isinstance(model, torch.nn.Module) else build_named(os.fspath(model))
     inputs = built.example_inputs if example_inputs is None else example_inputs
+
+    def unsound(plan: Plan) -> list[Any]:
+        return find_unsound(plan, signatures={name: record.signature for name, record in plan.source.classes.items()})
+
     with without_adapters(built.model) as base:
-        plan = freeze(base, dims, inputs, overrides or {}, built.factory, cp_attention, decode_merge)
-    signatures = {name: record.signature for name, record in plan.source.classes.items()}
-    if overrides and (findings := find_unsound(plan, signatures=signatures)):
+        plan = freeze(
+            base, dims, inputs, overrides or {}, unsound, built.factory, cp_attention, decode_merge, [*more_examples]
+        )
+    if overrides and (findings := unsound(plan)):
         raise UnsoundPlanError("\n".join(["the overrides make the plan unsound:", *map(str, findings)]))
     return plan
 
@@ -154,9 +161,23 @@ def clip_grad_norm_(
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Full tensors under their original names, on every rank. Every rank must call this."""
-    from codegen.runtime.sharding.parameters import full_state_dict
+    from codegen.runtime.checkpoint.holders import full_state_dict
 
     return full_state_dict(model)
+
+
+def whole(parameter: Tensor) -> Any:
+    """`with codegen.whole(parameter) as tensor:` gathers it, and shards it again on leaving. Every rank must do so."""
+    from codegen.runtime.training.access import whole
+
+    return whole(parameter)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a parameter, a gradient or sharded logits, as a plain tensor that shares its memory."""
+    from codegen.runtime.training.access import local
+
+    return local(tensor)
 
 
 def record(model: nn.Module) -> Any:

@@ -7,13 +7,16 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from codegen.runtime.checkpoint.caches import mark_caches
 from codegen.runtime.checkpoint.module_state import register_state_dict_hooks
-from codegen.runtime.collectives.debug import compare_ranks
+from codegen.runtime.collectives.debug import compare_collectives
 from codegen.runtime.install.bind import bind_boundaries
+from codegen.runtime.install.calls import guard_model
 from codegen.runtime.install.mesh import open_axes
 from codegen.runtime.install.optional_outputs import refuse_flags
 from codegen.runtime.install.routes import Report, log_first_uses, report
 from codegen.runtime.install.shard import release_memory, shard_parameters
+from codegen.runtime.install.unproven import guard_unproven
 from codegen.runtime.install.validation import Checks, Prepared, validate
 from codegen.runtime.integrations import peft
 from codegen.runtime.integrations.patches import apply_patches, override_methods
@@ -52,7 +55,7 @@ def parallelize(
     """Changes a model that has been found to fit. Without a `group`, the ranks are simulated in this process."""
     if group is not None:
         apply_patches()  # first, as it may refuse
-    installation = Installation(prepared.generated.plan, without_sums(prepared.sites), axes, group)
+    installation = Installation.of(prepared.generated.plan, without_sums(prepared.sites), axes, group)
     installation.add_model(model)
     with torch.inference_mode(False):
         shard_parameters(installation, view=group is None)
@@ -69,14 +72,17 @@ def parallelize(
         release_memory(model)
     if group.device_type == "cpu":
         upcast_matmuls(model)
+    guard_unproven(model, installation, prepared.generated.manifest.classes)
+    mark_caches(model, installation)
     manage_randomness(model, installation)
     register_state_dict_hooks(model)
     refuse_flags(model, prepared.dry_run.refused_flags)
+    guard_model(model, installation)
 
     override_methods(model)
     adopt_optimizers()
 
     log_first_uses(installation)
     if prepared.debug:
-        compare_ranks(model, installation)
+        compare_collectives(installation)
     return installation

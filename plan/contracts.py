@@ -212,7 +212,9 @@ def _parameters(
 
 
 def _after_exit(contract: Contract, around: Axes) -> Axes:
-    exit_placements = contract.outputs[0].dst if contract.outputs else ()
-    return tuple(
-        a for a, placement in zip(contract.axes, exit_placements, strict=False) if placement != R or a in around
-    )
+    """Where the exit sums the output's gradient, the bias lies before that sum and gets all of it."""
+    if not contract.outputs:
+        return ()
+    port = contract.outputs[0]
+    pairs = zip(contract.axes, port.dst, strict=True)
+    return tuple(axis for axis, placement in pairs if placement != R or (axis in around and axis not in port.summed))

@@ -25,7 +25,15 @@ class CheckpointError(CodegenError, RuntimeError):
 
 
 class RanksDiffer(CodegenError, RuntimeError):
-    """The ranks were given different inputs, or issue different collectives."""
+    """The ranks were given different inputs, or make different calls."""
+
+
+class RankFailed(CodegenError, RuntimeError):
+    """Another rank raised an exception in this call, so it has ended on all ranks. The next call works."""
+
+
+class ShardError(CodegenError, RuntimeError):
+    """Code would take one rank's shard for the full tensor."""
 
 
 class TransportError(CodegenError, RuntimeError):

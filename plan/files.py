@@ -111,7 +111,7 @@ def _from_json(data: Any) -> Plan:
     plan = structure(data, Plan)
     source = plan.source
     patterns = [*plan.param_plan, *plan.boundary_classes, *plan.replicated]
-    patterns += [*source.modules, *source.shapes, *source.units, *source.attributes]
+    patterns += [*source.modules, *source.shapes, *source.units, *source.attributes, *source.unreached]
     patterns += [pattern for rule in plan.injections for pattern in rule.match]
     patterns += [pattern for edge in plan.dataflow for pattern in (edge.producer, edge.consumer)]
     if sum(map(paths.count, patterns)) > MAX_PATHS:

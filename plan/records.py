@@ -161,6 +161,7 @@ class Source:
     units: dict[Pattern, tuple[int, ...]] = attrs.field(factory=dict)
     attributes: dict[Pattern, Any] = attrs.field(factory=dict)
     classes: dict[str, ClassRecord] = attrs.field(factory=dict)
+    unreached: dict[Pattern, dict[str, tuple[int, ...]]] = attrs.field(factory=dict)
     derived: str | None = None
     other: dict[str, Any] = attrs.field(factory=dict)
 

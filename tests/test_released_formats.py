@@ -71,12 +71,12 @@ def matrices_in_memory():
 
 
 def assert_same_loss(model, full):
-    """Under loss parallelism the logits stay sharded."""
     ids = equality.tokens(2, 7)
     got, want = (side(input_ids=ids, labels=ids) for side in (model, full))
     got.loss.backward()
     want.loss.backward()
-    equality.assert_same_outputs((got.loss, got.logits), (want.loss, want.logits.chunk(2, -1)[dist.get_rank()]))
+    equality.assert_same_outputs((got.loss, got.logits), (want.loss, want.logits))
+    equality.assert_same_outputs(codegen.local(got.logits), want.logits.chunk(2, -1)[dist.get_rank()])
     equality.assert_same_gradients(model, full)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from codegen.check.verify.probes import Probes, Samples
@@ -27,6 +27,7 @@ from codegen.runtime.install.generated import Generated
 from codegen.runtime.install.mesh import open_axes
 from codegen.runtime.install.validation import prepare
 from codegen.runtime.sharding.mesh_group import MeshGroup
+from codegen.runtime.training.access import local
 
 PREPARING = "one process"
 
@@ -95,7 +96,7 @@ def run_rank(folder: Path, device: str, dtype: torch.dtype) -> Outcome | str:
     got = {"forward": parallel.train()}
     if "decode" in wanted:
         got["decode"] = parallel.decode() or Stage(Results({}), {})
-    gradients = compare_gradients(_gradients(full), _gradients(model), MODEL)
+    gradients = compare_gradients(reference.gradients(), parallel.gradients(), MODEL)
     return Outcome(got, wanted if rank == 0 else {}, gradients, notes)
 
 
@@ -117,17 +118,25 @@ class _Runner:
     ) -> None:
         self._model, self._plan, self._inputs, self._moved = model, plan, inputs, moved
         self._stage = ""
+        self._leaves: dict[str, Tensor] = {}
         self._probes = Probes(model, sites, lambda path: moved(self._stage, path))
 
     def train(self) -> Stage:
         self._begin("forward")
-        result = examples.call(self._model, examples.fitted(training_inputs(self._inputs, self._plan), self._model))
+        inputs = examples.fitted(training_inputs(self._inputs, self._plan), self._model)
+        inputs, self._leaves = examples.differentiable(inputs)
+        result = examples.call(self._model, inputs)
         forward = self._end(result)
         self._begin("backward")
         loss = result["loss"] if self._plan.parallel_dims.loss_parallel else probe_loss(result)
         if loss is not None:
             loss.backward()
         return forward
+
+    def gradients(self) -> Results:
+        leaves = self._leaves | dict(self._model.named_parameters())
+        gradients = {name: None if leaf.grad is None else local(leaf.grad) for name, leaf in leaves.items()}
+        return Results({}, gradients, shards_of(self._model))
 
     def decode(self) -> Stage | None:
         self._begin("decode")
@@ -145,7 +154,3 @@ class _Runner:
         cached = tuple(f"output.{name}" for name in ("past_key_values", "cache", "state"))
         outputs = {name: t.detach().cpu().clone() for name, t in tensors_in(result) if not name.startswith(cached)}
         return Stage(Results(outputs), self._probes.take())
-
-
-def _gradients(model: nn.Module) -> Results:
-    return Results({}, {name: parameter.grad for name, parameter in model.named_parameters()}, shards_of(model))

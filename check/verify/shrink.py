@@ -185,6 +185,7 @@ def _rebuilt(scaled: Scaled, changes: Mapping[str, Any], carry: Callable[[nn.Mod
         structure={},
         units={},
         attributes={},
+        unreached={},
     )
     small = attrs.evolve(scaled, plan=attrs.evolve(plan, source=source, dataflow=(), replicated={}), model=model)
     # Some models cannot run without values at any size.

@@ -45,15 +45,15 @@ def assemble(model: nn.Module, dims: ParallelDims, outcome: Outcome, overrides: 
         mesh_dim_names=tuple(Axis(axis) for axis in AXES if dims.size(axis) > 1),
         injections=_rules(outcome.injections, among),
         parallel_dims=dims,
-        param_plan=_by_pattern(outcome.entries, among),
-        boundary_classes=_by_pattern({path: names[type(modules[path])] for path in entries}, among),
+        param_plan=by_pattern(outcome.entries, among),
+        boundary_classes=by_pattern({path: names[type(modules[path])] for path in entries}, among),
         tied_pairs=tuple(_tied_pairs(model)),
         dataflow=outcome.edges,
-        replicated=_by_pattern(outcome.replicated, among),
+        replicated=by_pattern(outcome.replicated, among),
     )
     replaced = {path for rule in overrides.injections for match in rule.match for path in paths.select(match, modules)}
     rules = _rules({path: rule for path, rule in outcome.injections.items() if path not in replaced}, among)
-    plan = attrs.evolve(derived, param_plan=_by_pattern(entries, among), injections=rules + overrides.injections)
+    plan = attrs.evolve(derived, param_plan=by_pattern(entries, among), injections=rules + overrides.injections)
     inventory, config = live_inventory(model, plan), config_settings(model)
     source = attrs.evolve(
         called,
@@ -62,10 +62,10 @@ def assemble(model: nn.Module, dims: ParallelDims, outcome: Outcome, overrides: 
         architecture=type(model).__name__,
         structure={key: config[key] for key in _STRUCTURE if type(config.get(key)) is int},
         config=config,
-        modules=_by_pattern(inventory.classes),
-        shapes=_by_pattern(inventory.shapes),
-        units=_by_pattern({name: units for name, units in outcome.units.items() if max(units) > 1}),
-        attributes=_by_pattern(outcome.attributes),
+        modules=by_pattern(inventory.classes),
+        shapes=by_pattern(inventory.shapes),
+        units=by_pattern({name: units for name, units in outcome.units.items() if max(units) > 1}),
+        attributes=by_pattern(outcome.attributes),
         classes={name: _class_record(cls) for cls, name in names.items()},
         derived=decisions_digest(derived),
     )
@@ -98,10 +98,10 @@ def _class_record(cls: Any) -> ClassRecord:
 
 
 def _rules(table: Mapping[str, Injection], among: Mapping[str, int]) -> tuple[Injection, ...]:
-    return tuple(attrs.evolve(rule, match=(pattern,)) for pattern, rule in _by_pattern(table, among).items())
+    return tuple(attrs.evolve(rule, match=(pattern,)) for pattern, rule in by_pattern(table, among).items())
 
 
-def _by_pattern(table: Mapping[str, T], among: Mapping[str, int] | None = None) -> dict[Pattern, T]:
+def by_pattern(table: Mapping[str, T], among: Mapping[str, int] | None = None) -> dict[Pattern, T]:
     texts: dict[int, str] = {}
     for value in table.values():
         if id(value) not in texts:

@@ -1,30 +1,31 @@
-"""Freeze: trace a model, and apply each kind of parallelism in turn."""
+"""Freeze: trace a model, apply each kind of parallelism in turn, and review the finished plan."""
 
 import contextlib
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import nn
 
-from codegen.frontend.assemble import assemble
-from codegen.frontend.context.derive import shard_context
+from codegen.frontend.assemble import assemble, by_pattern
+from codegen.frontend.context.derive import record_context, shard_context
 from codegen.frontend.edges import find_edges
 from codegen.frontend.experts.derive import find_experts, place_experts
 from codegen.frontend.outcome import Outcome
 from codegen.frontend.overrides import Overrides
+from codegen.frontend.review import Review
 from codegen.frontend.sequence.derive import shard_sequence
 from codegen.frontend.tensor.derive import shard_tensors
 from codegen.frontend.tensor.vocabulary import keep_logits_sharded
 from codegen.frontend.tracing.recording import Recording
-from codegen.frontend.tracing.skeleton import copy_with, real
 from codegen.harness import examples
 from codegen.harness.models import without_warnings
 from codegen.plan import paths
 from codegen.plan.errors import PlanError
+from codegen.plan.findings import Finding
 from codegen.plan.records import Entry, ParallelDims, Plan, Source
 from codegen.runtime.sharding.installation import installation_of
 
@@ -34,9 +35,11 @@ def freeze(
     dims: ParallelDims,
     example_inputs: Any,
     wishes: Mapping[str, Any],
+    find_unsound: Callable[[Plan], Iterable[Finding]],
     factory: str | None = None,
     cp_attention: str | None = None,
     decode_merge: str | None = None,
+    more_examples: Sequence[Any] = (),
 ) -> Plan:
     if dims.cp_size == 1 and cp_attention:
         raise PlanError("cp_attention needs cp above 1")
@@ -51,8 +54,11 @@ def freeze(
         inputs, arguments = examples.make(specs), {}
     else:
         raise PlanError(f"cannot tell what a {type(model).__name__} takes; pass example_inputs")
+    every, called = (
+        [inputs, *map(examples.named, more_examples)],
+        Source(factory=factory, inputs=specs, arguments=arguments),
+    )
 
-    outcome = Outcome()
     with (
         torch.inference_mode(),
         contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
@@ -61,20 +67,35 @@ def freeze(
         without_warnings(),
         warnings.catch_warnings(action="ignore"),
     ):
-        if dims.tp_size > 1 or dims.ep_size > 1:
-            _shard_weights(model, inputs, dims, overrides, outcome)
-        if dims.cp_size > 1:
-            shard_context(model, inputs, dims, outcome, cp_attention, decode_merge, overrides.kept)
-    return assemble(model, dims, outcome, overrides, Source(factory=factory, inputs=specs, arguments=arguments))
+        weights = Recording(model, every, dims.sequence_parallel) if dims.tp_size > 1 or dims.ep_size > 1 else None
+        tokens = record_context(model, every) if dims.cp_size > 1 else None
+        for scenario, cause in weights.skipped.items() if weights else ():
+            logging.getLogger("codegen").warning("the plan may not cover the %s run, which failed: %s", scenario, cause)
+        recordings = {"tp": weights if dims.tp_size > 1 else None, "cp": tokens[0] if tokens else None}
+        review = Review({axis: recording for axis, recording in recordings.items() if recording}, find_unsound)
+        while True:
+            outcome = Outcome(barred=review.weights)
+            if weights:
+                _shard_weights(model, weights, dims, overrides, outcome, review.layers["tp"])
+            if tokens:
+                shard_context(*tokens, dims, outcome, cp_attention, decode_merge, overrides.kept, review.layers["cp"])
+            plan = assemble(model, dims, outcome, Overrides([], {}, ()), called)
+            if review.accepts(plan, outcome):
+                break
+    if overrides.keys:
+        plan = assemble(model, dims, outcome, overrides, called)
+    return attrs.evolve(plan, source=attrs.evolve(plan.source, unreached=by_pattern(review.unreached())))
 
 
 def _shard_weights(
-    model: nn.Module, inputs: examples.Inputs, dims: ParallelDims, overrides: Overrides, outcome: Outcome
+    model: nn.Module,
+    recording: Recording,
+    dims: ParallelDims,
+    overrides: Overrides,
+    outcome: Outcome,
+    barred_layers: Mapping[str, str],
 ) -> None:
     """Experts are found first, so that tp leaves them alone, and are placed last."""
-    recording = Recording(model, copy_with(inputs, real))
-    for scenario, cause in recording.skipped.items():
-        logging.getLogger("codegen").warning("the plan may not cover the %s run, which failed: %s", scenario, cause)
     kept = {recording.tensors[name].name or "" for name in overrides.kept}
     experts = find_experts(recording, dims.ep_size, kept) if dims.ep_size > 1 else Outcome()
     outcome.kept = kept | experts.kept
@@ -83,7 +104,7 @@ def _shard_weights(
         if dims.loss_parallel:
             keep_logits_sharded(recording, outcome)
         if dims.sequence_parallel:
-            shard_sequence(recording, outcome)
+            shard_sequence(recording, outcome, barred_layers)
     outcome.edges = find_edges(recording.graph, outcome.entries)
     place_experts(experts, outcome, bool(kept))
     _place_aliases(model, recording, outcome)

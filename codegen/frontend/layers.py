@@ -54,10 +54,17 @@ def _chain(graph: Graph, layers: Collection[str]) -> dict[str, str]:
         results = [(call, call.output_values[0]) for call in graph.calls[path]]
         following = {takers[value].path if value in takers else None for _, value in results}
         after = following.pop()
-        if after and not following and len(graph.calls[after]) == len(results):
+        if after and not following and len(graph.calls[after]) == len(results) and not _skips(graph, path, after):
             private = all(call.holds(op) or takers[v].holds(op) for call, v in results for op in v.consumers)
             links.update({path: after} if private and not any(value.stashed for _, value in results) else {})
     return links
+
+
+def _skips(graph: Graph, path: str, after: str) -> bool:
+    """Whether a member of the list between these two did not run. Other inputs, such as an image, may switch it on."""
+    (holder, _, first), (other, _, last) = path.rpartition("."), after.rpartition(".")
+    between = range(int(first) + 1, int(last)) if holder == other and first.isdecimal() and last.isdecimal() else ()
+    return any(not graph.calls.get(paths.join(holder, str(at))) for at in between)
 
 
 def _tosses_a_coin(op: Op) -> bool:

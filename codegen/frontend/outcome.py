@@ -21,6 +21,7 @@ class Outcome:
     attributes: dict[str, Any] = attrs.field(factory=dict)
     reasons: dict[str, str] = attrs.field(factory=dict)  # why tp failed, by parameter
     kept: set[str] = attrs.field(factory=set)  # parameters that tp must not shard
+    barred: dict[str, str] = attrs.field(factory=dict)  # the same, with the flaw that a finished plan showed
     open: list[str] = attrs.field(factory=list)  # weights whose block may yet be a larger module
     injections: dict[str, Injection] = attrs.field(factory=dict)  # by module, with no `match`
     replicated: dict[str, str] = attrs.field(factory=dict)  # the reasons that the plan shows, by module

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from codegen.plan.errors import PlanError
 from codegen.plan.records import ExampleInput, Plan
-from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.collectives.containers import map_tensors, tensors_in
 from codegen.runtime.parallel.context.tokens import zigzag
 
 # By argument name. A name of digits is a position.
@@ -107,6 +107,14 @@ def guess(model: nn.Module) -> dict[str, ExampleInput]:
 
 def _tokens(vocabulary: int, batch: int = _BATCH, length: int = _LENGTH) -> ExampleInput:
     return ExampleInput((batch, length), "int64", 0, vocabulary - 1)
+
+
+def differentiable(inputs: Inputs) -> tuple[Inputs, dict[str, Tensor]]:
+    """Inputs whose floats need a gradient, and the leaves that get it. A forward may change the former in place."""
+    leaves = {name: it.requires_grad_() for name, it in tensors_in(inputs, "input") if it.is_floating_point()}
+    named = {name.replace(".", " ", 1): leaf for name, leaf in leaves.items()}
+    with torch.enable_grad():
+        return map_tensors(lambda it: it.clone() if it.requires_grad else it, inputs), named
 
 
 def fitted(inputs: Inputs, model: nn.Module) -> Inputs:

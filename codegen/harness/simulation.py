@@ -6,15 +6,22 @@ import itertools
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from codegen.parallelize import parallelize
+from codegen.plan import paths
+from codegen.plan.builtins import builtin_axis
+from codegen.plan.contracts import Site
 from codegen.plan.placement import P, Placement, Shard, chunk_sizes
+from codegen.runtime.collectives.differentiable import Collectives
+from codegen.runtime.install.model_checks import ENGINE
 from codegen.runtime.install.validation import Prepared
 from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.installation import Installation
 from codegen.runtime.sharding.modules import named_tensors
 from codegen.runtime.transport import Route, Transport
 
@@ -64,6 +71,31 @@ def simulate(model: nn.Module, prepared: Prepared, step: Callable[[nn.Module], T
     if world.errors:
         raise world.errors[0]
     return [results[rank] for rank in range(len(places))]
+
+
+def with_own_functions(prepared: Prepared) -> dict[str, Site]:
+    """The sites into which the plan injects a function of the user's."""
+    sites = prepared.sites.items()
+    return {path: site for path, site in sites if site.contract.injection and not builtin_axis(site.contract.injection)}
+
+
+def on_one_rank(model: nn.Module, prepared: Prepared) -> nn.Module:
+    """A copy with full weights that runs the user's injected functions, on axes of one rank."""
+    local, world = twin(model), _World(1)
+    axes: dict[str, Axis] = {name: world.axis(name, name, 0, 1) for name in prepared.generated.plan.mesh_dim_names}
+    Installation.of(prepared.generated.plan, prepared.sites, axes, None).add_model(local)
+    for path, site in with_own_functions(prepared).items():
+        module, rule = local.get_submodule(path), site.contract.injection
+        bindings: dict[str, Any] = {name: Collectives(axis, path, module) for name, axis in axes.items()}
+        for on_axis in bindings.values():
+            on_axis.all_to_all = lambda rows, counts: rows  # whose counts may be written for several ranks
+        bindings[ENGINE] = SimpleNamespace(redistribute=lambda value, **_: value)
+        for holder in (module, local.get_submodule(paths.join(path, (rule and rule.submodule) or ""))):
+            vars(holder).update(bindings)
+        if axis := site.contract.lookup_axis:
+            bindings[axis].row_of_token = torch.arange(len(module.get_parameter("weight")), device="cpu")[:, None]
+        module.__class__ = prepared.classes.get(path) or type(module)
+    return local
 
 
 class _World:

@@ -1,8 +1,12 @@
 """Replacing a folder's checkpoint so that, at every moment, it holds the old one or the new one.
 
-Only renames and links of files are used, so this also holds on a network file system and in a mount point.
+A draft is a hidden folder, whose `new` has the files to come. Where several files must change at once, each first
+becomes a link through the draft's `current`, and one rename turns `current` from `old` to `new`. Only renames and
+links of files are used, so this also holds on a network file system and in a mount point.
 """
 
+import contextlib
+import filecmp
 import json
 import os
 import re
@@ -10,46 +14,64 @@ import shutil
 import uuid
 from pathlib import Path
 
-CONFIG = "config.json"
-_PREFIX = ".saving-"
-# transformers reads the weights from the file that the config names under this key.
+import safetensors
+
+from codegen.plan.errors import CheckpointError
+
+CONFIG, CARD = "config.json", "README.md"
+# transformers reads the weights from the file that the config names under this key. Earlier releases' saves set it.
 REDIRECT = "transformers_weights"
+_PREFIX = ".saving-"
+_OLD, _NEW, _CURRENT = "old", "new", "current"
 
 
 def begin(folder: Path) -> Path:
-    """An empty draft in the folder. What killed saves have left is removed."""
+    """An empty folder for the new files. What killed saves have left is removed."""
     folder.mkdir(parents=True, exist_ok=True)
     remove_unused(folder)
-    draft = folder / f"{_PREFIX}{uuid.uuid4().hex[:12]}"
-    draft.mkdir()
-    return draft
+    new = folder / f"{_PREFIX}{uuid.uuid4().hex[:12]}" / _NEW
+    new.mkdir(parents=True)
+    return new
 
 
-def publish(draft: Path, entry: str | None = None, variant: str | None = None) -> None:
-    """`entry` is the file of a model's weights, or their index."""
-    folder = draft.parent
-    files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
+def destination(new: Path) -> Path:
+    return new.parent.parent
+
+
+def entries(variant: str | None) -> tuple[str, str]:
+    """The one file of a model's weights, and the index of several. A reader that finds both takes the first."""
+    return f"model{_tag(variant)}.safetensors", f"model.safetensors.index{_tag(variant)}.json"
+
+
+def publish(new: Path, entry: str | None = None, variant: str | None = None) -> None:
+    """`entry` is one of `entries`, and None for adapters."""
+    folder, written = destination(new), _files(new)
+    for name in written:
+        sync(new / name)
+    if entry and any(not _is_weights(name.name, variant) for name in _changed(new)):
+        _match_entries(new, entry, variant)
+
+    def is_entry(name: Path) -> bool:
+        return name.name in (*entries(variant), "adapter_model.safetensors")
+
+    together = _changed(new)
+    # A new entry takes over from pickled weights as soon as it is there.
+    together += [
+        name
+        for name in _files(new)
+        if together and is_entry(name) and name not in together and any((folder / name).parent.glob("*model*.bin"))
+    ]
     # A reader starts from the config, and goes on to the entry.
-    files.sort(key=lambda name: (name.name.endswith(CONFIG), str(name) == CONFIG, str(name) == entry))
-    for name in files:
-        sync(draft / name)
-    stale = [path for path in _weights_in(folder, variant) if not (draft / path.name).exists()] if entry else []
-
-    redirected = bool(entry) and _takes_several_steps(draft, stale)
-    if entry and redirected:
-        _redirect(draft, entry)
-    for name in files:
-        (folder / name).parent.mkdir(exist_ok=True)
-        if str(name) == CONFIG:
-            while stale:
-                stale.pop().unlink()
-        if redirected and name.suffix == ".safetensors":
-            os.link(draft / name, draft / "link")
-            (draft / "link").replace(folder / name)
-        else:
-            (draft / name).replace(folder / name)
-    for path in stale:
-        path.unlink()
+    alone = sorted(set(_files(new)) - set(together), key=lambda name: (name.name.endswith(CONFIG), name.name == CONFIG))
+    last = sorted((n for n in alone if is_entry(n) or n.name.endswith(CONFIG)), key=lambda name: not is_entry(name))
+    _move(new, [name for name in alone if name not in last])
+    if len(together) > 1:
+        _switch(new.parent, together)
+    _move(new, together + last)
+    stale = [path for path in folder.iterdir() if entry and _is_weights(path.name, variant)]
+    for path in sorted(stale, key=lambda path: not is_entry(path)):
+        if Path(path.name) not in written:
+            path.unlink()
     sync(folder)
     remove_unused(folder)
 
@@ -62,37 +84,106 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _takes_several_steps(draft: Path, stale: list[Path]) -> bool:
-    old, new = draft.parent / CONFIG, draft / CONFIG
-    if not (old.is_file() and new.is_file()):
-        return False
-    return bool(stale) or len(list(draft.glob("*.safetensors"))) > 1 or old.read_bytes() != new.read_bytes()
-
-
-def _redirect(draft: Path, entry: str) -> None:
-    """One rename makes the draft the folder's checkpoint, and leaves the usual names free to be replaced."""
-    if entry.endswith(".json"):
-        index = json.loads((draft / entry).read_bytes())
-        index["weight_map"] = {name: f"{draft.name}/{file}" for name, file in index["weight_map"].items()}
-        entry = "draft.safetensors.index.json"
-        (draft / entry).write_text(json.dumps(index))
-        sync(draft / entry)
-    config = json.loads((draft / CONFIG).read_bytes()) | {REDIRECT: f"{draft.name}/{entry}"}
-    (draft / "redirect").write_text(json.dumps(config, indent=2))
-    sync(draft / "redirect")
-    sync(draft)
-    (draft / "redirect").replace(draft.parent / CONFIG)
-    sync(draft.parent)
-
-
-def _weights_in(folder: Path, variant: str | None) -> list[Path]:
-    tag = re.escape(f".{variant}" if variant else "")
-    pattern = rf"model{tag}(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index{tag}\.json"
-    return [path for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
-
-
 def remove_unused(folder: Path) -> None:
+    """Files that still are links into a draft are moved out of it first."""
     config = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else b""
-    for draft in folder.glob(f"{_PREFIX}*"):
+    for draft in filter(Path.is_dir, list(folder.glob(f"{_PREFIX}*"))):
+        for name in {*_files(draft / _OLD), *_files(draft / _NEW)}:
+            path, current = folder / name, draft / _CURRENT / name
+            path.with_name(f"{draft.name}.link").unlink(missing_ok=True)
+            if path.is_symlink() and draft.name in os.readlink(path):
+                if current.exists():
+                    current.replace(path)
+                else:
+                    path.unlink()
         if draft.name.encode() not in config:
+            with contextlib.suppress(OSError):
+                (draft / _CURRENT).unlink()  # first, so that a copy of the folder never meets a link to nothing
             shutil.rmtree(draft, ignore_errors=True)
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+
+
+def _changed(new: Path) -> list[Path]:
+    """The files that a reader would take for the old ones."""
+    old = destination(new)
+    return [
+        name
+        for name in _files(new)
+        if name.name != CARD and (old / name).is_file()
+        if name.suffix == ".safetensors" or not filecmp.cmp(old / name, new / name, shallow=False)
+    ]
+
+
+def _move(new: Path, names: list[Path]) -> None:
+    for name in names:
+        (destination(new) / name).parent.mkdir(exist_ok=True)
+        (new / name).replace(destination(new) / name)
+
+
+def _switch(draft: Path, names: list[Path]) -> None:
+    """Afterwards each name is a link to its new file."""
+    folder = draft.parent
+    for name in names:
+        (draft / _OLD / name).parent.mkdir(parents=True, exist_ok=True)
+        if (folder / name).exists():
+            _second_name(folder / name, draft / _OLD / name)
+    _link(draft / _CURRENT, _OLD, draft)
+    sync(draft / _OLD)
+    for name in names:
+        _link(folder / name, os.path.relpath(draft / _CURRENT / name, (folder / name).parent), draft)
+    for parent in {draft, *((folder / name).parent for name in names)}:
+        sync(parent)
+    _link(draft / _CURRENT, _NEW, draft)
+    sync(draft)
+
+
+def _link(path: Path, target: str, draft: Path) -> None:
+    link = path.with_name(f"{draft.name}.link")
+    try:
+        link.symlink_to(target)
+    except OSError as error:
+        raise _needs_links(error) from error
+    link.replace(path)
+
+
+def _second_name(file: Path, name: Path) -> None:
+    try:
+        (name.symlink_to if file.is_symlink() else name.hardlink_to)(file.resolve())
+    except OSError as error:
+        raise _needs_links(error) from error
+
+
+def _needs_links(error: OSError) -> CheckpointError:
+    return CheckpointError(f"replacing this checkpoint takes links ({error.strerror}); save to a new folder")
+
+
+def _match_entries(new: Path, entry: str, variant: str | None) -> None:
+    """Only files of the same name can change together. So where one side has an index, the other gets one too."""
+    folder, (single, index) = destination(new), entries(variant)
+    if entry == index and (folder / single).is_file():
+        _add_index(folder, variant, new.parent)
+        (folder / single).unlink()
+    elif entry == single and (folder / index).is_file() and not (folder / single).exists():
+        _add_index(new, variant, new.parent)
+
+
+def _add_index(folder: Path, variant: str | None, draft: Path) -> None:
+    (single, index), shard = entries(variant), f"model{_tag(variant)}-00001-of-00001.safetensors"
+    with safetensors.safe_open(folder / single, "pt") as file:
+        (draft / index).write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(file.keys(), shard)}))
+    sync(draft / index)
+    (folder / shard).unlink(missing_ok=True)
+    _second_name(folder / single, folder / shard)
+    (draft / index).replace(folder / index)
+
+
+def _is_weights(name: str, variant: str | None) -> bool:
+    numbered = rf"model{re.escape(_tag(variant))}-\d{{5}}-of-\d{{5}}\.safetensors"
+    return name in entries(variant) or bool(re.fullmatch(numbered, name))
+
+
+def _tag(variant: str | None) -> str:
+    return f".{variant}" if variant else ""

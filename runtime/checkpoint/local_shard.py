@@ -1,7 +1,7 @@
 """What a state dict holds for a sharded tensor: the full tensor's shape, and this rank's values."""
 
 import copy
-import warnings
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from codegen.plan.errors import CheckpointError
+from codegen.runtime.checkpoint.pickles import must_gather
 from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.spec import ShardSpec, is_distributed, local_part
 
@@ -27,6 +28,7 @@ class LocalShard(Tensor):
 
     local: Tensor
     spec: ShardSpec
+    own_sibling: str | None = None  # an optimizer's entry beside this one that cannot be gathered
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, local: Tensor, spec: ShardSpec) -> "LocalShard":
@@ -84,6 +86,13 @@ class LocalShard(Tensor):
         places = {tuple(span.start for span in box): local for box, local in self.spec.parts()}
         return boxes.view(self.local, places[tuple(index.offset)])
 
+    def gathered(self) -> Tensor:
+        """The full tensor. All ranks must call this."""
+        held = self.local
+        if self.spec.splits:  # a state dict may have been moved to the CPU
+            held = held.to(self.spec.splits[0][0].device_type)
+        return self.spec.gather(self.spec.as_held(held))
+
     def untyped_storage(self) -> Any:
         raise _not_full("writing it to a file needs")
 
@@ -93,12 +102,20 @@ class LocalShard(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "LocalShard":
         return LocalShard(copy.deepcopy(self.local, memo), self.spec)
 
+    def __copy__(self) -> "LocalShard":
+        return LocalShard(self.local, self.spec)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        warnings.warn(f"this file gets only this rank's shards. To save the full model, {_ADVICE}", stacklevel=1)
-        return restore_shard, (_PICKLE_VERSION, self.local, self.spec.shape, self.spec.ranges)
+        if must_gather(self.spec, self.own_sibling):
+            return self.gathered().cpu().__reduce_ex__(protocol)
+        return _as_shard(self)
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"LocalShard(of {list(self.shape)}, local={self.local!r})"
+
+
+def _as_shard(shard: LocalShard) -> Any:
+    return restore_shard, (_PICKLE_VERSION, shard.local, shard.spec.shape, shard.spec.ranges)
 
 
 def restore_shard(version: int, local: Tensor, shape: Any, ranges: Any) -> LocalShard:
@@ -131,3 +148,4 @@ def _not_full(who_needs: str) -> CheckpointError:
 
 
 torch.serialization.add_safe_globals([restore_shard])
+ForkingPickler.register(LocalShard, _as_shard)  # for the rank's own child process, such as that of async_save

@@ -27,6 +27,10 @@ def after_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
             else:
                 # A factored moment has no place in a full tensor. Under one name, one rank's would stand for all.
                 values[key + _place(spec)] = value
+        own = next((key for key in values if _OF_ONE_RANK in str(key)), None)
+        for value in values.values():
+            if isinstance(value, LocalShard):
+                value.own_sibling = own
         packed["state"][index] = values
 
 

@@ -38,8 +38,9 @@ def save_pretrained(
 ) -> None:
     """All ranks must call this. The first one writes."""
     model = unwrapped(model)
+    (group := group_of(model)).meet("save_pretrained", "call codegen.save_pretrained(model, folder) on every rank")
     held = held_state(model) if state_dict is None else _given(model, state_dict)
-    _save(model, folder, held, group_of(model), options)
+    _save(model, folder, held, group, options)
 
 
 def save_alone(model: nn.Module, folder: Path, state_dict: Mapping[str, Tensor], **options: Any) -> None:
@@ -130,7 +131,7 @@ def _weights(
                 pass
         if failure:
             raise failure
-        entry = f"model.safetensors.index{tag}.json" if split.is_sharded else f"model{tag}.safetensors"
+        entry = draft.entries(variant)[split.is_sharded]
         if begun and split.is_sharded:
             index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
             (begun / entry).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
@@ -172,7 +173,7 @@ def _adapters(model: Any, full_tensors: dict[str, Tensor], **options: Any) -> Wr
             for name, tensor in full_tensors.items()
             if id(tensor) in wanted
         }
-        if begun and (card := begun.parent / "README.md").is_file():
+        if begun and (card := draft.destination(begun) / draft.CARD).is_file():
             (begun / card.name).write_bytes(card.read_bytes())  # peft adds to the model card
         if begun:
             type(model).save_pretrained(model, os.fspath(begun), state_dict=FullState(full_tensors | state), **options)

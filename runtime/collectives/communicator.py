@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch.compiler import is_compiling
 
+from codegen.plan.errors import RanksDiffer
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.transport.tensors import resized
 
@@ -58,7 +59,7 @@ class Communicator:
         if is_compiling():
             _EXPECT_EQUAL(tensor.detach(), self._key, complaint)
         elif (self.axis.from_each_rank(tensor) != tensor).any():
-            raise RuntimeError(f"{self.boundary}: {complaint}")
+            raise RanksDiffer(f"{self.boundary}: {complaint}")
 
 
 @contextmanager
@@ -96,18 +97,23 @@ def _operator(function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     return getattr(torch.ops.codegen, name).default
 
 
+def _runner(axis: Axis) -> Callable[..., Tensor]:
+    """Outside a call, agreeing on each collective of a graph would cost more than the collective."""
+    return axis.run if axis.lockstep and axis.lockstep.is_inside() else axis.run_directly
+
+
 def _all_reduce(tensor: Tensor, key: int) -> Tensor:
     """On its own, as it is by far the most frequent, and each argument takes time to convert."""
     caller = _communicators[key]
-    return caller.axis.run("all_reduce", caller.boundary, tensor)
+    return _runner(caller.axis)("all_reduce", caller.boundary, tensor)
 
 
 def _collective(tensor: Tensor, key: int, name: str, dim: int, sizes: list[int], shape: list[int]) -> Tensor:
     caller = _communicators[key]
     if name == "all_to_all":
         counts = [sizes[at : at + caller.size] for at in range(0, len(sizes), caller.size)]
-        return caller.axis.run(name, caller.boundary, tensor, counts)
-    return caller.axis.run(name, caller.boundary, tensor, dim, sizes)
+        return _runner(caller.axis)(name, caller.boundary, tensor, counts)
+    return _runner(caller.axis)(name, caller.boundary, tensor, dim, sizes)
 
 
 def _expect_equal(tensor: Tensor, key: int, complaint: str) -> None:

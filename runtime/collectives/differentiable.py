@@ -23,7 +23,7 @@ class _Paired(torch.autograd.Function):
         ctx: Any, tensor: Tensor, ahead: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]
     ) -> Tensor:
         ctx.back = back
-        return ahead(tensor)
+        return ahead(tensor).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -49,7 +49,7 @@ class ModelInput:
 class Collectives(Communicator):
     """One boundary's operations on one axis. Each takes a tensor, None, or containers of these."""
 
-    def __init__(self, axis: Axis, boundary: str, module: nn.Module) -> None:
+    def __init__(self, axis: Axis, boundary: str, module: Any = None) -> None:
         super().__init__(axis, boundary)
         self._module = module
         # Set by install where they apply.

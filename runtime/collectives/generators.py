@@ -1,8 +1,13 @@
-"""The default random generators, and giving all ranks the same state."""
+"""The random generators, and giving all ranks the same state."""
 
 import itertools
+import pickle
+import random
+import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
@@ -18,8 +23,50 @@ def generator_for(device: torch.device) -> torch.Generator:
 def share_generator(axes: Sequence[Axis], device: torch.device) -> None:
     """Give all ranks the first one's random state. The CPU's too, on which LayerDrop draws wherever the model is."""
     for generator, axis in itertools.product(dict.fromkeys([torch.default_generator, generator_for(device)]), axes):
-        state = generator.get_state().to(axis.device_type)
-        generator.set_state(axis.transport.broadcast.run(state, 0).cpu())
+        generator.set_state(axis.exchange("broadcast", generator.get_state(), 0))
+
+
+def held_by(model: nn.Module) -> list[Any]:
+    """The generators that a model's modules keep for themselves."""
+    kinds = torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState
+    return [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
+
+
+def digest(device: torch.device, others: Sequence[Any]) -> str:
+    """Of every generator that a forward may draw from."""
+    return f"{zlib.crc32(pickle.dumps([_state(each) for each in _all(device, others)])):08x}"
+
+
+def share_all(axes: Sequence[Axis], device: torch.device, others: Sequence[Any]) -> None:
+    everything = _all(device, others)
+    states = torch.frombuffer(bytearray(pickle.dumps([*map(_state, everything)])), dtype=torch.uint8)
+    for axis in axes:
+        length = int(axis.exchange("broadcast", torch.tensor(len(states), device="cpu"), 0))
+        states = axis.exchange("broadcast", states if len(states) == length else states.new_empty(length), 0)
+    for generator, state in zip(everything, pickle.loads(states.numpy().tobytes()), strict=True):
+        if isinstance(generator, torch.Generator):
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        elif isinstance(generator, numpy.random.Generator):
+            generator.bit_generator.state = state
+        elif hasattr(generator, "setstate"):
+            generator.setstate(state)
+        else:
+            generator.set_state((state[0], numpy.frombuffer(state[1], numpy.uint32), *state[2:]))
+
+
+def _all(device: torch.device, others: Sequence[Any]) -> list[Any]:
+    return [*dict.fromkeys([torch.default_generator, generator_for(device)]), random, numpy.random, *others]
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    kind, keys, *rest = generator.get_state()
+    return kind, keys.tobytes(), *rest
 
 
 def dropout_rates(model: nn.Module) -> Iterator[tuple[nn.Module, object, str]]:

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from codegen.plan.contracts import Contract
+from codegen.plan.unproven import UnprovenError
 from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.collectives.engine import Engine
 from codegen.runtime.collectives.ports import Outputs, by_key, ports_by_key
-from codegen.runtime.sharding.installation import installed
 from codegen.runtime.sharding.parameters import spec_of
+from codegen.runtime.sharding.spec import is_distributed
 
 # On the parameter itself, so that it goes when the parameter is replaced.
-_SUMMED = "_gradient_is_summed"
+_SUMMED = "_summed_over"
 
 
-def is_summed(parameter: Tensor) -> bool:
+def is_summed(parameter: Tensor | None) -> bool:
     return hasattr(parameter, _SUMMED)
 
 
@@ -35,7 +36,10 @@ class ParameterSum:
         self._owner, self._attribute, self._over = owner, attribute, over
         splits = spec.splits if (spec := spec_of(owner, attribute)) else ()
         self._copies = {axis.name: (split.dim, *split.copies(axis.rank)) for axis, split in splits}
-        self._attach_early(owner._parameters.get(attribute))
+        self.attach()
+
+    def attach(self) -> None:
+        self._attach_early(self._owner._parameters.get(self._attribute))
 
     def __call__(self, *_: object) -> None:
         if torch.is_grad_enabled():
@@ -52,11 +56,13 @@ class ParameterSum:
 
     def _attach(self, parameter: Tensor) -> None:
         if not is_summed(parameter):
-            setattr(parameter, _SUMMED, True)
+            setattr(parameter, _SUMMED, self._over)
             parameter.register_hook(self._sum)
 
     def _attach_early(self, parameter: Tensor | None) -> None:
-        if parameter is not None and parameter.is_floating_point() and not parameter.is_inference():
+        if parameter is None or is_summed(parameter) or is_distributed(parameter):
+            return
+        if parameter.is_floating_point() and not parameter.is_inference():
             trained = parameter.requires_grad
             self._attach(parameter.requires_grad_())
             parameter.requires_grad_(trained)
@@ -111,15 +117,7 @@ class UnplannedGradientGuard:
             # A mapping is a store that layers share, and freeze has followed what goes through it.
             unplanned = key not in self._ports and not isinstance(value, Mapping)
             if unplanned and any(tensor.requires_grad for _, tensor in tensors_in(value)):
-                raise RuntimeError(
+                raise UnprovenError(
                     f"{self._path}: argument {key!r} requires a gradient, which the plan does not sum over ranks; "
                     "freeze again with example_inputs that include it"
                 )
-
-
-def attach_parameter_sums(model: nn.Module) -> None:
-    """After parameters were replaced, as a compiled forward could not attach the sums to them."""
-    with torch.enable_grad():
-        for hook in (hook for record in filter(None, map(installed, model.modules())) for hook in record.hooks):
-            if isinstance(hook, ParameterSum):
-                hook()

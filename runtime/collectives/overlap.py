@@ -20,10 +20,11 @@ from codegen.runtime.collectives.differentiable import Collectives, paired
 from codegen.runtime.collectives.gradient_sums import is_summed
 from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
 from codegen.runtime.sharding.installation import InstalledModule, Usage, after_forward, before_forward
+from codegen.runtime.sharding.lockstep import serve_backward_passes
 from codegen.runtime.transport import Transport
 from codegen.runtime.transport.profile.decisions import size_text
 
-_worker = ThreadPoolExecutor(1, "codegen-overlap")  # starts its thread on first use
+_worker = ThreadPoolExecutor(1, "codegen-overlap", serve_backward_passes)  # starts its thread on first use
 _side_stream = functools.cache(torch.cuda.Stream)
 
 

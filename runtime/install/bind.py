@@ -32,7 +32,8 @@ def bind_boundaries(installation: Installation, classes: PathTable[type]) -> Non
         if contract.form == Form.IDENTITY:
             _hook_ports(module, contract, record.collectives)
         else:
-            _swap_class(module, contract, classes.get(site.path), record.collectives)
+            record.generated_class = classes.get(site.path)
+            _swap_class(module, contract, record.generated_class, record.collectives)
         if _mixes_work(site):
             before_forward(module, UnplannedGradientGuard(module, contract, site.path), with_kwargs=True)
 

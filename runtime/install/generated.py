@@ -16,6 +16,7 @@ from codegen.plan.errors import CodegenError, InstallError, first_line
 from codegen.plan.files import digest
 from codegen.plan.folder import CODE, PLAN, Manifest, read_manifest, read_text
 from codegen.plan.paths import PathTable
+from codegen.runtime.collectives.ownership import owning
 from codegen.runtime.sharding.modules import setting
 
 _numbers = itertools.count()
@@ -51,6 +52,11 @@ class Generated:
                 exec(compile(self.code, self.filename, "exec"), vars(namespace))
         except Exception as error:
             raise InstallError(f"cannot load {CODE}: {first_line(error)}") from error
+        for cls in set(namespace.BOUNDARIES.values()):
+            was_wrapped = cls.forward.__code__.co_filename != self.filename
+            cls.forward = owning(cls.forward, cls.__bases__[0].forward)
+            if was_wrapped:  # by its base class, whose wrapper checkpoints a layer only if it is the outermost
+                super(cls, cls).__init_subclass__()
         return PathTable(namespace.BOUNDARIES)
 
 

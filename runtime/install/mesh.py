@@ -1,9 +1,12 @@
 """The live DeviceMesh: whether it fits a plan, and its axes."""
 
 import functools
+import uuid
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -14,8 +17,12 @@ from codegen.plan.records import AXES
 from codegen.runtime.collectives.engine import dtensor_redistribute
 from codegen.runtime.parallel.experts import folding
 from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.lockstep import Lockstep
 from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.transport import Route, backend_of, open_transport
+from codegen.runtime.transport.process_group import gathered_over, timeout_of
+
+_locksteps: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Lockstep]]" = weakref.WeakKeyDictionary()  # by job
 
 
 def mesh_mismatches(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None = None) -> Iterator[str]:
@@ -54,7 +61,21 @@ def open_axes(
             return _open_folded(mesh, expert_mesh, plan.parallel_dims.ep_size, shared_memory)
         return open_axis(mesh[EP], EP, shared_memory, data_groups=folding.data_groups(mesh))
 
-    return {name: opened(name) for name in plan.mesh_dim_names}
+    axes = {name: opened(name) for name in plan.mesh_dim_names}
+    lockstep = _lockstep_of([axis.group for axis in axes.values() if axis.group and axis.size > 1])
+    return {name: attrs.evolve(axis, lockstep=lockstep) if axis.size > 1 else axis for name, axis in axes.items()}
+
+
+def _lockstep_of(groups: list[dist.ProcessGroup]) -> Lockstep | None:
+    """The one that these groups' ranks already share, if it is sound on all of them."""
+    if len(ranks := tuple(gathered_over(groups, None))) == 1:
+        return None
+    known = _locksteps.setdefault(dist.group.WORLD, {})
+    sound = known[ranks].name if ranks in known and not known[ranks].broken else None
+    names, offered = zip(*gathered_over(groups, (sound, uuid.uuid4().hex)).values(), strict=True)
+    if None in names or len(set(names)) > 1:
+        known[ranks] = Lockstep(offered[0], ranks, timeout_of(groups[0]))
+    return known[ranks]
 
 
 def _open_folded(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, size: int, shared_memory: bool | None) -> Axis:

@@ -5,6 +5,7 @@ import ctypes
 import torch
 from torch import nn
 
+from codegen.plan import paths
 from codegen.runtime.sharding.installation import Installation, record_of
 from codegen.runtime.sharding.modules import owner_of
 from codegen.runtime.sharding.parameters import shard_in_place
@@ -20,7 +21,7 @@ def shard_parameters(installation: Installation, view: bool) -> None:
             tensor = getattr(owner, attribute)
             if id(tensor) not in specs:
                 placements = zip(installation.axes.values(), parameter.placements, strict=True)
-                specs[id(tensor)] = ShardSpec.planned(tensor, placements)
+                specs[id(tensor)] = ShardSpec.planned(tensor, placements, paths.join(site.path, parameter.name))
                 shard_in_place(tensor, specs[id(tensor)], view)
             record_of(owner).specs[attribute] = specs[id(tensor)]
 

@@ -22,7 +22,7 @@ from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import named_tensors
 
 _SHOWN = 8
-_SAMPLED = 4093
+_ROW, _ROWS_AT_ONCE = 4093, 256
 
 
 @attrs.frozen
@@ -87,7 +87,7 @@ def validate(
         vote = _Vote(
             folder=digest(repr(sorted(generated.manifest.files.items())))[:12],
             replica=replica_of(generated.plan, mesh),
-            weights=_weight_samples(model),
+            weights=_weight_checksums(model),
             debug=os.environ.get("CODEGEN_DEBUG", "0") not in ("", "0") if debug is None else debug,
             refused_flags=prepared.dry_run.refused_flags,
         )
@@ -130,15 +130,25 @@ def _device_mismatches(model: nn.Module, mesh: DeviceMesh) -> Iterable[str]:
     return [f"the model is on {device}, and the mesh is for {mesh.device_type}" for device in sorted(devices)]
 
 
-def _weight_samples(model: nn.Module) -> dict[str, str]:
-    def sample(tensor: torch.Tensor) -> str:
+def _weight_checksums(model: nn.Module) -> dict[str, str]:
+    def described(tensor: torch.Tensor) -> str:
         form = f"{tensor.dtype}{list(tensor.shape)} {tensor.requires_grad}"
-        if tensor.is_meta or tensor.layout != torch.strided:
-            return form
-        flat = tensor.detach().reshape(-1)
-        return f"{form} {content_digest(flat[:: 1 + len(flat) // _SAMPLED])}"
+        return form if tensor.is_meta or not tensor.numel() else f"{form} {_checksum(tensor)}"
 
-    return {name: sample(tensor) for name, _, _, tensor in named_tensors(model)}
+    return {name: described(tensor) for name, _, _, tensor in named_tensors(model)}
+
+
+def _checksum(tensor: torch.Tensor) -> str:
+    """Of every bit. The words are summed by row and by column on their device, which is far quicker than a hash."""
+    data = tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8)
+    whole = len(data) - len(data) % (4 * _ROW)
+    words = data[:whole] if data.storage_offset() % 4 == 0 else data[:whole].clone()
+    sums, columns = [data[whole:].long()], data.new_zeros(_ROW, dtype=torch.long)
+    for rows in words.view(torch.int32).view(-1, _ROW).split(_ROWS_AT_ONCE) if whole else ():
+        wide = rows.long()
+        sums.append(wide.sum(1))
+        columns += wide.sum(0)
+    return content_digest(torch.cat([*sums, columns]))
 
 
 def is_derived(model: nn.Module, generated: Generated) -> bool:

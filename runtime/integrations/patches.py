@@ -4,7 +4,6 @@ A `Patch` or a `Hook` holds for the process, changes nothing for models that are
 `remove_patches`. An `Override` is set on an installed model's own modules. Each refuses by name if its target changed.
 """
 
-import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,11 +12,14 @@ import torch
 import wrapt
 from torch import nn
 
+from codegen.runtime.checkpoint.pickles import open_archive
+from codegen.runtime.install.calls import call_module, may_communicate
 from codegen.runtime.integrations import (
     peft,
     torch_checkpoint,
     torch_clipping,
     torch_data_parallel,
+    torch_modules,
     torch_optim,
     transformers,
 )
@@ -25,7 +27,7 @@ from codegen.runtime.integrations.patching import Hook, Override, Patch
 from codegen.runtime.parallel.loss.sharded_logits import sharded_head
 from codegen.runtime.sharding.installation import installed, record_of
 from codegen.runtime.sharding.modules import generates
-from codegen.runtime.training.optimizers import before_step
+from codegen.runtime.training.optimizers import after_step, before_step
 
 _ON_NEW_SUBMODULE = "torch.nn.modules.module:register_module_module_registration_hook"
 _MODELING = "transformers.modeling_utils"
@@ -48,8 +50,38 @@ _TORCH = (
         torch._disable_dynamo(before_step),
         "replicas could drift apart, and an optimizer that needs full tensors would step on shards",
     ),
+    Hook(
+        "torch.optim.optimizer:register_optimizer_step_post_hook",
+        torch._disable_dynamo(after_step),
+        "parameters would stay unguarded after a step",
+    ),
+    Patch(
+        "torch.autograd:_engine_run_backward(t_outputs)",
+        torch_modules.run_backward,
+        "an exception in one rank's backward pass would leave the others waiting",
+        {"torch.autograd:backward": "_engine_run_backward", "torch.autograd:grad": "_engine_run_backward"},
+    ),
+    Patch(
+        "torch._functorch.utils:unwrap_dead_wrappers(args)",
+        torch_modules.function_arguments,
+        "a custom autograd function, such as a chunked loss, would take a shard's size for the vocabulary's",
+        {"torch.autograd:Function.apply": "unwrap_dead_wrappers"},
+    ),
+    Patch("torch.nn:Module._apply(self, fn)", torch_modules.apply_to_tensors, "to_empty would leave shards unguarded"),
+    Hook(
+        "torch.nn.modules.module:register_module_parameter_registration_hook",
+        torch_modules.register_parameter,
+        "a replaced or reused parameter would be taken for a full one",
+    ),
+    Hook(_ON_NEW_SUBMODULE, torch_modules.wrap_compiled, "the ranks would not agree on the calls of a compiled model"),
     Patch("torch.optim:Optimizer.__init__(self)", torch_optim.with_state_dict_hooks, "shards would be saved as full"),
     Patch("torch.optim:Optimizer.__setstate__(self)", torch_optim.with_state_dict_hooks, "a copy would lack its hooks"),
+    Patch(
+        "torch.serialization:_open_zipfile_writer(name_or_buffer)",
+        open_archive,
+        "torch.save would replace a checkpoint with one rank's shards",
+        {"torch.serialization:save": "_open_zipfile_writer"},
+    ),
     Patch(
         "torch.amp:GradScaler._unscale_grads_(self, optimizer)",
         torch_optim.unscale_together,
@@ -86,6 +118,26 @@ _STATE_DICT = Patch(
     {"torch.distributed.checkpoint.state_dict:_maybe_full_or_cpu_state_dict": "_gather_state_dict"},
 )
 
+_SAVER, _LOADER = "torch.distributed.checkpoint.state_dict_saver", "torch.distributed.checkpoint.state_dict_loader"
+_SAVE = Patch(
+    f"{_SAVER}:_save_state_dict(state_dict, storage_writer, process_group, coordinator_rank, no_dist)",
+    torch_checkpoint.save,
+    "a save by some ranks, or of fused weights to safetensors files, would lack shards",
+    {f"{_SAVER}:save": "_save_state_dict"},
+)
+_TO_SAVE = Patch(
+    f"{_SAVER}:_stateful_to_state_dict(state_dict)",
+    torch_checkpoint.state_to_save,
+    "of a sharded parameter that is saved by itself, one rank's shard would stand for all",
+    {f"{_SAVER}:save": "_stateful_to_state_dict"},
+)
+_LOAD = Patch(
+    f"{_LOADER}:_load_state_dict(state_dict, storage_reader, process_group, coordinator_rank, no_dist)",
+    torch_checkpoint.load,
+    "a load by some ranks would wait for the others",
+    {f"{_LOADER}:load": "_load_state_dict"},
+)
+
 _TRANSFORMERS = (
     Patch(
         "transformers:GenerationMixin.generate(self, inputs, generation_config, logits_processor, stopping_criteria)",
@@ -106,7 +158,7 @@ _TRAINER = Patch(
     {
         "transformers.trainer:Trainer": "_get_dataloader _prepare_inputs _save_checkpoint _load_from_checkpoint "
         "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _load_best_model _load_rng_state "
-        "get_total_train_batch_size"
+        "_save_rng_state _inner_training_loop get_total_train_batch_size"
     },
 )
 
@@ -138,12 +190,27 @@ PATCHES: dict[str, Sequence[Patch]] = {
     "torch": _TORCH,
     "torch.distributed.fsdp": _FULLY_SHARD,
     "torch.distributed.checkpoint.state_dict": [_STATE_DICT],
+    _SAVER: [_TO_SAVE, _SAVE],
+    _LOADER: [_LOAD],
     _MODELING: _TRANSFORMERS,
     "transformers.trainer": [_TRAINER],
     "peft": _PEFT,
 }
 
 OVERRIDES = (
+    Override(
+        "torch.nn:Module._call_impl(self)",
+        call_module,
+        "the ranks could be in different calls, or be given different inputs",
+        {"torch.nn:Module._wrapped_call_impl": "_call_impl"},
+        applies=may_communicate,
+    ),
+    Override(
+        "transformers:PreTrainedModel.num_parameters(self)",
+        transformers.num_parameters,
+        "one rank's shards would be counted",
+        applies=lambda module: hasattr(type(module), "num_parameters"),
+    ),
     Override(
         "transformers:PreTrainedModel.save_pretrained(self, save_directory)",
         transformers.save_pretrained,
@@ -221,8 +288,10 @@ def remove_patches() -> None:
 
 
 def override_methods(model: nn.Module, overrides: Sequence[Override] = OVERRIDES) -> None:
-    for module, override in itertools.product(filter(installed, model.modules()), overrides):
-        if override.applies(module):
-            if _MODELING in sys.modules:  # or it is a module of the user's with such a method
-                override.check()
+    for override in overrides:
+        modules = [module for module in model.modules() if installed(module) and override.applies(module)]
+        # Without transformers, it is a module of the user's that has such a method.
+        if modules and (_MODELING in sys.modules or override.target.startswith("torch")):
+            override.check()
+        for module in modules:
             override.set_on(module)

@@ -51,7 +51,7 @@ class Patch:
             except (ImportError, AttributeError):
                 yield target, "is gone"
                 return
-            known = _names_in(found.__code__) if inspect.isfunction(found) else dir(found)
+            known = _names_in(found.__code__) if hasattr(found, "__code__") else dir(found)
             yield from ((target, f"no longer has {name}") for name in names.split() if name not in known)
         parameters = list(inspect.signature(pkgutil.resolve_name(self.target)).parameters)
         expected = re.findall(r"\w+", self.signature.partition("(")[2])

@@ -17,8 +17,10 @@ from codegen.runtime.checkpoint.module_state import register_state_dict_hooks
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.collectives.engine import Engine
 from codegen.runtime.collectives.gradient_sums import ParameterSum
+from codegen.runtime.collectives.ownership import guard_tensors, own
+from codegen.runtime.install.calls import call_module
 from codegen.runtime.sharding.installation import after_forward, before_forward, installation_of, installed, record_of
-from codegen.runtime.sharding.modules import output_dim
+from codegen.runtime.sharding.modules import output_dim, overridden
 from codegen.runtime.sharding.parameters import shard_in_place, spec_of
 from codegen.runtime.sharding.spec import ShardSpec, Splits
 
@@ -96,7 +98,8 @@ def embed(original: Callable[..., Tensor], wrapper: Any, tokens: Tensor, *args: 
     if not isinstance(tp, Collectives) or tp.row_of_token is None:
         return original(wrapper, tokens, *args, **kwargs)
     rows, outside = tp.local_rows(tokens)
-    return tp.all_reduce(tp.zero_rows(original(wrapper, rows, *args, **kwargs), outside))
+    with overridden(record_of(wrapper.get_base_layer()).inner_attributes):
+        return tp.all_reduce(tp.zero_rows(original(wrapper, rows, *args, **kwargs), outside))
 
 
 def add_weighted_adapter(original: Callable[..., None], tuner: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -160,12 +163,17 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
         for dim, is_out in ((1, False), (0, True))
     )
 
+    around = [each for _, each in installation.boundaries if base in each.module.modules() and each is not record]
+    users = [record_of(wrapper)] * bool(site) + [each for each in around if each.rank_local or base in each.owned]
+
     def fit(owner: nn.Module, attribute: str, splits: Splits, rank_local: tuple[str, ...]) -> None:
         parameter = owner._parameters[attribute]
         assert parameter is not None
         _agree(parameter, collectives)
         if splits:
-            spec = record_of(owner).specs[attribute] = ShardSpec.of(parameter, splits)
+            spec = record_of(owner).specs[attribute] = ShardSpec.of(
+                parameter, splits, paths.join(record_of(owner).path, attribute)
+            )
             shard_in_place(parameter, spec)
             register_state_dict_hooks(owner)
         summed = set(rank_local) - ({"tp"} if splits else set())
@@ -174,6 +182,9 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
             hook = ParameterSum(owner, attribute, [collectives[axis] for axis in sorted(summed)])
             for user in (wrapper, owner):  # FSDP may gather the factor only when that is called
                 before_forward(user, hook)
+        guard_tensors(owner)
+        for boundary in users:
+            own(boundary, [owner])
 
     if isinstance(base, nn.Embedding):
         result = site.contract.outputs[0] if site and site.contract.lookup_axis else None
@@ -194,6 +205,7 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
         contract = site.contract
         entering = contract.inputs[0] if contract.inputs else contract.other_inputs
         leaving = contract.outputs[0] if contract.outputs else contract.other_outputs
+        vars(wrapper)["_call_impl"] = functools.partial(call_module, type(wrapper)._call_impl, wrapper)
         engine = Engine(collectives, [entering, leaving])
         before_forward(first, functools.partial(_cross, engine, entering))
         after_forward(second, functools.partial(_cross, engine, leaving))

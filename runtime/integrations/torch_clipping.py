@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from codegen.runtime.collectives.guarded_tensors import spec_on
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.parameters import axes_of
 from codegen.runtime.sharding.spec import local_part
@@ -18,7 +19,8 @@ from codegen.runtime.training.clipping import Owned, scale, total_norm, with_own
 @torch._disable_dynamo
 def group_gradients(original: Callable[..., Any], lists: list[list[Tensor]], *args: Any) -> Any:
     owned = with_owners(lists[0])
-    if not (axes := axes_of(owner for _, owner in owned if owner)):
+    has_copies = any(spec_on(tensor) and not owner for tensor, owner in owned)  # which take their own norms
+    if has_copies or not (axes := axes_of(owner for _, owner in owned if owner)):
         return original(lists, *args)
     return {(lists[0][0].device, lists[0][0].dtype): ([[_AllGradients(owned, axes)]], [])}
 

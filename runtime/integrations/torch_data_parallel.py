@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from codegen.runtime.collectives.ownership import guard_tensors
 from codegen.runtime.sharding.installation import installation_of, installed
 from codegen.runtime.sharding.modules import named_tensors
 from codegen.runtime.sharding.parameters import installed_parameters
@@ -57,6 +58,7 @@ def build_fsdp_group(
         for owner, attribute in places if ours else ():
             # A module that was added after install, such as a new head, gets its record here.
             ours.installation.add(owner, ours.name.rpartition(".")[0]).fsdp_parameters[attribute] = managed
+            guard_tensors(owner)
 
 
 def _ignored(model: nn.Module, wrapper: str) -> dict[str, Tensor]:

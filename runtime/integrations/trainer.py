@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import functools
-import math
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,11 @@ from codegen.runtime.checkpoint.optimizer_state import load_full_state, save_ful
 from codegen.runtime.checkpoint.save import save_pretrained
 from codegen.runtime.integrations.accelerate import ReplicaAccelerator
 from codegen.runtime.loading.pretrained import load_weights
-from codegen.runtime.parallel.loss.sharded_logits import full_logits
 from codegen.runtime.sharding.installation import Installation
+from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import overridden, unwrapped
-from codegen.runtime.sharding.parameters import current_spec, full_state_dict
+from codegen.runtime.sharding.parameters import full_state_dict
 from codegen.runtime.training.batches import DataRanks
-from codegen.runtime.training.optimizers import replicas_of
 
 
 def adapt(trainer: Any, installation: Installation) -> None:
@@ -55,20 +54,7 @@ class ReplicaTrainer(Trainer):
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
         """Trainer adds up the ranks' figures."""
-        local = super().floating_point_ops(inputs)
-        return local and local * self._full_to_local / self.accelerator.data_ranks.ranks_in_replica
-
-    @functools.cached_property
-    def _full_to_local(self) -> float:
-        sizes = {
-            id(parameter): (math.prod(current_spec(owner, name, parameter).shape), parameter.numel())
-            for owner in self.model.modules()
-            for name, parameter in owner.named_parameters(recurse=False)
-        }
-        for owner in self.model.modules():
-            if isinstance(owner, nn.Embedding):
-                sizes.pop(id(owner.weight), None)
-        return sum(full for full, _ in sizes.values()) / sum(local for _, local in sizes.values())
+        return super().floating_point_ops(inputs) / self.accelerator.data_ranks.ranks_in_replica
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """Samplers and the workers' seeds go by the rank, which here must be the replica's number."""
@@ -84,24 +70,10 @@ class ReplicaTrainer(Trainer):
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # after an evaluation it shows gathered copies, which get no gradient
-        optimizer = super().create_optimizer(*args, **kwargs)
-        replicas_of(getattr(optimizer, "optimizer", optimizer))  # which refuses; some never call step
-        return optimizer
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._logits_for(reader=False):
-            return super().training_step(*args, **kwargs)
-
-    def prediction_step(self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kw: Any) -> Any:
-        with self._logits_for(reader=not prediction_loss_only):
-            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kw)
-
-    def _logits_for(self, reader: bool) -> contextlib.AbstractContextManager[None]:
-        """Under loss parallelism, only the model's own loss can work on sharded logits."""
-        own_loss = self.label_smoother or self.compute_loss_func or type(self).compute_loss is not Trainer.compute_loss
-        return full_logits() if reader or own_loss else contextlib.nullcontext()
+        return super().create_optimizer(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        MeshGroup.of_job().meet("save_model")
         with self._weights_saved(Path(output_dir or self.args.output_dir)):
             super().save_model(output_dir, _internal_call)
         dist.barrier()
@@ -120,8 +92,19 @@ class ReplicaTrainer(Trainer):
                 yield
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        dist.barrier()  # a callback may have kept one rank for longer than a save waits
         super()._save_checkpoint(*args, **kwargs)
         dist.barrier()  # any rank may read it next
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._inner_training_loop(*args, **kwargs)
+        dist.barrier()  # as above, for the save that usually follows
+        return result
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if dist.get_rank() == 0 and (own := Path(output_dir, "rng_state_0.pth")).is_file():
+            shutil.copyfile(own, own.with_name("rng_state.pth"))  # where one process looks
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         save_full_state(self.optimizer, Path(output_dir, OPTIMIZER_NAME), self.args.should_save)
@@ -151,8 +134,13 @@ class ReplicaTrainer(Trainer):
         return isinstance(model, PreTrainedModel) and not getattr(model, "_hf_peft_config_loaded", False)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """After a job of another size, the ranks of a replica would not all find the same state."""
-        if checkpoint is not None and len(list(Path(checkpoint).glob("rng_state*.pth"))) == dist.get_world_size():
+        """After a job of another size, all ranks of a replica take the state of one rank of that job."""
+        if checkpoint is None:
+            return
+        rank, saved = dist.get_rank(), len(list(Path(checkpoint).glob("rng_state_*.pth"))) or 1
+        if saved != dist.get_world_size():
+            rank = self.accelerator.process_index * saved // self.accelerator.num_processes
+        with overridden([(self, "args", _seen_as(self.args, rank, saved))]):
             super()._load_rng_state(checkpoint)
 
 

@@ -13,26 +13,36 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from codegen.plan.errors import CheckpointError, InstallError
+from codegen.plan.errors import InstallError
 from codegen.runtime.checkpoint.local_shard import LocalShard
-from codegen.runtime.checkpoint.models import FullState, group_of
+from codegen.runtime.checkpoint.models import FullState, group_of, outline
+from codegen.runtime.collectives.guarded_tensors import spec_on
 from codegen.runtime.collectives.ports import by_key, call_with
+from codegen.runtime.install.calls import call
 from codegen.runtime.loading import reads_are_deferred
-from codegen.runtime.parallel.loss.sharded_logits import full_logits, sharded_head
+from codegen.runtime.parallel.loss.sharded_logits import full_logits
 from codegen.runtime.serving.generation import start_together
-from codegen.runtime.sharding.installation import installation_of, installed, record_of
-from codegen.runtime.sharding.modules import named_tensors, original_name, overridden
+from codegen.runtime.sharding.installation import Installation, installation_of, installed, record_of
+from codegen.runtime.sharding.modules import named_tensors, original_name
 from codegen.runtime.sharding.parameters import held_state
-from codegen.runtime.sharding.spec import is_distributed, local_part
+from codegen.runtime.sharding.spec import ShardSpec, is_distributed, local_part
 
-_PATIENCE_SECONDS = 20.0
+_OF_ONE_RANK = ("streamer", "stopping_criteria", "max_time")
 
 
 def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Gives the ranks one random state, and `stopping_criteria` that end a sequence on all of them at once."""
     installation = record.installation if (record := installed(model)) else None
-    if not (installation and installation.group and installation.batch_axes):
+    if not (installation and installation.group):
         return original(model, *args, **kwargs)
+    work = functools.partial(_generate, original, model, installation, args, kwargs)
+    if installation.lockstep is None or installation.lockstep.is_inside():
+        return work()
+    alike = {name: value for name, value in kwargs.items() if name not in _OF_ONE_RANK}
+    return call(record_of(model), "generates with", work, args[:1], alike)
+
+
+def _generate(original: Callable[..., Any], model: Any, installation: Installation, args: Any, kwargs: Any) -> Any:
     from transformers import MaxTimeCriteria, StoppingCriteriaList
 
     values = by_key(args, kwargs)
@@ -48,14 +58,23 @@ def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
         else:
             values[config_at] = config = copy.deepcopy(config)
             config.max_time = math.inf
-    if agreed := start_together(installation.batch_axes, model.device, criteria):
+    if installation.batch_axes and (agreed := start_together(installation.batch_axes, model.device, criteria)):
         values[criteria_at] = StoppingCriteriaList(agreed)
     return call_with(functools.partial(original, model), values)
 
 
 def generate_from_full_logits(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    with full_logits(), overridden([(sharded_head(model), "generating", True)]):
+    with full_logits():
         return original(model, *args, **kwargs)
+
+
+def num_parameters(original: Callable[..., int], model: nn.Module, /, *args: Any, **kwargs: Any) -> int:
+    full = {
+        id(held): nn.Parameter(torch.empty(spec.shape, dtype=spec.dtype, device="meta"), held.requires_grad)
+        for held, spec in held_state(model).values()
+        if spec and isinstance(held, nn.Parameter)
+    }
+    return original(outline(model, full), *args, **kwargs)
 
 
 def unknown_cache_shape(*_: object) -> None:
@@ -94,13 +113,8 @@ def save_pretrained(
         # An empty one is what FSDP's users get on the ranks that are not to write.
         if state and is_main and dist.get_rank() == group.ranks[0]:
             save.save_alone(model, Path(save_directory), state, **options)
-    elif group.barrier(_PATIENCE_SECONDS):
-        save.save_pretrained(model, Path(save_directory), state_dict=state, **options)
     else:
-        raise CheckpointError(
-            f"rank {dist.get_rank()} holds only its shards, and not all other ranks called save_pretrained within "
-            f"{_PATIENCE_SECONDS:g} s; call codegen.save_pretrained(model, folder) on every rank"
-        )
+        save.save_pretrained(model, Path(save_directory), state_dict=state, **options)
     return None
 
 
@@ -163,7 +177,8 @@ def _full_parameters(model: nn.Module, names: list[str]) -> Iterator[None]:
         for owner, attribute, tensor, spec in places:
             full, owner._parameters[attribute] = owner._parameters[attribute], tensor  # type: ignore[assignment]
             if full is not None and not full.is_meta:
-                local_part(tensor).copy_(spec.shard(full.detach(), view=True))
+                rest = ShardSpec.of(tensor) if spec_on(full) else spec  # assigning it has sharded it for the plan
+                local_part(tensor).copy_(rest.shard(full.detach(), view=True))
 
 
 def build_trainer(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:

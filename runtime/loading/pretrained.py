@@ -19,10 +19,10 @@ from codegen.plan.errors import CheckpointError
 from codegen.runtime.checkpoint import deferred, draft
 from codegen.runtime.checkpoint.files import stored_tensors
 from codegen.runtime.checkpoint.models import full_config, group_of, original_class
-from codegen.runtime.collectives.gradient_sums import attach_parameter_sums
 from codegen.runtime.install.generated import Generated
 from codegen.runtime.install.validation import is_derived
 from codegen.runtime.loading import reads_are_deferred
+from codegen.runtime.loading.classes import model_class
 from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import named_tensors, setting, unwrapped
@@ -42,7 +42,7 @@ def from_pretrained(
         if placing := [option for option in _PLACING_OPTIONS if options.get(option) is not None]:
             raise CheckpointError(f"the plan and the mesh place the weights; leave out {placing[0]}")
         generated = Generated.read(folder)
-        loader = _model_class(generated.plan.source.architecture, name, options)
+        loader = model_class(generated.plan.source, name, options)
         load = functools.partial(_load, loader, generated.plan.source.model_type, name, options)
         with torch.random.fork_rng(devices=[]), setting(reads_are_deferred, True):
             model, report = load()
@@ -73,7 +73,7 @@ def load_weights(model: nn.Module, folder: Path) -> None:
         config = copy.deepcopy(full_config(inner))
         setattr(config, draft.REDIRECT, type(config).get_config_dict(folder)[0].get(draft.REDIRECT))
         with torch.random.fork_rng(devices=[]), setting(reads_are_deferred, True), _without_progress_bar():
-            options = {"config": config, "dtype": inner.dtype, "output_loading_info": True}
+            options = {"config": config, "dtype": _widest_dtype(inner), "output_loading_info": True}
             stored, report = original_class(inner).from_pretrained(folder, **options)
         state = stored.state_dict()
         if missing := sorted({*report["missing_keys"], *(held_state(inner).keys() - state.keys())}):
@@ -97,23 +97,10 @@ def deferred_state(model: Any, files: Sequence[Any], settings: Any) -> dict[str,
     return None
 
 
-def _model_class(architecture: str | None, name: str, options: Mapping[str, Any]) -> Any:
-    """The class that the plan was made for, or else the checkpoint's own."""
-    if found := getattr(transformers, architecture or "", None):
-        return found
-    if options.get("trust_remote_code"):
-        return transformers.AutoModelForCausalLM
-    if architecture:
-        classes = [transformers.PreTrainedModel]
-        for cls in classes:
-            classes += cls.__subclasses__()
-        if found := next((cls for cls in classes if cls.__name__ == architecture), None):
-            return found
-        raise CheckpointError(f"the plan is for a {architecture}, which is no transformers model or is not imported")
-    config = options.get("config")
-    if not isinstance(config, transformers.PreTrainedConfig):
-        config = transformers.AutoConfig.from_pretrained(config or name, **options)
-    return getattr(transformers, next(iter(config.architectures or ()), ""), transformers.AutoModelForCausalLM)
+def _widest_dtype(model: Any) -> torch.dtype:
+    """transformers casts all tensors to one dtype, which must not round any on its way into the model."""
+    dtypes = {spec.dtype for _, spec in held_state(model).values() if spec and spec.dtype.is_floating_point}
+    return torch.float64 if torch.float64 in dtypes else model.dtype if dtypes == {model.dtype} else torch.float32
 
 
 def _load(loader: Any, model_type: str | None, name: str, options: Mapping[str, Any]) -> Any:
@@ -192,7 +179,6 @@ def _allocate(model: nn.Module, stored: Mapping[str, Tensor], device: torch.devi
         model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device) if tensor.is_meta else None
     )
     model.to(device)
-    attach_parameter_sums(model)
 
 
 def _fill(model: nn.Module, stored: Mapping[str, Tensor], group: MeshGroup) -> None:

@@ -43,6 +43,8 @@ def compile_decode(model: nn.Module) -> list[Compilation]:
     installation = require_installation(model)
     if "cp" in installation.axes:
         raise InstallError("a compiled decode step needs a static cache, and under cp the ranks share a growing one")
+    if installation.plan.parallel_dims.sequence_parallel:
+        raise InstallError("a compiled decode step has one token, which it cannot shard; leave out sequence_parallel")
     generators = [module for module in model.modules() if generates(module) and installed(module)]
     if not generators:
         raise InstallError(f"{type(model).__name__} has no transformers' generate(); use torch.compile on it")
@@ -93,7 +95,7 @@ class _Decoder:
 
 
 def _call(model: nn.Module, inputs: dict[str, Any]) -> Any:
-    return model(**inputs)
+    return nn.Module._call_impl(model, **inputs)  # `generate` is the call that the ranks have agreed on
 
 
 @functools.cache

@@ -38,5 +38,5 @@ class _Agreed:
 def _any_rank(axes: Sequence[Axis], flags: Tensor) -> Tensor:
     counts = flags.int()
     for axis in axes:
-        counts = axis.transport.all_reduce.run(counts.to(axis.device_type))
-    return counts.to(flags.device) > 0
+        counts = axis.exchange("all_reduce", counts)
+    return counts > 0

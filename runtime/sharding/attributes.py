@@ -43,7 +43,8 @@ def local_values(module: nn.Module, entry: Entry, rank: int, ranks: int) -> dict
     return values
 
 
-def set_local(module: nn.Module, name: str, value: Any) -> None:
+def set_local(module: nn.Module, name: str, value: Any) -> tuple[Any, str, Any]:
+    """Returns the owner, the attribute and its earlier value."""
     owner: Any = module
     *steps, attribute = name.split(".")
     for step in steps:
@@ -51,4 +52,6 @@ def set_local(module: nn.Module, name: str, value: Any) -> None:
         if not isinstance(inner, nn.Module | LocalView):
             inner = vars(owner)[step] = LocalView(inner)
         owner = inner
+    earlier = getattr(owner, attribute)
     setattr(owner, attribute, value)
+    return owner, attribute, earlier

@@ -6,9 +6,12 @@ from typing import Any
 
 import attrs
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from codegen.plan.placement import Shard, chunk_sizes
+from codegen.runtime.sharding.lockstep import Lockstep
 from codegen.runtime.transport import Route, Transport
 
 
@@ -39,6 +42,8 @@ class Axis:
     data_groups: tuple[ProcessGroup, ...] = ()  # of an expert axis: those over which DDP or FSDP average its experts
     replicas: "Axis | None" = None  # of a folded axis: the ranks that hold the same shards
     watchers: list[Watcher] = attrs.field(factory=list)
+    lockstep: Lockstep | None = None
+    _number: int = attrs.field(init=False, default=0)
 
     @property
     def size(self) -> int:
@@ -58,17 +63,57 @@ class Axis:
         return routes
 
     def run(self, name: str, boundary: str, tensor: Tensor, *args: Any) -> Tensor:
+        return self._communicate(name, self._announced(name, boundary, tensor, args), boundary, tensor, args)
+
+    def run_directly(self, name: str, boundary: str, tensor: Tensor, *args: Any) -> Tensor:
+        """For a collective that `in_call` already covers, or that a compiled graph runs outside any call."""
+        return self._announced(name, boundary, tensor, args)(tensor, *args)
+
+    def exchange(self, name: str, tensor: Tensor, *args: Any) -> Tensor:
+        """For bookkeeping, which no watcher sees. The ranks are in the order of the process group."""
+        run = getattr(self.transport, name).run
+        return self._communicate(name, run, "its bookkeeping", tensor.to(self.device_type), args).to(tensor.device)
+
+    def in_call(self, boundary: str, stand_in: Callable[..., object], description: Any, work: Callable[[], Any]) -> Any:
+        """Runs `work`, which communicates, as a part of the current call or else as a call of its own."""
+        if (lockstep := self.lockstep) is None:
+            return work()
+        if lockstep.is_inside():
+            return lockstep.run(self._number, stand_in, description, work)
+        with lockstep.call(f"communicates for {boundary}"):
+            return lockstep.run(self._number, stand_in, description, work)
+
+    def _announced(self, name: str, boundary: str, tensor: Tensor, args: tuple[Any, ...]) -> Callable[..., Tensor]:
         route = self.routes[name]
         for watcher in self.watchers:
             watcher.communicates(self, boundary, route, tensor, args)
-        return route.run(tensor, *args)
+        return route.run
+
+    def _communicate(self, name: str, run: Any, boundary: str, tensor: Tensor, args: tuple[Any, ...]) -> Any:
+        description = name, tensor.shape, tensor.dtype, args
+        return self.in_call(boundary, _with_zeros, description, functools.partial(run, tensor, *args))
+
+    def __attrs_post_init__(self) -> None:
+        if self.lockstep and self.group:
+            object.__setattr__(self, "_number", self.lockstep.register(self, dist.get_process_group_ranks(self.group)))
 
     def from_each_rank(self, values: Tensor) -> Tensor:
-        """For bookkeeping, which no watcher sees. Stacked in the order of the process group."""
-        return self.transport.all_gather.run(values[None].to(self.device_type), 0, [1] * self.size).to(values.device)
+        return self.exchange("all_gather", values[None], 0, [1] * self.size)
 
     def __deepcopy__(self, memo: object) -> "Axis":
         return self
+
+
+def _with_zeros(axis: Axis, name: str, theirs: Sequence[int], dtype: torch.dtype, args: tuple[Any, ...]) -> None:
+    """Take part in a collective that another rank has started, with an operand of the shape `theirs`."""
+    shape = list(theirs)
+    if name == "all_gather":
+        shape[args[0]] = args[1][axis.rank]
+    elif name == "all_to_all":
+        shape[0] = sum(args[0][axis.rank])
+    elif name.startswith("dtensor_") and isinstance(args[0], Shard):
+        shape[args[0].dim] = chunk_sizes(args[2][args[0].dim], axis.size)[axis.rank]
+    axis.routes[name].run(torch.zeros(shape, dtype=dtype, device=axis.device_type), *args)
 
 
 def _in_mesh_order(transport: Transport, order: Sequence[int], position: int) -> dict[str, Callable[..., Tensor]]:

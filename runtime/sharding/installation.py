@@ -1,6 +1,7 @@
 """The one record of an installed model, and the one marker by which its modules lead to it."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,8 +14,10 @@ from codegen.plan import Plan, paths
 from codegen.plan.contracts import Site
 from codegen.plan.errors import InstallError
 from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.lockstep import Lockstep
 from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.spec import ShardSpec
+from codegen.runtime.transport.process_group import gathered_over
 
 _MARKER = "_installed"
 _running: "weakref.WeakSet[Installation]" = weakref.WeakSet()
@@ -42,9 +45,23 @@ class Installation:
     sites: Mapping[str, Site]
     axes: Mapping[str, Axis]
     group: MeshGroup | None = None
+    replica: tuple[int, ...] = ()  # the ranks that take the same inputs as this one
+    name: str = "the model"
+    generators: list[Any] = attrs.field(factory=list)  # that the model keeps for itself
     modules: "weakref.WeakValueDictionary[int, InstalledModule]" = attrs.field(
         init=False, factory=weakref.WeakValueDictionary
     )
+
+    @classmethod
+    def of(
+        cls, plan: Plan, sites: Mapping[str, Site], axes: Mapping[str, Axis], group: MeshGroup | None
+    ) -> "Installation":
+        installation = cls(plan, sites, axes, group)
+        if (lockstep := installation.lockstep) is None:
+            return installation
+        lockstep.models += 1
+        replica = gathered_over([axis.group for axis in installation.batch_axes if axis.group], None)
+        return attrs.evolve(installation, replica=tuple(replica), name=f"model {lockstep.models}")
 
     def __attrs_post_init__(self) -> None:
         if self.group is not None:
@@ -56,10 +73,11 @@ class Installation:
         for path in ("", *filter(held.__contains__, self.sites), *held):
             self.add(held[path], path)
 
-    def add(self, module: nn.Module, path: str, is_adapter: bool = False) -> "InstalledModule":
+    def add(self, module: nn.Module, path: str, is_adapter: bool = False, is_new: bool = False) -> "InstalledModule":
+        """A new module takes no part of the plan, even where it replaces a boundary."""
         if (record := installed(module)) is None:
             site = next((self.sites[at] for at in (path, *paths.ancestors(path)) if at in self.sites), None)
-            record = vars(module)[_MARKER] = InstalledModule(self, module, path, site, is_adapter)
+            record = vars(module)[_MARKER] = InstalledModule(self, module, path, None if is_new else site, is_adapter)
             self.modules[id(record)] = record
         return record
 
@@ -67,6 +85,10 @@ class Installation:
     def boundaries(self) -> list[tuple[Site, "InstalledModule"]]:
         """The modules that have an entry in the plan, outer ones first."""
         return [(site, record) for record in self.modules.values() if (site := record.own_site)]
+
+    @functools.cached_property
+    def lockstep(self) -> Lockstep | None:
+        return next((axis.lockstep for axis in self.axes.values() if axis.lockstep), None)
 
     @property
     def all_axes(self) -> list[Axis]:
@@ -78,9 +100,9 @@ class Installation:
         """Those whose ranks take the same inputs."""
         return [axis for axis in self.axes.values() if not axis.folded]
 
-    def __deepcopy__(self, memo: object) -> "Installation":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Installation":
         """It starts empty, and each module that is copied joins it."""
-        return attrs.evolve(self)
+        return attrs.evolve(self, name=f"a copy of {self.name}"[-60:], generators=copy.deepcopy(self.generators, memo))
 
 
 @attrs.define(eq=False, getstate_setstate=False)
@@ -98,6 +120,13 @@ class InstalledModule:
     usages: list[Usage] = attrs.field(factory=list)
     ignored_by: tuple[str, ...] = ()  # "ddp" and "fsdp", where these must leave its tensors alone
     fsdp_parameters: dict[str, Any] = attrs.field(factory=dict)
+    generated_class: type | None = None
+    owned: list[nn.Module] = attrs.field(factory=list)  # the modules whose tensors are plain shards while this one runs
+    full_attributes: list[tuple[Any, str, Any]] = attrs.field(factory=list)  # as they were, by owner and name
+    inner_attributes: list[tuple[Any, str, Any]] = attrs.field(factory=list)  # that only its own forward sees
+    watched: Any = None  # what it was like at install
+    replicated_because: str = ""  # a change after install makes it run on gathered weights
+    communicators: list[Any] = attrs.field(factory=list)  # on the root, for comparing a compiled graph's inputs
     decode_step: Any = None  # after `compile_decode`
 
     @property

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -13,6 +13,7 @@ from codegen.plan.errors import CheckpointError, InstallError, first_line
 from codegen.runtime.transport.process_group import gathered_over
 
 T = TypeVar("T")
+PATIENCE_SECONDS = 18.0  # so that the error comes within the 20 s that the manual promises
 _POLL_SECONDS = 0.01
 
 
@@ -30,11 +31,15 @@ class MeshGroup:
             raise InstallError(f"mesh must be a DeviceMesh that holds this rank, not {mesh!r}")
         return cls(tuple(sorted(mesh.mesh.flatten().tolist())), tuple(mesh.get_all_groups()), mesh.device_type)
 
+    @classmethod
+    def of_job(cls, device_type: str = "cpu") -> "MeshGroup":
+        return cls(tuple(range(dist.get_world_size())), (dist.group.WORLD,), device_type)
+
     def reaching(self, groups: Iterable[Any]) -> "MeshGroup":
         """The whole job, if one of the groups has other ranks."""
         if all(set(dist.get_process_group_ranks(group)) <= set(self.ranks) for group in set(groups)):
             return self
-        return MeshGroup(tuple(range(dist.get_world_size())), (dist.group.WORLD,), self.device_type)
+        return MeshGroup.of_job(self.device_type)
 
     def gather(self, value: T) -> dict[int, T]:
         """Each rank's value."""
@@ -54,20 +59,34 @@ class MeshGroup:
             raise CheckpointError(f"cannot {what}{where}: {problem}") from cause
         return result
 
-    def barrier(self, seconds: float) -> bool:
-        """Whether all ranks call this in time. It uses no process group, in which the others may be waiting."""
-        store, size = dist.distributed_c10d._get_default_store(), len(self.ranks)
-        key = f"codegen/barrier/{hash(self.ranks)}"
-        complete, deadline = -(-store.add(key, 1) // size) * size, time.monotonic() + seconds
-        while (count := store.add(key, 0)) < complete:
-            # A rank that gives up takes itself off the count, unless another has just come.
-            if time.monotonic() > deadline and int(store.compare_set(key, str(count), str(count - 1))) < count:
-                return False
-            time.sleep(_POLL_SECONDS)
-        return True
+    def meet(self, call: str, advice: str = "call it on every rank") -> None:
+        meet([self.ranks], call, advice)
 
     def __deepcopy__(self, memo: object) -> "MeshGroup":
         return self
+
+
+def meet(rank_sets: Iterable[Sequence[int]], call: str, advice: str) -> None:
+    """Raises unless all these ranks make this call in time. It uses no process group, in which others may wait."""
+    start = time.monotonic()
+    for ranks in rank_sets:
+        if len(ranks) > 1 and not _all_arrive(f"codegen/meet/{call}/{hash(tuple(ranks))}", len(ranks), start):
+            raise CheckpointError(
+                f"rank {dist.get_rank()} holds only its shards, and not all other ranks called {call} within "
+                f"{PATIENCE_SECONDS:g} s; {advice}. If a rank was only late, call torch.distributed.barrier() first"
+            )
+
+
+def _all_arrive(key: str, size: int, start: float) -> bool:
+    store = dist.distributed_c10d._get_default_store()
+    complete = -(-store.add(key, 1) // size) * size
+    while (count := store.add(key, 0)) < complete:
+        waited = time.monotonic() - start
+        # A rank that gives up takes itself off the count, unless another has just come.
+        if waited > PATIENCE_SECONDS and int(store.compare_set(key, str(count), str(count - 1))) < count:
+            return False
+        time.sleep(min(waited / 4, _POLL_SECONDS))
+    return True
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from codegen.plan import paths
 
+_ABSENT = object()
+
 
 def owner_of(module: nn.Module, name: str) -> tuple[Any, str]:
     *steps, attribute = name.split(".")
@@ -21,7 +23,7 @@ def owner_of(module: nn.Module, name: str) -> tuple[Any, str]:
 @contextlib.contextmanager
 def overridden(values: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
     """Inside, each owner's attribute has this value. Registered parameters stay as they are."""
-    earlier = [(owner, attribute, vars(owner).get(attribute)) for owner, attribute, _ in values]
+    earlier = [(owner, attribute, vars(owner).get(attribute, _ABSENT)) for owner, attribute, _ in values]
     try:
         for each in values:
             _show(*each)
@@ -58,7 +60,7 @@ def _holder(owner: Any, attribute: str) -> tuple[Any, str]:
 def _show(owner: Any, attribute: str, value: Any) -> None:
     def change() -> None:
         vars(owner).pop(attribute, None)
-        if value is not None:
+        if value is not _ABSENT:
             vars(owner)[attribute] = value
 
     if torch.compiler.is_compiling():

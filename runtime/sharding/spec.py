@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from codegen.plan.placement import Placement, Shard, Sharded, Spans, merged
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.boxes import Box
+from codegen.runtime.sharding.lockstep import call_on
 from codegen.runtime.sharding.split import Split, select
 
 # Indices of the full tensor from a start to a stop, and whether this copy counts: no earlier rank holds them too.
@@ -33,19 +34,20 @@ class ShardSpec:
     dtype: torch.dtype = attrs.field(eq=False)
     splits: Splits = attrs.field(default=(), eq=False, repr=False)
     dtensor: Any = attrs.field(default=None, eq=False, repr=False)
+    name: str = attrs.field(default="a parameter", eq=False, repr=False)
 
     @classmethod
-    def planned(cls, full: Tensor, placements: Iterable[tuple[Axis, Placement]]) -> "ShardSpec":
+    def planned(cls, full: Tensor, placements: Iterable[tuple[Axis, Placement]], name: str) -> "ShardSpec":
         shape, splits = list(full.shape), []
         for axis, placement in placements:
             if isinstance(placement, Sharded):
                 dim = placement.dim % len(shape)
                 splits.append((axis, split := Split.of(placement, dim, shape[dim], axis.size)))
                 shape[dim] = split.sizes[axis.rank]
-        return cls.of(torch.empty(shape, dtype=full.dtype, device="meta"), tuple(splits))
+        return cls.of(torch.empty(shape, dtype=full.dtype, device="meta"), tuple(splits), name)
 
     @classmethod
-    def of(cls, held: Any, splits: Splits = ()) -> "ShardSpec":
+    def of(cls, held: Any, splits: Splits = (), name: str = "a parameter") -> "ShardSpec":
         """For a tensor as a module holds it: this rank's shard, or FSDP's DTensor of that."""
         shape, nested = list(held.shape), [(split, axis.rank) for axis, split in splits]
         for _, split in reversed(splits):
@@ -56,15 +58,19 @@ class ShardSpec:
             split, rank = Split.of(Shard(dim), dim, local[dim], dtensor.mesh.size(at)), dtensor.mesh.get_local_rank(at)
             nested.append((split, rank))
             local[dim] = split.sizes[rank]
-        return cls(tuple(shape), _ranges(tuple(shape), tuple(nested)), held.dtype, splits, dtensor)
+        return cls(tuple(shape), _ranges(tuple(shape), tuple(nested)), held.dtype, splits, dtensor, name)
 
     def like(self, held: Tensor) -> "ShardSpec":
         """For the tensor after a cast or FSDP, or for its gradient or optimizer state."""
         unchanged = self.splits and held.dtype == self.dtype and self.dtensor is None and not is_distributed(held)
-        return self if unchanged else ShardSpec.of(held, self.splits)
+        return self if unchanged else ShardSpec.of(held, self.splits, self.name)
 
     def on(self, axis_name: str) -> Split | None:
         return next((split for axis, split in self.splits if axis.name == axis_name), None)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(sum(stop - start for start, stop, _ in ranges) for ranges in self.ranges)
 
     @property
     def axes(self) -> list[Axis]:
@@ -85,8 +91,9 @@ class ShardSpec:
     def gather(self, held: Any, name: str = "a parameter") -> Tensor:
         """The full tensor, outside autograd. All ranks must call this."""
         tensor = held.full_tensor() if is_distributed(held) else held
-        for axis, split in reversed(self.splits):
-            tensor = split.assemble(axis.run("all_gather", name, tensor.detach(), split.dim, split.sizes))
+        with call_on(self.axes, f"gathers {name}"):
+            for axis, split in reversed(self.splits):
+                tensor = split.assemble(axis.run("all_gather", name, tensor.detach(), split.dim, split.sizes))
         return tensor
 
     def without_copies(self, local: Tensor) -> Tensor:

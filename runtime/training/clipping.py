@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.lockstep import call_on
 from codegen.runtime.sharding.parameters import InstalledParameter, axes_of, installed_parameters, trained_parameters
 from codegen.runtime.sharding.spec import ShardSpec, is_distributed, local_part
 from codegen.runtime.transport.process_group import stack_from_group
@@ -51,6 +52,11 @@ def with_owners(tensors: Iterable[Tensor]) -> list[Owned]:
 
 
 def total_norm(tensors: Sequence[Owned], axes: list[Axis], order: float) -> Tensor:
+    with call_on(axes, "takes the gradients' norm"):
+        return _total_norm(tensors, axes, order)
+
+
+def _total_norm(tensors: Sequence[Owned], axes: list[Axis], order: float) -> Tensor:
     device = tensors[0][0].device if tensors else torch.device("cpu")
     parts, sharded_over = [], []
     gathers: dict[Any, Callable[[Tensor], Tensor]] = {}

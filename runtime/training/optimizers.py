@@ -1,25 +1,29 @@
 """What surrounds the step of an optimizer that holds parameters of an installed model."""
 
+import inspect
 import os
-import re
-import warnings
+import sys
+import traceback
 import weakref
-from collections.abc import Sequence
+from typing import Any
 
-from torch import optim
+import torch
+from torch import Tensor, optim
 
-from codegen.runtime.sharding.parameters import InstalledParameter, installed_parameters
+from codegen.plan.errors import ShardError
+from codegen.runtime.collectives.full_tensors import Loan
+from codegen.runtime.collectives.guarded_tensors import UNGUARDED, Guarded, guard, spec_on, unguard
+from codegen.runtime.collectives.sketches import settle
+from codegen.runtime.sharding.lockstep import call_on, in_any_call
+from codegen.runtime.sharding.parameters import installed_parameters
 from codegen.runtime.training.replicas import Replicas
-from codegen.runtime.transport import TransportError
 
-_ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
-_ELEMENTWISE |= {"SparseAdam", "Lion"}
-# By name, since many libraries have their own class for each of these algorithms.
-_NOT_ELEMENTWISE = re.compile(
-    "adafactor|muon|lbfgs|shampoo|soap|lamb(?!da)|lars|novograd|galore|apollo|lomo|prodigy|dadapt|stableadam", re.I
-)
+# These only save time: their steps run on unguarded tensors. Any other step is judged by what it does.
+_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD SparseAdam".split()
+_ELEMENTWISE_STEPS = {inspect.unwrap(getattr(optim, name).step) for name in _ELEMENTWISE}
 
 _known: weakref.WeakKeyDictionary[optim.Optimizer, tuple[list[int], Replicas]] = weakref.WeakKeyDictionary()
+_unguarded: weakref.WeakKeyDictionary[optim.Optimizer, list[tuple[Tensor, Any]]] = weakref.WeakKeyDictionary()
 
 
 def forget_optimizers() -> None:
@@ -29,41 +33,81 @@ def forget_optimizers() -> None:
 
 def before_step(optimizer: optim.Optimizer, *_: object) -> None:
     replicas = replicas_of(optimizer)
-    if not replicas.axes or os.environ.get("CODEGEN_COMPARE_REPLICAS") == "0":
+    if not replicas.axes:
         return
-    rates = {id(p): rate for g in optimizer.param_groups for rate in [float(g.get("lr") or 0)] for p in g["params"]}
-    try:
-        replicas.compare(rates)
-    except TransportError as error:
-        error.add_note("This rank is in optimizer.step(). All ranks must step, or skip a step, together.")
-        raise
+    with call_on(replicas.axes, "steps an optimizer"):
+        for lockstep in {axis.lockstep for axis in replicas.axes if axis.lockstep}:
+            settle(lockstep)
+        if os.environ.get("CODEGEN_COMPARE_REPLICAS") != "0":
+            groups = optimizer.param_groups
+            replicas.compare({id(p): rate for g in groups for rate in [float(g.get("lr") or 0)] for p in g["params"]})
+    _guard_state(optimizer)
+    if inspect.unwrap(type(optimizer).step) in _ELEMENTWISE_STEPS:
+        _unguarded[optimizer] = [
+            (tensor, spec_on(tensor)) for tensor in _tensors(optimizer) if type(tensor) in UNGUARDED
+        ]
+        for tensor, _spec in _unguarded[optimizer]:
+            unguard(tensor)
+    else:
+        Guarded.observer = _Judge(type(optimizer).__name__)
+
+
+def after_step(optimizer: optim.Optimizer, *_: object) -> None:
+    if not replicas_of(optimizer).axes:
+        return
+    Guarded.observer = None
+    Loan.writes += 1
+    for tensor, spec in _unguarded.pop(optimizer, ()):
+        guard(tensor, spec)
+    _guard_state(optimizer)
 
 
 def replicas_of(optimizer: optim.Optimizer) -> Replicas:
-    """Refuses an optimizer that cannot work on shards."""
     keys = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
     if optimizer not in _known or _known[optimizer][0] != keys:
         known = installed_parameters()
-        parameters = [known[key] for key in keys if key in known]
-        _require_elementwise(type(optimizer), parameters)
-        _known[optimizer] = keys, Replicas(parameters)
+        _known[optimizer] = keys, Replicas([known[key] for key in keys if key in known])
     return _known[optimizer][1]
 
 
-def _require_elementwise(kind: type[optim.Optimizer], parameters: Sequence[InstalledParameter]) -> None:
-    shard = next((held.name for held in parameters if held.spec.axes), None)
-    if shard is None:
-        return
-    if any(_NOT_ELEMENTWISE.search(base.__name__) for base in kind.__mro__):
-        raise RuntimeError(
-            f"{kind.__name__} computes its update from full tensors, and this rank holds only a shard of {shard}; "
-            "use an elementwise optimizer, such as AdamW or SGD, for sharded parameters"
-        )
-    # A subclass that keeps its parent's step is as good as the parent.
-    if getattr(kind.step, "__qualname__", "").removesuffix(".step") not in _ELEMENTWISE:
-        warnings.warn(
-            f"{kind.__name__} sees only this rank's shard of {shard}. It equals one process only if it updates each "
-            "element by itself, with no norm, mean or matmul over a tensor",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+def _tensors(optimizer: optim.Optimizer) -> list[Any]:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    with torch._C.DisableTorchFunctionSubclass():
+        gradients = [parameter.grad for parameter in parameters]
+    return [*parameters, *gradients, *(value for state in optimizer.state.values() for value in _values(state))]
+
+
+def _values(state: Any) -> Any:
+    return state.values() if isinstance(state, dict) else ()
+
+
+def _guard_state(optimizer: optim.Optimizer) -> None:
+    """State of a sharded parameter's shape is sharded alike."""
+    with torch._C.DisableTorchFunctionSubclass():
+        for parameter, state in optimizer.state.items():
+            for value in _values(state) if (spec := spec_on(parameter)) else ():
+                if type(value) is Tensor and value.shape == parameter.shape:
+                    guard(value, spec)
+
+
+class _Judge:
+    """Norms and matmuls of a shard are those of the full tensor, but its shape stays the shard's. A step that uses
+    both, such as one that divides a norm by the number of elements, cannot be right."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._seen = name, set[bool]()
+
+    def __call__(self, tensor_name: str, needs_full: bool) -> None:
+        if in_any_call():  # a closure is running the model
+            return
+        if not any(
+            frame.f_globals is vars(sys.modules[optim.Optimizer.__module__]) for frame, _ in traceback.walk_stack(None)
+        ):
+            Guarded.observer = None  # the step has raised
+            return
+        self._seen.add(needs_full)
+        if len(self._seen) == 2:
+            raise ShardError(
+                f"{self._name} computes its update from full tensors and their shapes, and this rank holds only a "
+                f"shard of {tensor_name}; use an elementwise optimizer, such as AdamW or SGD, for sharded parameters"
+            )

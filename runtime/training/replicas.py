@@ -7,16 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from codegen.plan.errors import RanksDiffer
 from codegen.plan.placement import Spans, merged
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.parameters import InstalledParameter, axes_of
 from codegen.runtime.sharding.spec import ShardSpec, local_part
 from codegen.runtime.training.clipping import norms_of
 
-_GRADIENT = (
-    "Give these ranks the same batch, and clip with torch's or codegen's clip_grad_norm_: "
-    "a norm taken by hand sees only one rank's shards"
-)
+_GRADIENT = "Compute the same loss, and change the gradients alike, on all of these ranks"
 _MEASURES = (
     ("norm", "Create, load, change and step parameters alike on all ranks"),
     ("learning rate", "Step the scheduler alike on all ranks"),
@@ -53,7 +51,7 @@ class Replicas:
                 what, advice = _MEASURES[kind]
                 assert axis.group is not None
                 ranks = dist.get_process_group_ranks(axis.group)
-                raise RuntimeError(
+                raise RanksDiffer(
                     f"the replicas of {self._names[shared[at]]} have drifted apart on axis {axis.name}: its {what} is "
                     f"{_shown(first[rank, at, kind])} on rank {ranks[int(first_holder[rank, at])]} and "
                     f"{_shown(measures[rank, at, kind])} on rank {ranks[rank]}. {advice}"

@@ -1,5 +1,6 @@
 """The collectives through torch.distributed. On CPU, all algorithms of a collective give the same bits."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from math import prod
@@ -39,6 +40,14 @@ def all_gather_object(group: ProcessGroup, value: T) -> list[T]:
 def stack_from_group(group: ProcessGroup, device_type: str, values: Tensor) -> Tensor:
     """Each rank's values, for a process group that is no axis of a plan."""
     return torch.stack(_padded_gather(group, values.to(device_type), [values.shape] * group.size())).to(values.device)
+
+
+def timeout_of(group: ProcessGroup) -> float:
+    """In seconds. torch has no public way to read it."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        backend: Any = group._get_backend(group._device_types[0])
+        return float(backend.options._timeout.total_seconds())
+    return dist.default_pg_timeout.total_seconds()
 
 
 def gathered_over(groups: Iterable[ProcessGroup], value: T) -> dict[int, T]:

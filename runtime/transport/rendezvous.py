@@ -4,16 +4,15 @@ import os
 import secrets
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-import torch
 from torch.distributed import ProcessGroup
 
 from codegen.runtime.transport import host, segment
 from codegen.runtime.transport.channel import Channel, Layout
-from codegen.runtime.transport.process_group import all_gather_object
+from codegen.runtime.transport.process_group import all_gather_object, timeout_of
 
 T = TypeVar("T")
 
@@ -44,9 +43,7 @@ def connect(group: ProcessGroup, wanted: bool | None) -> Channel:
         _channels[group] = _new_channel(group, processes)
     channel = _channels[group]
     channel.spin = host.every_rank_has_a_core(affinities, min(quotas), max(len(members), *ranks_on_host))
-    with suppress(AttributeError, RuntimeError):  # torch has no public way to read it
-        backend: Any = group._get_backend(torch.device("cpu"))
-        channel.timeout = backend.options._timeout.total_seconds()
+    channel.timeout = timeout_of(group)
     return channel
 
 

@@ -124,7 +124,7 @@ def places(report):
 def test_a_right_plan_passes_with_every_gradient_compared(ranks):
     report = verify(stack_plan(), pool=ranks(2))
     assert report.ok, report
-    assert [(stage.stage, stage.tensors) for stage in report.compared] == [("forward", 1), ("backward", 17)]
+    assert [(stage.stage, stage.tensors) for stage in report.compared] == [("forward", 1), ("backward", 18)]
 
 
 @pytest.mark.parametrize(
@@ -153,6 +153,13 @@ def test_a_wrong_gradient_names_its_boundary(ranks, injection, cause):
     report = verify(stack_plan(injection), pool=ranks(2))
     assert places(report) == [("backward", "blocks.1")]
     assert cause in report.mismatches[0].cause
+
+
+def test_the_gradient_of_an_input_is_compared(ranks):
+    rule = {"match": "first", "inner_wrapper": {"_target_": f"{__name__}.halve_input_gradient"}}
+    plan = stack_plan() | {"injections": [rule]}
+    plan["param_plan"]["first"], plan["boundary_classes"]["first"] = {"is_boundary": True}, "Linear"
+    assert [mismatch.tensors for mismatch in verify(plan, pool=ranks(2)).mismatches] == [("input 0",)]
 
 
 def test_a_missing_gradient_sum_is_found(ranks):

@@ -47,8 +47,8 @@ def check_loaded(folder, cls, **options):
     plain, parallel = cls.from_pretrained(folder / "plain", **options), load(folder, **options)
     assert_bit_equal(codegen.full_state_dict(parallel), plain.state_dict())
     assert ties(parallel) == ties(plain)
-    assert [(type(p), p.requires_grad) for p in parallel.parameters()] == [
-        (torch.nn.Parameter, p.requires_grad) for p in plain.parameters()
+    assert [(isinstance(p, torch.nn.Parameter), p.requires_grad) for p in parallel.parameters()] == [
+        (True, p.requires_grad) for p in plain.parameters()
     ]
     return plain, parallel
 

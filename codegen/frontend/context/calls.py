@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -42,8 +42,10 @@ class Taken:
 
     @property
     def links(self) -> Links:
-        extents = {value.shape[dim] for value, dim in self.along}
-        return Links(same=[self.along] if len(extents) == 1 and max(extents) > 1 else [])
+        """An attention's keys are not linked to its queries: two sequences may be equally long by chance."""
+        along = self.along if self.kind == CACHE else [self.along[0], self.along[-1]]
+        extents = {value.shape[dim] for value, dim in along}
+        return Links(same=[along] if len(extents) == 1 and max(extents) > 1 else [])
 
     @property
     def calls(self) -> str | None:
@@ -54,10 +56,10 @@ class Taken:
         return any(call.start <= self.start < call.stop for call in calls)
 
 
-def record(model: nn.Module, inputs: Inputs) -> tuple[Recording, list[Taken]]:
+def record(model: nn.Module, inputs: Sequence[Inputs]) -> tuple[Recording, list[Taken]]:
     found: list[tuple[Graph, Taken]] = []
     with _watching(found):
-        recording = Recording(model, inputs)
+        recording = Recording(model, inputs, shards_tokens=True)
     taken = [each for graph, each in found if graph is recording.graph]
     inside = {index for each in taken for index in range(each.start, each.stop)}
     for op in recording.graph.ops:

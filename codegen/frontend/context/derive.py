@@ -16,7 +16,6 @@ from codegen.frontend.layers import TOKENS, link, outermost, placed
 from codegen.frontend.outcome import OVERRIDDEN, Outcome, output_name, returns
 from codegen.frontend.tracing.graph import Unsafe, by_port, calls_of, once
 from codegen.frontend.tracing.recording import Recording
-from codegen.frontend.tracing.skeleton import copy_with, real
 from codegen.harness import examples
 from codegen.plan import paths, schedules
 from codegen.plan.context import CALLS, CP, KINDS, NAMES
@@ -28,20 +27,27 @@ _FULL = "on cp it gets the full sequence: "
 _RING_FROM = 5  # ranks, from which one layer's gathered keys weigh much beside a rank's own activations
 
 
+def record_context(model: nn.Module, inputs: Sequence[examples.Inputs]) -> tuple[Recording, list[Taken]]:
+    return record(model, [_padded(model, inputs[0]), *inputs[1:]])
+
+
 def shard_context(
-    model: nn.Module,
-    inputs: examples.Inputs,
+    recording: Recording,
+    taken: Sequence[Taken],
     dims: ParallelDims,
     outcome: Outcome,
     attention: str | None,
     decode_merge: str | None,
     kept: Collection[str],
+    barred: Mapping[str, str],
 ) -> None:
-    """Lays `cp` over what the other axes have decided. `kept` names the parameters that an override replicates."""
+    """Lays `cp` over what the other axes have decided.
+
+    `kept` names the parameters that an override replicates, and `barred` the layers that must keep the full sequence.
+    """
     for option, given, known in (("cp_attention", attention, KINDS), ("decode_merge", decode_merge, schedules.KINDS)):
         if given is not None and given not in known:
             raise PlanError(f"{option} must be one of {', '.join(known)}, not {given!r}")
-    recording, taken = record(model, copy_with(_padded(model, inputs), real))
     graph, known_layers, proven = recording.graph, dict[object, Outcome | Unsafe](), set[object]()
     merge = {schedules.KEYWORD: decode_merge or schedules.default_kind(dims.cp_size)}
 
@@ -65,6 +71,8 @@ def shard_context(
         faults, overridden = (each.fault for each in own), (paths.relative(at, path) for at in replicated)
         key = type(module), graph.signature(path), repr(inner), *faults, *overridden
         try:
+            if path in barred:
+                raise Unsafe(barred[path])
             outcome.absorb(once(known_layers, key, decide, path, own, replicated), path)
             layers.append(path)
         except Unsafe as unsafe:

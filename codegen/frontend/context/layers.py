@@ -20,7 +20,7 @@ _CHOICES = frozenset("topk argmax max sort".split())
 # What sends each token to its experts and back. No rule follows tokens through these, so numbers have to.
 _ROUTING = frozenset(
     "sort index index_select index_add index_put index_copy gather scatter scatter_add nonzero histc bincount arange "
-    "one_hot _unique2 repeat_interleave".split()
+    "one_hot _unique2 repeat_interleave select".split()
 )
 _COUNTING = frozenset("sum any max min".split())
 
@@ -70,6 +70,9 @@ class Layer:
                 raise Fault(each.call, "it relates tokens to each other outside its attention function")
         for op, links in self._linked:
             self._examine_op(op, links)
+        for call in (inner for outer in self.calls for inner in outer.walk() if not self._is_gathered(inner)):
+            for name in call.wrote:
+                raise Fault(call, f"it changes its {name} as it runs")
         self._examine_attention()
         self._examine_leaks()
         for path in [self.path, *self.gathered, *self.attentions]:

@@ -13,6 +13,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from codegen.frontend.experts.side_effects import outside_state, written_otherwise
 from codegen.frontend.tracing.graph import Unsafe
 from codegen.frontend.tracing.skeleton import copy_with
 from codegen.frontend.tracing.tracer import by_name
@@ -121,12 +122,13 @@ def _prove_listed(settings: Settings, block: nn.Module, args: Any, kwargs: Any) 
         autocast=_follows_autocast(lambda: experts[0](rows)),
     )
     for training in (False, True):
-        results, changes = [], []
+        results, changes, writes = [], [], []
         for spread in (False, True):
             local = _with_own_state(block).train(training)
             local.get_submodule(settings.container).train(training and not draws)
             given, named = copy_with((args, kwargs), Tensor.clone)
             torch.default_generator.manual_seed(0)
+            before = outside_state(local, settings.container)
             if spread:
                 route = _region(local, LISTED, settings, 0, 1).route(local.forward, *given, **named)
                 answers = route.combine(route.local_experts(route.dispatch()))  # type: ignore[attr-defined]
@@ -135,7 +137,10 @@ def _prove_listed(settings: Settings, block: nn.Module, args: Any, kwargs: Any) 
                 output = local.forward(*given, **named)
             results.append([output, given, named])
             changes.append(_changes(local, block))
+            writes.append((before, outside_state(local, settings.container)))
         _require_equal(*changes, cause="the module that calls them would change a submodule's state twice")
+        if place := written_otherwise(*writes):
+            raise Unsafe(f"the module that calls them runs twice, and would change {place} twice")
         _require_equal(*results)
     return attrs.evolve(settings, draws=draws)
 

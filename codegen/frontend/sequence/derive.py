@@ -13,13 +13,14 @@ from codegen.frontend.tracing.recording import Recording
 from codegen.frontend.tracing.rules import Dim, links_of
 from codegen.plan import paths
 from codegen.plan.placement import R, Shard
-from codegen.plan.records import TP, Entry, Layout
+from codegen.plan.records import TP, Entry, Layout, placement_on
 
 _SHARDED: Layout = {TP: Shard(TOKENS)}
 _FULL: Layout = {TP: R}
 
 
-def shard_sequence(recording: Recording, outcome: Outcome) -> None:
+def shard_sequence(recording: Recording, outcome: Outcome, barred: Mapping[str, str]) -> None:
+    """`barred` holds layers that must keep the full sequence, with the reasons."""
     graph, layers = recording.graph, []
     known: dict[object, dict[str, Entry] | Unsafe] = {}
     if not (candidates := _layers(graph, outcome.entries)):
@@ -28,6 +29,10 @@ def shard_sequence(recording: Recording, outcome: Outcome) -> None:
         inner = outcome.entries_under(path)
         key = type(recording.model.get_submodule(path)), graph.signature(path), repr(inner)
         try:
+            if path in barred:
+                raise Unsafe(barred[path])
+            if not outcome.entries.keys().isdisjoint(paths.ancestors(path)):
+                raise Unsafe("it lies inside a block")
             outcome.absorb(Outcome(once(known, key, _decide, recording, path, inner)), path)
             layers.append(path)
         except Unsafe as unsafe:
@@ -65,9 +70,10 @@ class _Layer:
 
     def entries(self) -> dict[str, Entry]:
         while op := next(self._faults(split := self._split(self._long, empty_rank=False)), None):
-            if op.call.path == self._path:
+            more = outermost([*self._gathered, op.call.path])
+            if op.call.path == self._path or more == self._gathered or not paths.is_under(op.call.path, self._path):
                 raise Unsafe(f"`{op.name}` in its own code needs all of it")
-            self._gathered = outermost([*self._gathered, op.call.path])
+            self._gathered = more
         self._require_plain(split)
         for call in self._long[:1]:
             prove_along_sequence(self._recording, call, self._split([call], empty_rank=True), self._gathered)
@@ -91,13 +97,21 @@ class _Layer:
             alike = {dim for group in links.same for dim in group}
             dims = [(value, dim) for value in (*op.inputs, *op.outputs) for dim in split.masks(value)]
             hooked = any(value.returned and value not in streams for value in op.outputs)
-            if hooked or op.name == CUSTOM or not alike.issuperset(dims) or any(value.name for value, _ in dims):
+            writes = op.mutates and op.inputs[0].root.name
+            if (
+                hooked
+                or writes
+                or op.name == CUSTOM
+                or not alike.issuperset(dims)
+                or any(value.name for value, _ in dims)
+            ):
                 yield op
 
     def _require_plain(self, split: Split) -> None:
         others = (value for call in self._long for value in (*call.input_values[1:], *call.output_values[1:]))
         if any(map(split.splits, others)):
             raise Unsafe("another of its arguments or results runs along the sequence")
+        self._require_own_code_replicated(split)
         entering, leaving = self._graph.leaks(self._path)
         for value in (value for value in (*entering, *leaving) if value.root.differentiable or split.splits(value)):
             # What a hook takes from a block gets its full gradient there, as without sequence parallelism.
@@ -116,6 +130,21 @@ class _Layer:
         if self._graph.changes_argument(self._path):
             raise Unsafe("it changes an argument in place")
 
+    def _require_own_code_replicated(self, split: Split) -> None:
+        """What runs on a shard of the tokens has no shard of the features, keeps no state, and has all been traced."""
+        sharded = {paths.join(self._path, at, name) for at, entry in self._inner.items() for name in entry.params}
+        if any(value.name in sharded for op, _ in split.linked for value in op.inputs):
+            raise Unsafe("its own code uses a sharded weight")
+        for call in (inner for outer in self._calls for inner in outer.walk() if not self._is_gathered(inner.path)):
+            for name in (name for name, (_, now) in call.wrote.items() if isinstance(now, Value)):
+                raise Unsafe(f"it changes its {name} as it runs")
+        for name, parameter in self._recording.model.get_submodule(self._path).named_parameters(self._path):
+            if parameter.dim() > 1 and not self._recording.tensors[name].consumers and not self._is_gathered(name):
+                raise Unsafe(f"{paths.relative(name, self._path)} did not run on the example inputs")
+
+    def _is_gathered(self, path: str) -> bool:
+        return any(paths.is_under(path, at) for at in self._gathered)
+
     def _entry(self, path: str, split: Split) -> Entry:
         is_layer = path == self._path
         calls, long = calls_of(path, self._calls), calls_of(path, self._long)
@@ -126,20 +155,22 @@ class _Layer:
         in_src, in_dst, out_src = dict(entry.in_src), dict(entry.in_dst), dict(entry.out_src)
         out_dst, reported = {name: entry.out_dst.get(name, _FULL) for name in out_src}, list(entry.out_reported)
 
-        def along(values: list[Value]) -> bool:
+        def along(values: list[Value], outside: Layout) -> bool:
             found = {tuple(split.masks(value)) for value in values}
             if found - {()} and found != {(TOKENS,)}:
                 raise Unsafe("the sequence is not the second dimension of what its blocks take and give")
+            if found - {()} and placement_on(outside, TP) != R:
+                raise Unsafe("its own code works on a shard of the features")
             return found == {(TOKENS,)}
 
         long_inputs, long_outputs = by_port(c.inputs for c in long), by_port(c.outputs for c in long)
         for name, values in by_port(call.inputs for call in calls).items():
-            sharded = along(long_inputs.get(name, []))
+            sharded = along(long_inputs.get(name, []), in_src.get(name, _FULL))
             if sharded or any(value.root.differentiable for value in values):
                 in_src[name] = _SHARDED if sharded else in_src.get(name, _FULL)
                 in_dst[name] = _SHARDED if sharded and is_layer else in_dst.get(name, _FULL)
         for name, (key, values) in zip(entry.out_names, outputs.items(), strict=True):
-            if along(long_outputs.get(key, [])):
+            if along(long_outputs.get(key, []), out_dst[name]):
                 out_dst[name] = _SHARDED
                 out_src[name] = _SHARDED if is_layer else out_src[name]
             elif values and name not in reported and out_src[name] == _FULL:

@@ -1,10 +1,12 @@
 """Finds the blocks of a model: the smallest modules in which a split begins and ends."""
 
 import contextlib
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
 from codegen.frontend.outcome import OVERRIDDEN, Outcome
 from codegen.frontend.tensor.entries import MODULE, Drafter, with_attributes
@@ -17,6 +19,7 @@ from codegen.plan import paths
 from codegen.runtime.sharding.modules import owner_of
 
 Seeds = Mapping[Dim, Mask]
+_MOST_JOINED = 32
 GATHERED = "only the matrix is sharded, and the work after it is replicated: "
 
 
@@ -33,7 +36,8 @@ def find_blocks(recording: Recording, ranks: int, total: Outcome) -> None:
         weights = [name for name in dict.fromkeys(waiting.pop(path, ())) if name not in total.units]
         if weights and graph.calls.get(path):
             relative = tuple(paths.relative(name, path) for name in weights)
-            key = (type(recording.model.get_submodule(path)), relative, graph.signature(path, total.units, total.kept))
+            signature = graph.signature(path, total.units, total.kept, total.barred)
+            key = type(recording.model.get_submodule(path)), relative, signature
             first, outcome = outcomes.get(key, (path, None))
             if outcome is None or not _has_attributes(recording, path, outcome):
                 first, outcome = outcomes[key] = path, _Host(recording, path, total).search(weights, ranks)
@@ -57,7 +61,7 @@ def shard_leftovers(recording: Recording, ranks: int, total: Outcome) -> None:
         plain = calls and all(call.returns_tensor for call in calls) and next(module.children(), None) is None
         if name in total.units or reason == OVERRIDDEN or not plain:
             continue
-        key = type(module), recording.graph.signature(path, total.units, total.kept)
+        key = type(module), recording.graph.signature(path, total.units, total.kept, total.barred)
         with contextlib.suppress(Unsafe):
             total.absorb(once(outcomes, key, shard_columns, recording, path, ranks, total), path)
             total.reasons[name] = GATHERED + reason
@@ -94,6 +98,7 @@ class _Host:
             # Grouped matmuls, which stacked experts may switch to at any time, need rows aligned to 16 bytes.
             stacked = len(self._graph.tensors[name].shape) == 3 and width % 8 == 0 and width >= 8 * ranks
             masks = partitions(width, ranks, extents, 8 if stacked else 1)
+            masks = self._joined_masks(name, ranks, extents) + masks
             probe = Split(self.linked, {dim: masks[0]}) if masks else None
             if probe is None or not self._columns(probe):
                 still_open += [name] if probe else []
@@ -111,7 +116,11 @@ class _Host:
             else:
                 reason = _reason(faults, ranks)
                 reasons |= {member: reason for member in (name, *self._columns(probe)) if member not in reasons}
-        relative = {paths.relative(name, self._path): reason for name, reason in reasons.items()}
+        relative = {
+            paths.relative(name, self._path): reason
+            for name, reason in reasons.items()
+            if paths.is_under(name, self._path)
+        }
         return attrs.evolve(best, reasons=relative, open=[paths.relative(name, self._path) for name in still_open])
 
     def attempt(self, seeds: Seeds) -> Outcome:
@@ -142,6 +151,13 @@ class _Host:
             raise Unsafe("it overlaps another block")
         if self._taken.kept.intersection(drafter.tensors):
             raise Unsafe(OVERRIDDEN)
+        for name in (name for name in drafter.tensors if name in self._taken.barred):
+            raise Unsafe(self._taken.barred[name])
+        for path in self._inner_models():
+            if any(split.splits(value) and not self._graph.reporter(value) for value in self._graph.results(path)):
+                raise Unsafe(
+                    f"{paths.relative(path, self._path)} is a model of its own, which must return full tensors"
+                )
         read, local = prove(self._recording, self._path, split, gathered)
         for name in (name for name in local if self._graph.read_outside(name, self._path)):
             raise Unsafe(f"code outside it reads its {name}, which would change")
@@ -162,6 +178,29 @@ class _Host:
         }
         units = {paths.relative(name, self._path): split.units(value) for name, value in drafter.tensors.items()}
         return Outcome({paths.relative(path, self._path): entry for path, entry in entries.items()}, units, structural)
+
+    def _joined_masks(self, weight: str, ranks: int, extents: set[int]) -> list[Mask]:
+        """Where a matmul takes the results of several others side by side, each rank gets a shard of each."""
+        op, summed = next((op, links.summed) for op, links in self.linked if op.weight and op.weight.weight == weight)
+        joined = next((value.producer for value in op.inputs if not value.weight), None)
+        if summed is None or joined is None or joined.name != "cat":
+            return []
+        widths = [part.shape[-1] for part in joined.inputs]
+        if sum(widths) != summed[0].shape[summed[1]]:
+            return []
+        choices = itertools.product(*(partitions(width, ranks, extents) for width in widths))
+        masks = [np.concatenate(parts, 1) for parts in itertools.islice(choices, _MOST_JOINED)]
+        probe = Split(self.linked, {summed: masks[0]}) if masks else None
+        return masks if probe and not self._splits_main_flow(probe) else []
+
+    def _inner_models(self) -> list[str]:
+        """Modules that a user may call by themselves: those that can be saved, or hold a block or a token table."""
+        inner = {call.path for outer in self._graph.calls[self._path] for call in outer.walk()} - {self._path}
+        tables = {op.call.path for op, _ in self.linked if op.name == "embedding" and op.inputs[1].given}
+        parts = tables | inner.intersection(self._taken.entries)
+        around = {outer for path in parts for outer in paths.ancestors(path)}
+        saved = {path for path in inner if hasattr(self._recording.model.get_submodule(path), "save_pretrained")}
+        return sorted(saved | (inner & around))
 
     def _site_of(self, attribute: str, sites: Collection[str]) -> str:
         return next(path for path in paths.ancestors(paths.join(self._path, attribute)) if path in sites)

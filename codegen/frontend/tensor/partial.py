@@ -9,7 +9,7 @@ from codegen.frontend.tracing.graph import Graph, Op, Unsafe, Value
 
 _KEEPING = rules.RESHAPES | {"clone", "alias", "_to_copy"}
 _LINEAR = _KEEPING | set("permute transpose t slice select expand index index_select gather sum mean neg".split())
-_ZEROS = ("zeros", "zeros_like", "new_zeros")
+_ZEROS = ("zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty")  # no result depends on an empty one
 _ADDING = ("add", "sub", "index_add", "scatter_add", "index_put", "index_copy", "copy", "cat", "stack")
 
 

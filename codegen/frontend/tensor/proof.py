@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from codegen.frontend.tracing.graph import Call, Op, Unsafe, Value
+from codegen.frontend.tracing.graph import Call, Op, Unsafe, Value, calls_of
 from codegen.frontend.tracing.propagate import Split
 from codegen.frontend.tracing.recording import Recording, module_state, recorded_value
 from codegen.frontend.tracing.rerun import Rerun
@@ -144,9 +144,20 @@ class _RankRun(Tracer):
         if next(self._expected, None):
             raise Unsafe("a matmul is skipped")
         self._compare([tensor for _, tensor in tensors_in(result)], rerun.call.index, "results", "its result")
+        self._compare_numbers_written()
         if proof.keeps_state:
             kept = hidden_tensors((args, kwargs, module_state(rerun.module)), proof.recording.shared())
             self._compare(kept, rerun.call.index, "state", "its state")
+
+    def _compare_numbers_written(self) -> None:
+        """An attribute must get the value of the full run, or else change by as much, as a counter does."""
+        for call in (call for calls in self.graph.calls.values() for call in calls):
+            full = [each.wrote for each in calls_of(call.path, [self._rerun.call])]
+            for name, (before, after) in call.wrote.items():
+                wanted = [wrote[name] for wrote in full if name in wrote]
+                numbers = isinstance(after, int | float)
+                if numbers and not any(after == b or (after - (before or 0)) == b - (a or 0) for a, b in wanted):
+                    raise Unsafe(f"it writes another value to {name}")
 
     def ran(self, op: Op, result: Any) -> None:
         full = next(self._in_step, None)

@@ -60,6 +60,8 @@ def _head(graph: Graph) -> tuple[Op, str] | None:
 def _shard(recording: Recording, weight: Value, rows: int, ranks: int, taken: Outcome) -> Outcome:
     if weight.name in taken.kept:
         raise Unsafe(OVERRIDDEN)
+    if weight.name in taken.barred:
+        raise Unsafe(taken.barred[weight.name])
     outcome = Outcome()
     owners = {name.rpartition(".")[0]: name for name in recording.names_of()[weight]}
     if any(op.call.path not in owners for op in weight.consumers if op.name != "detach"):

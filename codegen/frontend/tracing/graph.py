@@ -45,7 +45,7 @@ class Value:
     hollow: bool = False  # too large to be given real numbers
     given: bool = False  # an input of the model, or a view of one
     returned: bool = False  # in the model's own result, perhaps by way of a hook
-    stashed: bool = False  # left on a module, where anybody may take it
+    stashed: bool = False  # left on a module or elsewhere, where anybody may take it
     measured_by: set[str] = attrs.field(factory=set)  # the modules that read a parameter's shape
     constant: tuple[int, ...] | None = None
     producer: "Op | None" = None
@@ -101,6 +101,7 @@ class Call:
     returns_tensor: bool = False
     hooked: bool = False  # somebody else watches its results
     flags: tuple[str, ...] = ()  # keywords that were True
+    wrote: dict[str, tuple[Any, Any]] = attrs.field(factory=dict)  # the module's numbers and tensors, before and after
     children: list["Call"] = attrs.field(factory=list)
 
     @property

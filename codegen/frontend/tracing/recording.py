@@ -1,15 +1,19 @@
 """The trace of a model in all scenarios, and on request the numbers that passed through one of its layers."""
 
+import gc
+import itertools
 import re
-from collections.abc import Collection, Mapping
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from codegen.frontend.tracing.coverage import Coverage
 from codegen.frontend.tracing.graph import Op, Value
 from codegen.frontend.tracing.scenarios import scenarios
 from codegen.frontend.tracing.sizes import watching_sizes
-from codegen.frontend.tracing.skeleton import copy_with, hidden_tensors, skeleton
+from codegen.frontend.tracing.skeleton import copy_with, hidden_tensors, real, skeleton
 from codegen.frontend.tracing.tracer import Tracer, passed
 from codegen.harness.examples import Inputs
 from codegen.plan import paths
@@ -31,19 +35,22 @@ def recorded_value(tensor: Tensor) -> Value | None:
 class Recording:
     """Use it in inference mode. `tensors` holds each parameter and buffer under all of its names."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
+    def __init__(self, model: nn.Module, inputs: Sequence[Inputs], shards_tokens: bool) -> None:
         self._original = model
-        self.scenarios = scenarios(model, inputs)
+        self.scenarios = scenarios(model, copy_with(inputs, real))
         self.skipped: dict[str, str] = {}
         self._layers = _first_of_each_kind(model)
+        layers = [path for path, _ in model.named_modules() if shards_tokens and _layer_of(path) == path]
+        self.coverage = Coverage(model, {outer for path in layers for outer in (path, *paths.ancestors(path))})
         while True:
             self._start_over()
             tracer = _Keeper(self, self._layers, None)
             try:
-                self._run(tracer)
+                with self.coverage.watching(tracer):
+                    self._run(tracer)
                 break
             except Exception as error:
-                if tracer.scenario == 0:
+                if self.scenarios[tracer.scenario].required:
                     advice = "pass example_inputs that the model accepts"
                     raise PlanError(f"the model failed on its inputs ({first_line(error)}); {advice}") from error
                 self.skipped[self.scenarios.pop(tracer.scenario).name] = first_line(error)
@@ -77,8 +84,10 @@ class Recording:
             values = {value.id: value for op in self.graph.ops for value in (*op.inputs, *op.outputs)}
             keeper = _Keeper(self, {_layer_of(path) or path}, values)
             self._run(keeper)
-            if [op.name for op in keeper.graph.ops] != [op.name for op in self.graph.ops]:
-                raise PlanError("the model does not do the same thing twice on the same input, so it cannot be traced")
+            for first, second in itertools.zip_longest(self.graph.ops, keeper.graph.ops):
+                if first is None or second is None or first.name != second.name:
+                    place = (first or second).call.path or "the model"
+                    raise PlanError(f"{place} does not do the same thing twice on one input, so it cannot be traced")
             self._snapshots |= keeper.snapshots
         return self._snapshots
 
@@ -87,11 +96,12 @@ class Recording:
         self.model = skeleton(self._original)
         self._shared = {id(item): item for item in (*self.model.modules(), *self.model.parameters())}
 
-    def _run(self, tracer: Tracer) -> None:
+    def _run(self, tracer: "_Keeper") -> None:
         for tracer.scenario, scenario in enumerate(self.scenarios):
-            scenario.enter(self.model, self.model)
-            with watching_sizes(self.model, tracer), tracer.watching():
+            with scenario.enter(self.model, self.model), watching_sizes(self.model, tracer), tracer.watching():
                 scenario.run(self.model, tracer.give)
+            if scenario.name != "generate":  # which may keep its cache for the next call
+                tracer.note_survivors()
 
 
 class _Keeper(Tracer):
@@ -99,6 +109,7 @@ class _Keeper(Tracer):
 
     def __init__(self, recording: Recording, layers: Collection[str], values: Mapping[int, Value] | None) -> None:
         super().__init__(recording.model)
+        self._alive: weakref.WeakValueDictionary[Value, Tensor] = weakref.WeakValueDictionary()
         self.tensors = {name: self.own(name, tensor) for name, _, _, tensor in named_tensors(recording.model)}
         self.snapshots: Snapshots = {}
         self.left_behind: dict[tuple[str, str], list[tuple[int, Value]]] = {}
@@ -106,6 +117,24 @@ class _Keeper(Tracer):
         modules = recording.model.named_modules()
         self._kept = {path for path, _ in modules if any(at in layers for at in (path, *paths.ancestors(path)))}
         self.needs_numbers = False
+
+    def note_survivors(self) -> None:
+        """A tensor that outlives the run was put somewhere, such as in a global list. Attributes are judged apart."""
+        on_modules = {value for found in self.left_behind.values() for _, value in found}
+
+        def survivors() -> list[Value]:
+            return [v for v in self._alive if v.producer and v.root.differentiable and v not in on_modules]
+
+        for generation in (1, 2):  # a full collection is slow
+            if survivors():
+                gc.collect(generation)
+        for value in survivors():
+            value.stashed = True
+        self._alive.clear()
+
+    def _new(self, tensor: Tensor) -> Value:
+        self._alive[value := super()._new(tensor)] = tensor
+        return value
 
     def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         super()._enter(path, module, args, kwargs)

@@ -34,11 +34,10 @@ class Rerun:
     def entered(self, handlers: Mapping[str, Handler]) -> Iterator[tuple[Any, Any]]:
         """Gives the call's arguments and keywords, with the module in the state that it was in then."""
         model = self.recording.model
-        self.recording.scenarios[self.call.scenario].enter(model, self.module)
         args, kwargs, state = self.restored(self.call.index, "entered")
         for (name, attribute), tensor in state.items():
             vars(self.module.get_submodule(name))[attribute] = tensor
-        with contextlib.ExitStack() as undo:
+        with self.recording.scenarios[self.call.scenario].enter(model, self.module), contextlib.ExitStack() as undo:
             for path, handler in handlers.items():
                 inner, calls = model.get_submodule(path), iter(calls_of(path, [self.call]))
                 vars(inner)["forward"] = functools.partial(self._handle, handler, inner.forward, calls)

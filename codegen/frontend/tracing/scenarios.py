@@ -1,13 +1,15 @@
 """The runs that freeze watches: each path through the model that a user is likely to take."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 
+from codegen.frontend.tracing.gradient_mode import as_with_gradients
 from codegen.harness.examples import Inputs, call
 from codegen.harness.weights import noise
 
@@ -22,23 +24,27 @@ class Scenario:
     run: Callable[[Any, Give], object]
     training: bool = False
     attention: str | None = None
+    required: bool = False  # the model may well not support the others
 
-    def enter(self, model: Any, part: nn.Module) -> None:
-        """Set up the model, or just that part of it."""
+    def enter(self, model: Any, part: nn.Module) -> AbstractContextManager[None]:
+        """Set up the model, or just that part of it. Run it inside the result."""
         part.train(self.training)
         configs = {id(config): config for module in part.modules() if (config := vars(module).get("config"))}
         for config in configs.values() if self.attention else ():
             config._attn_implementation = self.attention if model._supports_sdpa else "eager"
+        return as_with_gradients() if self.training else nullcontext()
 
 
-def scenarios(model: Any, inputs: Inputs) -> list[Scenario]:
-    """The first must run. The model may well not support the others."""
+def scenarios(model: Any, examples: Sequence[Inputs]) -> list[Scenario]:
+    return [scenario for inputs in examples for scenario in _scenarios_of(model, inputs)]
 
+
+def _scenarios_of(model: Any, inputs: Inputs) -> list[Scenario]:
     def forward(given: Inputs = inputs, /, **options: Any) -> Callable[[Any, Give], object]:
         return lambda model, give: call(model, give(given) | options)
 
     if not hasattr(model, "_supports_sdpa"):
-        return [Scenario("forward", forward()), Scenario("training", forward(), training=True)]
+        return [Scenario("forward", forward(), required=True), Scenario("training", forward(), training=True)]
     no_cache = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
     recordable = {name for module in model.modules() for name in getattr(module, "_can_record_outputs", None) or ()}
     routers = ["router_logits"] * hasattr(model.config, "output_router_logits")
@@ -47,7 +53,7 @@ def scenarios(model: Any, inputs: Inputs) -> list[Scenario]:
         for name in sorted({"attentions", "hidden_states", *routers} | recordable - {"cross_attentions"})
     }
     found = [
-        Scenario("forward", forward(**no_cache), attention="sdpa"),
+        Scenario("forward", forward(**no_cache), attention="sdpa", required=True),
         Scenario("training", forward(**no_cache, **everything), training=True, attention="eager"),
     ]
     takes = inspect.signature(model.forward).parameters.keys() & {"encoder_hidden_states", "encoder_outputs"}

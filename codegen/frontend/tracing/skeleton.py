@@ -68,14 +68,18 @@ def is_borrowed(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() >= _BORROWED * PERIOD * tensor.element_size()
 
 
+class _Replace(TorchFunctionMode):
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._change(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
 def copy_with(value: Any, change: Callable[[Tensor], Tensor], memo: dict[int, Any] | None = None) -> Any:
     """A deep copy in which each tensor, wherever it hides, is replaced."""
-
-    class Replace(TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return change(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
-
-    with Replace():
+    with _Replace(change):
         return copy.deepcopy(value, memo)
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from codegen.frontend.tracing import rules
-from codegen.frontend.tracing.graph import CUSTOM, Call, Graph, Op, Value
-from codegen.frontend.tracing.skeleton import borrowed, copy_with, hollow, is_borrowed, is_hollow
+from codegen.frontend.tracing.graph import CUSTOM, Call, Graph, Op, Unsafe, Value
+from codegen.frontend.tracing.skeleton import borrowed, copy_with, hidden_tensors, hollow, is_borrowed, is_hollow
 from codegen.harness.examples import Inputs
 from codegen.harness.meta import META, described, on_meta
 from codegen.harness.weights import noise
@@ -37,6 +37,7 @@ class Tracer(TorchDispatchMode):
         self.needs_numbers = True  # where only the structure is wanted, heavy operators are skipped
         self._root, self._path = root, path
         self._values = self._calls = 0
+        self._states: list[dict[str, Any]] = []
         self._shapes: dict[object, Any] = {}
         self.current = Call(-1, "<outside>", None, -1, 0)
 
@@ -68,16 +69,19 @@ class Tracer(TorchDispatchMode):
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
             result = original.__func__(cls, *args, **kwargs)
             if threading.get_ident() == thread and not cls.__module__.startswith("torch."):
-                inputs, outputs = self.values_in((args, kwargs)), self.values_in(result)
-                op = Op(len(self.graph.ops), CUSTOM, None, {}, inputs, outputs, self.current, False)
-                self._add(op)
-                for value in outputs:
-                    value.root.differentiable |= value.floating and any(v.root.differentiable for v in inputs)
-                self.ran(op, result)
+                self.add_custom((args, kwargs), result)
             return result
 
         with mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)):
             yield
+
+    def add_custom(self, given: Any, result: Any) -> None:
+        inputs, outputs = self.values_in(given), self.values_in(result)
+        op = Op(len(self.graph.ops), CUSTOM, None, {}, inputs, outputs, self.current, False)
+        self._add(op)
+        for value in outputs:
+            value.root.differentiable |= value.floating and any(v.root.differentiable for v in inputs)
+        self.ran(op, result)
 
     def pause(self) -> contextlib.AbstractContextManager[object]:
         return mock.patch.object(self, "paused", True)
@@ -88,10 +92,11 @@ class Tracer(TorchDispatchMode):
         return None if self.paused or self.current.parent is None else self.current.path
 
     def give(self, inputs: Inputs) -> Inputs:
-        """A copy, marked as the model's own inputs."""
+        """A copy, marked as the model's own inputs. One tensor in two arguments of an example becomes two."""
         with self.pause():
-            inputs = copy_with(inputs, Tensor.clone)
-        for value in self.values_in(inputs):
+            inputs = {name: copy_with(item, Tensor.clone) for name, item in inputs.items()}
+            tensors = hidden_tensors(inputs, {})
+        for value in map(self.value, tensors):
             value.given, value.differentiable = True, value.floating
         return inputs
 
@@ -122,7 +127,8 @@ class Tracer(TorchDispatchMode):
         if self.paused:
             return func(*args, **kwargs)
         name, names, defaults, mutates, is_view, composite, random = _schema(func)
-        if name == "contiguous":  # the same value, so that the trace does not depend on strides
+        # The same value, so that the trace depends neither on strides nor on whether torch detaches a new tensor.
+        if name == "contiguous" or (name == "detach" and not self.value(args[0]).root.differentiable):
             result = func(*args, **kwargs)
             vars(result)[_VALUE] = self.graph, self.value(args[0])
             return result
@@ -154,6 +160,8 @@ class Tracer(TorchDispatchMode):
         elif "dropout" in name and name in rules.RULES:
             result = args[0] if mutates else args[0].clone()
         elif name == "scaled_dot_product_attention":
+            if any(0 in value.shape[-3:-2] for value in inputs[:3]):  # some kernels divide by it, and end the process
+                raise Unsafe("its attention gets no heads")
             result = func(**{**given, "dropout_p": 0.0})
         else:
             result = func(*args, **kwargs)
@@ -218,6 +226,7 @@ class Tracer(TorchDispatchMode):
         self.current = call
         arguments = by_name(module, args, kwargs)
         call.inputs = {name: found for name, item in arguments.items() if (found := self._port(item))}
+        self._states.append(self._state_of(module))
         call.flags = tuple(name for name, item in arguments.items() if item is True)
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
@@ -227,8 +236,16 @@ class Tracer(TorchDispatchMode):
         outputs = {0: result} if items is None else items
         call.outputs = {key: self._port(item) for key, item in outputs.items() if by_position or item is not None}
         call.hooked = len(module._forward_hooks) > 1
+        before, after = self._states.pop(), self._state_of(module)
+        call.wrote = {name: (before.get(name), now) for name, now in after.items() if before.get(name) != now}
         assert call.parent is not None
         self.current = call.parent
+
+    def _state_of(self, module: nn.Module) -> dict[str, Any]:
+        numbers = {name: item for name, item in vars(module).items() if type(item) in (int, float) and item == item}
+        buffers = {name: self.value(buffer) for name, buffer in module._buffers.items() if buffer is not None}
+        kept = ((name, self.known(item)) for name, item in vars(module).items() if type(item) is Tensor)
+        return numbers | buffers | {name: value for name, value in kept if value and value.root.differentiable}
 
     def _port(self, item: Any) -> list[Value]:
         return [self.value(tensor) for tensor in passed([item], {})]

@@ -1,8 +1,11 @@
 """An expert mesh made of the ranks of the other axes, for a mesh that has no `ep` axis."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from unittest import mock
 
 import attrs
 import torch
@@ -15,6 +18,7 @@ from codegen.plan.errors import InstallError
 from codegen.plan.experts import EP, kind_of
 from codegen.plan.placement import R
 from codegen.plan.records import AXES
+from codegen.runtime.transport.process_group import timeout_of
 
 REPLICAS = "ep_replicas"
 _STAGES = "pp"  # ranks of different pipeline stages share nothing
@@ -125,8 +129,7 @@ def mesh_of(ranks: Sequence[int], mesh: DeviceMesh) -> DeviceMesh:
     groups = (mesh.get_group(dim) for dim in range(mesh.ndim))
     group = next((group for group in groups if dist.get_process_group_ranks(group) == list(ranks)), None)
     if group is None:
-        backend = dist.get_backend(mesh.get_group(0))
-        group = dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
+        group = _new_group(list(ranks), mesh)
     with torch.device("cpu"):
         return DeviceMesh.from_group(group, mesh.device_type, mesh_dim_names=(EP,))
 
@@ -138,6 +141,19 @@ def data_groups(mesh: DeviceMesh) -> tuple[dist.ProcessGroup, ...]:
 def shared_places(mesh: DeviceMesh) -> tuple[int, ...]:
     """Ranks that agree in these must hold the same weights before they are sharded."""
     return tuple(at for name, at in zip(_sizes(mesh), mesh.get_coordinate() or (), strict=True) if name == _STAGES)
+
+
+def _new_group(ranks: list[int], mesh: DeviceMesh) -> dist.ProcessGroup:
+    """torch would name it by how many groups this rank is in, and ranks with different counts would never meet."""
+    c10d, backend = dist.distributed_c10d, dist.get_backend(mesh.get_group(0))
+    name = f"codegen_{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
+    number = (c10d._get_default_store().add(f"codegen/groups/{name}", 1) - 1) // len(ranks)
+    # A mesh's groups have torch's default timeout unless the user gave them one, whatever the job's is.
+    chosen = set(map(timeout_of, mesh.get_all_groups())) - {c10d._get_default_timeout(backend).total_seconds()}
+    timeout = timedelta(seconds=max(chosen, default=timeout_of(c10d._get_default_group())))
+    with mock.patch.object(c10d, "_process_group_name", lambda *_, **__: f"{name}_{number}"):
+        group: dist.ProcessGroup = dist.new_group(ranks, timeout, backend, use_local_synchronization=True)
+    return group
 
 
 def _default_spans(mesh: DeviceMesh, size: int) -> dict[str, int]:

@@ -36,6 +36,7 @@ class TwoPasses:
     def __init__(self, block: nn.Module, experts: Sequence[nn.Module], path: str) -> None:
         self._block, self._experts, self._path = block, experts, path
         self._others = list(_callable_children(block, set(experts)))
+        self._calls = {module: module._call_impl for module in self._others}
         self._earlier: deque[tuple[Any, Any]] = deque()
 
     @property
@@ -60,7 +61,7 @@ class TwoPasses:
         def run_once(module: nn.Module, *given: Any, **named: Any) -> Any:
             if any(calls) and next(module.parameters(), None) is not None:
                 raise _PastTheExperts
-            result = _call(module, *given, **named)
+            result = self._calls[module](*given, **named)
             if any(calls):
                 return result
             self._earlier.append((result, self._generator.get_state()))
@@ -85,7 +86,7 @@ class TwoPasses:
 
         def recall(module: nn.Module, *given: Any, **named: Any) -> Any:
             if not self._earlier:
-                return _call(module, *given, **named)
+                return self._calls[module](*given, **named)
             result, state = self._earlier.popleft()
             self._generator.set_state(state)
             return result
@@ -107,10 +108,6 @@ def _callable_children(module: nn.Module, experts: set[nn.Module]) -> Iterator[n
             yield from _callable_children(child, experts)
         elif child not in experts:
             yield child
-
-
-def _call(module: nn.Module, /, *given: Any, **named: Any) -> Any:
-    return type(module)._call_impl(module, *given, **named)
 
 
 def _answering(stubs: Mapping[nn.Module, Callable[..., Any]]) -> contextlib.AbstractContextManager[None]:

@@ -18,7 +18,6 @@ def apply_loss_parallel(model: Any, installation: Installation) -> None:
             ((_, split),) = next(iter(record.specs.values())).splits
             head = ShardedHead(split.sizes, record.collectives["tp"])
             after_forward(record.module, head)
-            after_forward(model, head.unwrap)
             record.usages.append(Usage(forward=(("tp", "all_gather"),)))
         elif tp and tp.output_widths and outputs and all(placement == R for placement in outputs[0].dst):
             widths[record.module] = sum(tp.output_widths)

@@ -1,7 +1,7 @@
 """Loss parallelism: the model's own loss code runs unchanged, on logits of which each rank holds a slice."""
 
 import contextlib
-import warnings
+import logging
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -10,19 +10,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from codegen.plan.errors import ShardError
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.differentiable import Collectives, paired
 from codegen.runtime.parallel.loss.cross_entropy import Vocabulary, cross_entropy
-from codegen.runtime.sharding.installation import record_of
+from codegen.runtime.sharding.installation import installed
+from codegen.runtime.sharding.lockstep import call_on
 from codegen.runtime.sharding.modules import setting
 
+logger = logging.getLogger("codegen")
+_ADVICE = "do this on every rank, or use `codegen.local(logits)` for this rank's part of the vocabulary"
+_COPY = "use the form of it that returns a new tensor"
 _gathering = ContextVar("full_logits", default=False)
 
 _ELEMENTWISE = {"float", "to", "type", "contiguous", "clone", "detach", "tanh", "neg", "mul", "div", "true_divide"}
 _ELEMENTWISE |= {"add", "sub", "__rmul__", "__mul__", "__truediv__", "__add__", "__sub__"}
 _RESHAPING = {"view", "reshape", "flatten"}
 _DESCRIBING = {"size", "dim", "numel", "is_floating_point", "__len__", "shape", "ndim", "dtype", "device", "is_cuda"}
-_DESCRIBING |= {"requires_grad", "grad_fn"}
+_DESCRIBING |= {"requires_grad", "grad_fn", "is_nested", "layout", "is_cpu", "is_meta", "is_leaf"}
 
 
 def full_logits() -> contextlib.AbstractContextManager[None]:
@@ -33,6 +38,7 @@ def full_logits() -> contextlib.AbstractContextManager[None]:
 class ShardedLogits(Tensor):
     """Has the full logits' shape and none of their memory. What it cannot do on the shard, it does after a gather."""
 
+    stands_in = True
     local: Tensor
     head: "ShardedHead"
 
@@ -56,10 +62,7 @@ class ShardedLogits(Tensor):
             if name in _DESCRIBING:
                 return func(*args, **kwargs)
             if args and isinstance(args[0], cls):
-                if (
-                    func is functional.cross_entropy
-                    and (loss := cross_entropy(args[0].head.vocabulary, args[0].local, *args[1:], **kwargs)) is not None
-                ):
+                if func is functional.cross_entropy and (loss := args[0]._loss(*args[1:], **kwargs)) is not None:
                     return loss
                 if (local := args[0]._on_shard(name, func, args[1:], kwargs)) is not None:
                     return cls.of(local, args[0].head)
@@ -67,10 +70,21 @@ class ShardedLogits(Tensor):
                     getattr(args[0].local, name)(*args[1:], **kwargs)
                     return args[0]
             if name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set"))):
-                raise RuntimeError(f"loss_parallel: the model changes its logits in place with `{name}`")
-            warnings.warn(f"loss_parallel: `{name}` needs the full logits, so they are gathered", stacklevel=2)
-            args, kwargs = map_tensors(lambda t: t.head.gather(t.local) if isinstance(t, cls) else t, (args, kwargs))
-            return func(*args, **kwargs)
+                raise ShardError(f"loss_parallel: cannot change the logits in place with `{name}`; {_COPY}")
+            args, kwargs = map_tensors(lambda t: t._full(name) if isinstance(t, cls) else t, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _loss(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        with call_on([self.head.collectives.axis], "takes a loss on the sharded logits"):
+            return cross_entropy(self.head.vocabulary, self.local, *args, **kwargs)
+
+    def _full(self, purpose: str) -> Tensor:
+        logger.debug("loss_parallel: `%s` needs the full logits, so they are gathered", purpose)
+        with call_on([self.head.collectives.axis], "needs the full logits", _ADVICE):
+            return self.head.gather(self.local)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._full("pickle").detach().__reduce_ex__(protocol)
 
     def _on_shard(self, name: str, func: Any, others: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         tensors = [other for other in (*others, *kwargs.values()) if isinstance(other, Tensor)]
@@ -93,26 +107,17 @@ class ShardedLogits(Tensor):
 class ShardedHead:
     def __init__(self, sizes: Sequence[int], collectives: Collectives) -> None:
         self.sizes, self.collectives = self.vocabulary = Vocabulary(sizes, collectives)
-        self.generating = self._gathered = False
 
     def __call__(self, _: nn.Module, args: object, local: Tensor) -> Tensor:
-        # A compiled graph cannot hold the stand-in, so it takes the loss on full logits, and shards them afterwards.
-        self._gathered = compiling = torch.compiler.is_compiling()
-        return self.gather(local) if compiling or _gathering.get() else ShardedLogits.of(local, self)
-
-    def unwrap(self, _: nn.Module, args: object, result: Any) -> Any:
-        def own(tensor: Tensor) -> Tensor:
-            if self._gathered and not self.generating and tensor.dim() > 1 and tensor.shape[-1] == sum(self.sizes):
-                return self.collectives.sum_grad(tensor).split(list(self.sizes), -1)[self.collectives.rank]
-            return tensor.local if isinstance(tensor, ShardedLogits) else tensor
-
-        return map_tensors(own, result)
+        # A compiled graph cannot hold the stand-in, so it takes the loss on full logits.
+        return (
+            self.gather(local) if torch.compiler.is_compiling() or _gathering.get() else ShardedLogits.of(local, self)
+        )
 
     def gather(self, local: Tensor) -> Tensor:
         return self.collectives.gather(local, local.dim() - 1, self.sizes)
 
 
 def sharded_head(model: nn.Module) -> ShardedHead | None:
-    """For the module that install was given."""
-    owners = (getattr(hook, "__self__", None) for hook in record_of(model).hooks)
-    return next((owner for owner in owners if isinstance(owner, ShardedHead)), None)
+    hooks = (hook for record in map(installed, model.modules()) if record for hook in record.hooks)
+    return next((hook for hook in hooks if isinstance(hook, ShardedHead)), None)

@@ -14,6 +14,7 @@ from codegen.plan import paths
 from codegen.plan.contracts import Site
 from codegen.plan.placement import Shard, Zigzag
 from codegen.plan.records import placement_on
+from codegen.plan.unproven import UnprovenError
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.sharding.installation import after_forward, before_forward
 
@@ -66,7 +67,7 @@ class _Order:
 
     def expect(self, sharded: bool, where: str) -> None:
         if self.sharded not in (None, sharded):
-            raise RuntimeError(
+            raise UnprovenError(
                 f"{self._kind} parallelism needs its first and last layer, and one was skipped before {where}"
             )
 

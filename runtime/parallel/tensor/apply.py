@@ -15,7 +15,7 @@ def apply_tensor_parallel(installation: Installation) -> None:
         contract, tp = site.contract, record.collectives.get("tp")
         if tp:
             for name, value in local_values(record.module, site.entry, tp.rank, tp.size).items():
-                set_local(record.module, name, value)
+                record.full_attributes.append(set_local(record.module, name, value))
         if contract.form != Form.IDENTITY and "weight" in record.specs:
             _describe_weight(site, record)
         # A gathered input's sum is a reduce_scatter, which does not overlap.
@@ -35,6 +35,7 @@ def _describe_weight(site: Site, record: InstalledModule) -> None:
             table[rows, 0] = torch.arange(len(rows), device="cpu")
             assert isinstance(module, nn.Embedding)
             if module.padding_idx is not None:
-                module.padding_idx = row if (row := int(table[module.padding_idx])) >= 0 else None
+                row = int(table[module.padding_idx])
+                record.inner_attributes.append((module, "padding_idx", row if row >= 0 else None))
         elif plain_linear and split.dim == 0:
             record.collectives[axis.name].output_widths = split.sizes  # saves each gather a round of asking for them

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 
 import pytest
 import torch
@@ -152,8 +151,12 @@ def _through_async_dcp(state, into, folder):
 
 
 def _through_a_file_per_rank(state, into, folder):
-    with pytest.warns(UserWarning, match="only this rank's shards"):
-        torch.save(state, file := io.BytesIO())
+    torch.save(state, file := folder.with_suffix(f".{dist.get_rank()}.pt"))
+    return torch.load(file)
+
+
+def _through_memory(state, into, folder):
+    torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))
 
 
@@ -163,7 +166,7 @@ def _through_a_copy(state, into, folder):
 
 def _resumes_exactly(folder):
     start = installed(_model(), folder / "generated")
-    routes = (_through_dcp, _through_async_dcp, _through_a_file_per_rank, _through_a_copy)
+    routes = (_through_dcp, _through_async_dcp, _through_a_file_per_rank, _through_memory, _through_a_copy)
     for route, kind in [*((route, "AdamW") for route in routes), (_through_dcp, "Adagrad")]:
         straight, resumed = copy.deepcopy(start), copy.deepcopy(start)
         first, second = (getattr(torch.optim, kind)(side.parameters()) for side in (straight, resumed))
@@ -213,8 +216,7 @@ def _state_dict_habits(folder):
             takes_it_for_full(state[name])
     with pytest.raises(RuntimeError, match="one rank's shard"):
         model.load_state_dict(state)
-    with warnings.catch_warnings(action="ignore"):
-        torch.save(state, folder / f"{dist.get_rank()}.pt")
+    torch.save(state, folder / f"{dist.get_rank()}.pt")
     dist.barrier()
     with pytest.raises(CodegenError, match="shard of another rank"):
         parallel.load_state_dict(torch.load(folder / f"{1 - dist.get_rank()}.pt"))

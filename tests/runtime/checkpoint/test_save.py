@@ -23,7 +23,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import codegen
 from codegen.harness.ranks import LocalRanks, RankFailure
 from codegen.plan.errors import CodegenError
-from codegen.runtime.integrations import transformers as integration
+from codegen.runtime.sharding import mesh_group
 
 
 def _wrapped(folder):
@@ -43,7 +43,7 @@ def test_wrappers_leave_no_trace_in_the_names(ranks, tmp_path):
 def _habits(folder):
     model = tiny("llama")
     parallel = copy.deepcopy(installed(model, folder / "generated"))
-    with mock.patch.object(integration, "_PATIENCE_SECONDS", 0.05):
+    with mock.patch.object(mesh_group, "PATIENCE_SECONDS", 0.05):
         if dist.get_rank() == 0:
             with pytest.raises(CodegenError, match=r"codegen\.save_pretrained\(model, folder\) on every rank"):
                 parallel.save_pretrained(folder / "alone")

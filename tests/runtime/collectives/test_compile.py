@@ -19,8 +19,7 @@ def _language_model(name, folder, options, checkpointing=False, **how):
         parallel.gradient_checkpointing_enable({"use_reentrant": False})
         for module in parallel.modules():
             module.training = not isinstance(module, torch.nn.Dropout) and not hasattr(module, "attn_dropout")
-    step = (lambda *given: language_step(*given)[:1]) if "loss_parallel" in options else language_step
-    assert_compiles(parallel, model, step, **how)
+    assert_compiles(parallel, model, language_step, **how)
 
 
 @pytest.mark.parametrize(

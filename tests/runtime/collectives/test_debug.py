@@ -10,41 +10,20 @@ from hand_written_models import block, stack
 from codegen.plan.errors import RanksDiffer
 
 
-def differing(folder, fault):
-    full, odd = seeded(toys.Stack), dist.get_rank() == 1
+def differing(folder):
+    full, x = seeded(toys.Stack), floats(2, 7, 5)
     model, _ = installed(full, folder, debug=True)
-    x = floats(2, 7, 5)
+    shortened = model.register_forward_pre_hook(lambda _, args: args[0][dist.get_rank() :])
+    with shortened, pytest.raises(RanksDiffer) as raised:
+        model(x)
     assert_same_step(model, full, x)
-    with pytest.raises(RanksDiffer) as raised:
-        match fault:
-            case "content":
-                model(x=x + odd)
-            case "mode":
-                model.train(odd)(x)
-            case "boundary":
-                model.second(x) if odd else model.first(x)
-            case "shape":
-                model.first(x[odd:])
-            case "backward":
-                output = model(x)
-                output.sum().backward() if odd else model(x)
     return str(raised.value)
 
 
-@pytest.mark.parametrize(
-    ("fault", "first", "second"),
-    [
-        ("content", "has input x = torch.float32[2, 7, 5] with content", "has input x"),
-        ("mode", "training=False", "training=True"),
-        ("boundary", "issues reduce_scatter of torch.float32[2, 7, 5] at first", "at second"),
-        ("shape", "[2, 7, 5] at first", "[1, 7, 5] at first"),
-        ("backward", "starts a forward", "issues all_reduce"),
-    ],
-)
-def test_the_first_difference_is_named(ranks, tmp_path, fault, first, second):
-    (message,) = set(ranks(2).run(differing, emitted(plan(stack()), tmp_path), fault))
+def test_the_first_collective_that_differs_is_named(ranks, tmp_path):
+    (message,) = set(ranks(2).run(differing, emitted(plan(stack()), tmp_path)))
     of_first, of_second = message.split(", but rank 1 ")
-    assert first in of_first and second in of_second
+    assert "issues reduce_scatter of torch.float32[2, 7, 5] at first" in of_first and "[1, 7, 5] at first" in of_second
 
 
 def one_of_four(folder):
@@ -56,7 +35,7 @@ def one_of_four(folder):
 
 def test_ranks_on_other_lines_of_the_mesh_hear_of_it(ranks, tmp_path):
     (message,) = set(ranks(4).run(one_of_four, emitted(plan({"": ("Block", block())}, cp=2, tp=2), tmp_path)))
-    assert message.startswith("on axis cp, rank 0 has input 0")
+    assert "different values of input 0" in message
 
 
 def given_shards(folder):

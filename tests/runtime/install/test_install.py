@@ -96,6 +96,18 @@ def test_a_wrong_model(ranks, folder, fault, at, text):
     assert text in alike(ranks(2).run(with_fault, folder, fault, at))
 
 
+def with_one_other_value(folder, at):
+    model = seeded(toys.Stack)
+    model.register_buffer("table", torch.ones(1501, 67, dtype=torch.bfloat16))
+    model.table.view(-1)[at] += dist.get_rank()
+    return refusal(model, folder)
+
+
+@pytest.mark.parametrize("at", [1, 50_001, -1])
+def test_every_value_of_a_large_tensor_is_compared(ranks, folder, at):
+    assert "different values of table" in alike(ranks(2).run(with_one_other_value, folder, at))
+
+
 def each_its_own(*folders):
     return refusal(seeded(toys.Stack), folders[dist.get_rank()])
 
@@ -164,6 +176,24 @@ def test_zeros_hide_nothing_from_the_dry_run(ranks, tmp_path, zero, dtype):
     gated = entry(placements, {"x": ("R", "R")}, {"output": (P, "R")}, deferred_bias_params=["down.bias"])
     message = alike(ranks(2).run(with_zeros, emitted(plan({"first": ("Gated", gated)}), tmp_path), zero, dtype))
     assert "in a dry run, output differs" in message
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_an_injection_leaves_the_dry_run_on(ranks, tmp_path, factor):
+    rule = {"match": "second", "inner_wrapper": {"_target_": "hand_written_models.scaled", "factor": factor}}
+    for up, problem in (("S(0)", "no problem"), ("C(0,4:7|0:4)", "in a dry run")):
+        entries = stack("R")
+        entries["first"][1]["params"] |= {"up.weight": {"tp": up}, "up.bias": {"tp": up}}
+        folder = emitted(plan(entries, [rule]), tmp_path / problem)
+        assert problem in alike(ranks(2).run(dry_run_verdict, folder))
+
+
+def dry_run_verdict(folder):
+    try:
+        notes = installed(seeded(toys.Stack), folder)[1].notes
+    except codegen.InstallError as error:
+        return str(error)
+    return "no problem" if "a dry run equalled" in notes[0] else notes[0]
 
 
 def test_shards_between_boundaries_have_a_dry_run_on_guessed_inputs(ranks, tmp_path):

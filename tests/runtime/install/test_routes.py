@@ -64,7 +64,8 @@ def observe(folder, order, shared_memory, sizes):
         assert [record.getMessage() for record in logs.records] == report.lines
         logs.records.clear()
         model.eval()  # in training the ranks also share their random state, which is no boundary's
-        with codegen.record(model) as log:
+        # Inside a call, they do not compare the inputs and outputs either.
+        with codegen.record(model) as log, installation_of(model).lockstep.call("is watched"):
             output, ahead = Spy().watch(lambda: model(floats(3, 7, 5)))
             forward_ops = [op for op in log if op.kind == "comm"]
             _, back = Spy().watch(output.sum().backward)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import re
 import subprocess
 import sys
 import types
@@ -12,8 +13,6 @@ import torch
 from folders import ROOT
 from hand_written import emitted, floats, installed, mesh_of, plan, refusal, seeded
 from hand_written_models import Stack, stack
-from torch.nn.modules.module import _global_module_registration_hooks
-from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import codegen
 from codegen.runtime.checkpoint.local_shard import LocalShard
@@ -41,7 +40,8 @@ def test_every_entry_fits_the_installed_libraries_and_is_in_the_manual():
 def _undone(folder):
     def targets():
         functions = [pkgutil.resolve_name(patch.target) for patch in PATCHES if not isinstance(patch, Hook)]
-        return functions, len(_global_module_registration_hooks) + len(_global_optimizer_pre_hooks)
+        tables = (vars(sys.modules[name]).items() for name in ("torch.nn.modules.module", "torch.optim.optimizer"))
+        return functions, sum(len(it) for table in tables for key, it in table if re.match("_global_.*_hooks", key))
 
     targets()  # which imports the libraries
     patches.remove_patches()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from training_jobs import assert_same_weights, awkward, fully_sharded, mesh_of, pair
 
 import codegen
+from codegen.runtime.sharding import mesh_group
 
 STEPS = 6
 LOGGED = ("loss", "grad_norm", "learning_rate", "num_input_tokens_seen", "eval_loss", "eval_mean", "total_flos")
@@ -128,6 +129,27 @@ def test_a_job_that_accelerate_overlooks_with_sharded_logits(ranks, folder, alon
 )
 def test_dp2_tp2(ranks, folder, alone, name, options):
     ranks(4).run(train, folder, name, alone, **options)
+
+
+def random_states(folder):
+    parallel, _ = pair(folder)
+    with launched():
+        trainer = build(parallel, folder / "random")
+        if dist.get_rank() == 0:
+            with mock.patch.object(mesh_group, "PATIENCE_SECONDS", 0.05), pytest.raises(codegen.CheckpointError):
+                trainer.save_model()
+        dist.barrier()
+        for name in ("alone", "random"):
+            file = folder / name / "checkpoint-3" / "rng_state.pth"
+            trainer._save_rng_state(str(file.parent)) if name == "random" else None
+            dist.barrier()
+            torch.manual_seed(100 + dist.get_rank())
+            trainer._load_rng_state(str(file.parent))
+            assert torch.equal(torch.get_rng_state(), torch.load(file, weights_only=False)["cpu"])
+
+
+def test_random_states_move_between_job_sizes_and_one_rank_cannot_save(ranks, folder, alone):
+    ranks(2).run(random_states, folder)
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -1,6 +1,7 @@
 """from_pretrained against that of transformers."""
 
 import contextlib
+import copy
 import io
 import json
 import logging
@@ -239,6 +240,56 @@ def _in_place(folder):
 
 def test_weights_load_into_an_installed_model(ranks, tmp_path):
     ranks(2).run(_in_place, tmp_path)
+
+
+def _mixed_dtypes(folder):
+    model = tiny("llama", num_hidden_layers=1)
+    for name, parameter in model.named_parameters():
+        kept = torch.float32 if "norm" in name or "down_proj" in name else torch.float16 if "q_proj" in name else None
+        parameter.data = parameter.data.to(kept or torch.bfloat16)
+    on_first_rank(lambda: codegen.emit(codegen.freeze(tiny("llama", num_hidden_layers=1), tp=3), folder / "generated"))
+    parallel = copy.deepcopy(model)
+    codegen.install(parallel, folder / "generated", tp_mesh())
+    codegen.save_pretrained(parallel, folder / "saved")
+    load_weights(perturbed(parallel), folder / "saved")
+    assert_bit_equal(codegen.full_state_dict(parallel), model.state_dict())
+
+
+def test_each_tensor_comes_back_in_its_own_dtype(ranks, tmp_path):
+    ranks(3).run(_mixed_dtypes, tmp_path)
+
+
+MODELING = """
+import transformers
+
+class LlamaForCausalLM(transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, **kwargs):
+        output = super().forward(input_ids=input_ids, **kwargs)
+        output.logits = output.logits / 4
+        return output
+"""
+
+
+def _own_code(folder):
+    model = tiny("llama", num_hidden_layers=1)
+    model.config.auto_map = {"AutoModelForCausalLM": "modeling_cooled.LlamaForCausalLM"}
+
+    def write():
+        model.save_pretrained(folder / "plain")
+        (folder / "plain" / "modeling_cooled.py").write_text(MODELING)
+        own = transformers.AutoModelForCausalLM.from_pretrained(folder / "plain", trust_remote_code=True)
+        codegen.emit(codegen.freeze(own, tp=2), folder / "generated")
+
+    with mock.patch.object(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(folder / "modules")):
+        on_first_rank(write)
+        with pytest.raises(codegen.CheckpointError, match="pass trust_remote_code=True"):
+            load(folder)
+        parallel = load(folder, trust_remote_code=True)
+    assert_same_outputs(parallel(tokens(2, 5)).logits, model(tokens(2, 5)).logits / 4)
+
+
+def test_a_checkpoints_own_class_loads_even_under_a_built_in_name(ranks, tmp_path):
+    ranks(2).run(_own_code, tmp_path)
 
 
 CONVERSIONS = [

@@ -128,6 +128,8 @@ def refusals(folder):
         codegen.compile_decode(nn.Linear(2, 2))
     with pytest.raises(codegen.InstallError, match=r"Qwen2Model has no transformers' generate"):
         codegen.compile_decode(installed(tiny("qwen2").model, folder))
+    with pytest.raises(codegen.InstallError, match="leave out sequence_parallel"):
+        codegen.compile_decode(installed(tiny("qwen2"), folder, sequence_parallel=True))
 
 
 def test_refusals_name_the_cause(ranks, tmp_path):

@@ -70,7 +70,7 @@ def _subclass(folder):
     weight = model.first.up.weight = Tagged(model.first.up.weight.detach())
     weight.tag = "kept"
     codegen.install(model, folder, mesh_of())
-    assert model.first.up.weight is weight and type(weight) is Tagged and weight.tag == "kept"
+    assert model.first.up.weight is weight and isinstance(weight, Tagged) and weight.tag == "kept"
     assert len(weight) == (4, 3)[dist.get_rank()]
     assert_same_step(model, full, floats(2, 7, 5))
 

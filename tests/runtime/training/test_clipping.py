@@ -10,7 +10,6 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm  # 
 from training_jobs import assert_same_norm, assert_same_weights, backward, loss_of, pair, tokens
 
 import codegen
-from codegen.runtime.transport import TransportError
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +46,7 @@ def other_callers(folder):
         lambda m: [extra.grad, m.lm_head.weight.grad],
         lambda m: m.model.layers[1].self_attn.k_proj.weight.grad,
         lambda m: m.parameters(),
+        lambda m: [p.grad.half().float() for p in m.parameters()],
     ):
         assert_same_norm(get_total_norm(choose(parallel)), get_total_norm(choose(model)))
     for foreach in (True, False):
@@ -65,7 +65,7 @@ def other_callers(folder):
     assert_same_norm(codegen.clip_grad_norm_(parallel, 0.1), clip_grad_norm_(model.parameters(), 0.1))
 
     if dist.get_rank() == 1:
-        parallel[0].mlp.down_proj.weight.grad[0, 0] = math.nan
+        codegen.local(parallel[0].mlp.down_proj.weight.grad)[0, 0] = math.nan
     for order in (2, math.inf):
         with pytest.raises(RuntimeError, match="non-finite"):
             codegen.clip_grad_norm_(parallel, 1.0, order, error_if_nonfinite=True)
@@ -81,7 +81,7 @@ def drift(folder):
     parallel, _ = pair(folder)
 
     def clip_by_hand(model, optimizer):
-        norm = torch.stack([p.grad.norm() for p in model.parameters()]).norm()
+        norm = torch.stack([codegen.local(p.grad).norm() for p in model.parameters()]).norm()
         for parameter in model.parameters():
             parameter.grad /= norm
 
@@ -120,14 +120,14 @@ def skip_alone(folder):
     parallel, _ = pair(folder)
     optimizer = torch.optim.SGD(parallel.parameters())
     backward(parallel)
-    with pytest.raises(TransportError) as caught:
-        backward(parallel) if dist.get_rank() else optimizer.step()
-    return getattr(caught.value, "__notes__", [])
+    if not dist.get_rank():
+        with pytest.raises(codegen.RanksDiffer, match="steps an optimizer, but rank 1 calls model"):
+            optimizer.step()
+    backward(parallel)
 
 
 def test_a_rank_that_skips_a_step_alone_is_noticed(ranks, folder):
-    stepping, _ = ranks(2).run(skip_alone, folder)
-    assert "All ranks must step" in stepping[0]
+    ranks(2).run(skip_alone, folder)
 
 
 def overflow(folder):
@@ -140,7 +140,7 @@ def overflow(folder):
                 optimizer.zero_grad()
                 scaler.scale(loss_of(side, tokens(2, 7))).backward()
                 if step == 1 and (side is model or dist.get_rank() == 1):
-                    side.model.layers[0].mlp.up_proj.weight.grad[-1, 0] = math.inf
+                    codegen.local(side.model.layers[0].mlp.up_proj.weight.grad)[-1, 0] = math.inf
                 scaler.step(optimizer)
                 scaler.update()
             assert scaler.get_scale() == 512
@@ -151,24 +151,37 @@ def test_an_overflow_in_one_shard_skips_the_step_everywhere(ranks, folder):
     ranks(2).run(overflow, folder)
 
 
+class AdamW(torch.optim.Optimizer):
+    """Its name says nothing: it takes a mean and a norm over each tensor."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            moment = self.state[parameter].setdefault("moment", torch.zeros_like(parameter)).lerp_(parameter.grad, 0.1)
+            parameter -= 0.1 * moment * parameter.norm() / (moment.abs().mean() + 1)
+
+
 def full_tensor_optimizers(folder):
     from transformers.optimization import Adafactor
-
-    class Homemade(torch.optim.SGD):
-        def step(self):
-            pass
 
     parallel, model = pair(folder)
     backward(parallel, model)
     for kind in (torch.optim.Adafactor, Adafactor, torch.optim.Muon, torch.optim.LBFGS):
-        with pytest.raises(RuntimeError, match=f"{kind.__name__} computes .* shard of model.embed_tokens.weight"):
+        with pytest.raises(codegen.ShardError, match=f"{kind.__name__} computes .* shard of lm_head.weight"):
             kind([parallel.lm_head.weight]).step(lambda: 0.0)
-    with pytest.warns(RuntimeWarning, match="Homemade sees only this rank's shard"):
-        Homemade(parallel.parameters()).step()
+    assert_same_weights(parallel, model)
+    norms = []
     for side in (parallel, model):
         torch.optim.Adafactor([side.model.norm.weight]).step()
+        AdamW(side.parameters()).step()
+        (optimizer := torch.optim.SGD(side.parameters(), momentum=0.9)).step()
+        norms.append(optimizer.state[side.lm_head.weight]["momentum_buffer"].norm())
     assert_same_weights(parallel, model)
+    assert_same_norm(*norms)
 
 
-def test_optimizers_that_need_full_tensors_are_refused_on_shards(ranks, folder):
+def test_an_optimizer_is_right_or_refused_by_what_it_does(ranks, folder):
     ranks(2).run(full_tensor_optimizers, folder)

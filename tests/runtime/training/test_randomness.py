@@ -9,6 +9,7 @@ from equality import assert_same_gradients, installed, perturbed, tiny, tokens
 from plain_models import Gpt
 from torch import nn
 
+from codegen.runtime.sharding.installation import after_forward
 from codegen.runtime.sharding.parameters import full_gradients
 
 
@@ -29,6 +30,11 @@ class Wide(nn.Module):
         return self.after(x + 1)
 
 
+def watch(module, see):
+    """A script's hook would be refused here, as it sees shards. These tests want just those."""
+    after_forward(module, lambda _, args, result: see(result))
+
+
 def _masks(folder):
     torch.manual_seed(0)
     x = torch.randn(32, 64)
@@ -36,9 +42,7 @@ def _masks(folder):
     masks = []
     for name, module in parallel.named_modules():
         if isinstance(module, nn.Dropout):
-            module.register_forward_hook(
-                lambda _, args, out, name=name: masks.append((name, out.flatten()[:2048] == 0))
-            )
+            watch(module, lambda out, name=name: masks.append((name, out.flatten()[:2048] == 0)))
     torch.manual_seed(dist.get_rank())
     for _ in range(2):
         assert_equal_on_ranks(parallel(x))
@@ -120,7 +124,7 @@ def _skipped_layers(folder):
     with parallel.lm_head.register_forward_pre_hook(_interrupt), pytest.raises(KeyboardInterrupt):
         parallel.eval()(tokens(2, 7))
     for at, layer in enumerate(layers):
-        layer.register_forward_hook(lambda *_, at=at: ran[-1].append(at))
+        watch(layer, lambda _, at=at: ran[-1].append(at))
     torch.manual_seed(dist.get_rank())
     for _ in range(12):
         ran.append([])
@@ -149,11 +153,12 @@ def _out_of_step(folder):
         installed(perturbed(Hidden()), folder / "hidden", example_inputs=x).train()(x)
     torch.manual_seed(0)
     compiled = torch.compile(installed(perturbed(Gpt()), folder / "gpt").train(), fullgraph=True, backend="aot_eager")
-    torch.manual_seed(1)
+    torch.manual_seed(dist.get_rank())
     assert_equal_on_ranks(compiled(tokens(2, 7))[0])
+    compiled._orig_mod.compile(fullgraph=True, backend="aot_eager")
     torch.manual_seed(dist.get_rank())
     with pytest.raises(RuntimeError, match="drew different random numbers"):
-        compiled(tokens(2, 7))
+        compiled._orig_mod(tokens(2, 7))
 
 
 def test_ranks_that_fall_out_of_step_raise(ranks, tmp_path):

@@ -11,6 +11,7 @@ from training_jobs import assert_same_bits, backward, loss_of, pair, tokens
 
 import codegen
 from codegen.harness.comparison import relative_error
+from codegen.runtime.sharding.installation import before_forward
 from codegen.runtime.sharding.parameters import full_gradients
 
 both_plans = pytest.mark.parametrize("options", [{}, {"sequence_parallel": True}], ids=["tp", "sequence"])
@@ -47,11 +48,11 @@ def recompute(folder, options):
             if kind != "wrapper":
                 side.gradient_checkpointing_enable({"use_reentrant": kind == "reentrant"})
         layer, calls = parallel.model.layers[0], []
-        layer.mlp.register_forward_pre_hook(functools.partial(lambda calls, *_: calls.append(1), calls))
+        before_forward(layer.mlp, functools.partial(lambda calls, *_: calls.append(1), calls))
         if kind == "wrapper":
             apply_activation_checkpointing(parallel, check_fn=functools.partial(lambda a, b: type(a) is type(b), layer))
         assert_same_step(parallel, model, input_ids=tokens(2, 7), use_cache=False)
-        assert len(calls) == 2
+        assert len(calls) == 2, kind
         assert_same_step(parallel, model, input_ids=tokens(3, 5), **REPORTS)
 
 

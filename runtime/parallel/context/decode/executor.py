@@ -38,7 +38,17 @@ def usage(decode_merge: Any, axis: Axis) -> Usage:
 
 def run(cp: Communicator, decode_merge: Any, problem: Problem) -> Tensor:
     """The attention over all ranks' keys, as [rows, width]. Outside autograd."""
-    return workspace_of(cp.axis).executor(cp.axis, decode_merge, problem).run(cp, problem)
+    forms = [(tensor.shape, tensor.dtype) for tensor in problem[:3]]
+    work = functools.partial(workspace_of(cp.axis).executor(cp.axis, decode_merge, problem).run, cp, problem)
+    output: Tensor = cp.axis.in_call(cp.boundary, _with_zeros, (decode_merge, forms), work)
+    return output
+
+
+def _with_zeros(axis: Axis, decode_merge: Any, forms: list[tuple[torch.Size, torch.dtype]]) -> None:
+    """Take part in a schedule that another rank has started."""
+    query, *cached = (torch.zeros((), dtype=dtype, device=axis.device_type).expand(shape) for shape, dtype in forms)
+    problem = Problem(query, cached[0][:, :, :0], cached[1][:, :, :0], 1.0, None, (), None)
+    workspace_of(axis).executor(axis, decode_merge, problem).run(Communicator(axis, "a failed call"), problem)
 
 
 class Workspace:
@@ -193,7 +203,9 @@ class _Executor:
             self._note("memory", "write", output, (src,), bytes=self._output.nbytes, values=(self._output,))
 
     def _broadcast(self, step: Step) -> None:
-        self._output = self._cp.run("broadcast", self._output, self._members[step.peer or 0])
+        self._output = self._cp.axis.run_directly(
+            "broadcast", self._cp.boundary, self._output, self._members[step.peer or 0]
+        )
 
     def _note(self, kind: str, name: str, dst: str | None, sources: tuple[str, ...], **details: Any) -> None:
         def shown(buffer: str) -> str:

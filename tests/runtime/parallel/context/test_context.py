@@ -96,7 +96,7 @@ def lengths_and_labels(folder):
     assert torch.isclose(got, want, rtol=2e-2)
     assert_same_step(copy.deepcopy(parallel), model, input_ids=tokens(2, 19))
     del parallel.model.layers[0]
-    with pytest.raises(RuntimeError, match="context parallelism needs its first and last layer"):
+    with pytest.raises(codegen.InstallError, match=r"model\.layers\.0 was replaced"):
         parallel(tokens(2, 19))
 
 

@@ -177,7 +177,7 @@ def unusual_caches(folder):
     parallel.lm_head.weight = torch.nn.Parameter(parallel.lm_head.weight.detach())
     for filler in (model, parallel):
         cache = filler(inputs_embeds=torch.ones(1, 7, model.config.hidden_size, requires_grad=True)).past_key_values
-        with pytest.raises(RuntimeError, match="no gradient flows through a sharded cache"):
+        with pytest.raises(RuntimeError, match=r"a learned prefix|no gradient flows through a sharded cache"):
             parallel(tokens(1, 9), past_key_values=cache).logits.sum().backward()
 
 

@@ -17,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import codegen
 from codegen.plan.errors import InstallError
+from codegen.runtime.sharding.installation import installation_of
+from codegen.runtime.transport.process_group import timeout_of
 
 
 def wrapped(parallel, layers, wrapper, line):
@@ -65,6 +67,21 @@ def data_parallel(block, wrapper, sizes, explicit, folder):
 )
 def test_data_parallel_ranks_with_uneven_batches(ranks, tmp_path, block, wrapper, sizes, explicit):
     ranks(sizes["dp"] * sizes.get("ep", 1)).run(data_parallel, block, wrapper, sizes, explicit, tmp_path)
+
+
+def after_a_group_of_some_ranks(folder):
+    dist.new_group([0, 3])
+    model = plain.network(plain.Routed, slots=1)
+    generated, job = emitted(model, folder, ep=2), timeout_of(dist.group.WORLD)
+    for _ in range(2):
+        parallel, _ = spread(model, generated, mesh_of(dp=4))
+        assert_same_outputs(parallel(plain.rows(1, 5)), model(plain.rows(1, 5)))
+        assert [timeout_of(axis.group) for axis in installation_of(parallel).all_axes] == [job, job]
+    assert job != dist.default_pg_timeout.total_seconds()
+
+
+def test_folding_meets_after_uneven_groups_and_keeps_the_jobs_timeout(ranks, tmp_path):
+    ranks(4).run(after_a_group_of_some_ranks, tmp_path)
 
 
 def composed(sizes, layout, folder):

@@ -57,6 +57,27 @@ def test_a_block_that_would_update_its_router_twice_stays_replicated():
     assert not plan.injections and "twice" in " ".join(plan.replicated.values())
 
 
+LOSSES, COUNTS = [], {"tokens": 0}
+
+
+class KeepsLoss(plain.Listed):
+    def mix(self, x, index, weights):
+        LOSSES.append(weights.square().mean())
+        return super().mix(x, index, weights)
+
+
+class CountsTokens(plain.Listed):
+    def mix(self, x, index, weights):
+        COUNTS["tokens"] += len(x)
+        return super().mix(x, index, weights)
+
+
+@pytest.mark.parametrize("block, place", [(KeepsLoss, "len(LOSSES)"), (CountsTokens, "COUNTS.tokens")])
+def test_a_block_that_would_write_to_a_global_twice_stays_replicated(block, place):
+    plan = codegen.freeze(plain.network(block), ep=2)
+    assert not plan.injections and f"change {place} twice" in " ".join(plan.replicated.values())
+
+
 class NoisyStack(plain.RoutedStack):
     def one(self, number, x):
         return F.dropout(super().one(number, x), 0.5, self.training)

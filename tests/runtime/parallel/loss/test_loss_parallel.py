@@ -14,11 +14,12 @@ def assert_same_loss(parallel, model, loss_of):
     for side in (model, parallel):
         side.zero_grad()
     with warnings.catch_warnings(action="error", category=UserWarning), codegen.record(parallel) as log:
-        (want, full), (got, local) = loss_of(model), loss_of(parallel)
+        (want, full), (got, logits) = loss_of(model), loss_of(parallel)
         want.sum().backward()
         got.sum().backward()
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
-    assert type(local) is torch.Tensor
+    local = codegen.local(logits)
+    torch.testing.assert_close(logits.log_softmax(-1), full.log_softmax(-1), rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(local, full.chunk(dist.get_world_size(), -1)[dist.get_rank()], rtol=1e-3, atol=1e-3)
     assert max(op.bytes for op in log if op.name == "all_gather") < local.nbytes / 2
     assert_same_gradients(parallel, model)
@@ -59,8 +60,7 @@ def _plain(folder):
     with pytest.raises(IndexError, match="outside the vocabulary"):
         parallel(ids, targets + 251)
     weight = torch.rand(251)
-    with pytest.warns(UserWarning, match="needs the full logits"):
-        torch.testing.assert_close(parallel(ids, targets, weight=weight)[1], model(ids, targets, weight=weight)[1])
+    torch.testing.assert_close(parallel(ids, targets, weight=weight)[1], model(ids, targets, weight=weight)[1])
 
 
 def test_a_plain_model_keeps_its_own_loss_code(ranks, tmp_path):
