@@ -37,7 +37,7 @@ setup: $(READY)
 test: $(READY)
 	$(BIN)/pytest
 
-test-slow: $(READY)
+test-slow: $(READY)-libraries
 	$(BIN)/pytest -m slow
 
 lint: $(READY)
@@ -78,6 +78,6 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
 	@touch $@
 
-$(READY)-bench: $(READY)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[bench]'
+$(READY)-%: $(READY)
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[$*]'
 	@touch $@

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from codegen.check.made_up import with_made_up_weights
 from codegen.harness import examples
 from codegen.harness.comparison import MODEL, UPCAST_MODEL, Results, first_mismatch, is_half, probe_loss, shards_of
 from codegen.harness.simulation import on_one_rank, simulate, twin, with_own_functions
@@ -42,10 +43,12 @@ def dry_run(model: nn.Module, prepared: Prepared) -> DryRun:
     """Raises where the plan gives other results than one process."""
     plan, sites = prepared.generated.plan, prepared.sites
     is_meta = any(parameter.is_meta for parameter in model.parameters())
-    if is_derived(model, prepared.generated) and (is_meta or not has_own_code(model)):
+    if is_derived(model, prepared.generated) and not has_own_code(model):
         return DryRun()
     if is_meta:
-        return _skipped(model, sites, "the model has no weights yet")
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            model, prepared = with_made_up_weights(model, prepared)
+        plan, sites = prepared.generated.plan, prepared.sites
     inputs = examples.for_plan(model, plan)
     if inputs is None:
         return _skipped(model, sites, "it has no source.inputs")
@@ -128,6 +131,7 @@ def _stand_in(model: nn.Module) -> nn.Module:
     except Exception as error:
         raise _NoReference(first_line(error)) from error
     small = sum(parameter.numel() for parameter in local.parameters()) <= _SMALL_MODEL
+    small = small and all(parameter.nbytes <= parameter.untyped_storage().nbytes() for parameter in local.parameters())
     for _, _, _, tensor in named_tensors(local):
         if light := small or tensor.numel() <= _SMALL_PARAMETER:
             tensor.data = _upcast(tensor.data)

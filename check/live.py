@@ -8,6 +8,7 @@ from codegen.check.soundness import find_unsound
 from codegen.emitter.signatures import signature_of
 from codegen.emitter.source import describe
 from codegen.plan.contracts import Inventory
+from codegen.plan.findings import FREEZE_AGAIN
 from codegen.runtime.install.generated import Generated
 
 
@@ -20,6 +21,6 @@ def preflight(model: nn.Module, generated: Generated, live: Inventory) -> Iterat
         if cls := classes.get((record.module, record.qualname)):
             now = describe(record.module, record.qualname) if record.fingerprint else None
             if (now and now != record) or (not now and signature_of(cls.forward) != record.signature):
-                yield f"the generated code is stale: the source of {name} has changed; freeze and emit again"
+                yield f"the generated code is stale: the source of {name} has changed; {FREEZE_AGAIN}, and then emit"
     signatures = {name: record.signature for name, record in records.items()}
     yield from map(str, find_unsound(generated.plan, live, signatures))

@@ -13,10 +13,11 @@ from codegen.emitter import render, resolve_classes, write
 from codegen.emitter.signatures import parse_signature
 from codegen.emitter.source import is_gone
 from codegen.plan import files
+from codegen.plan.configs import config_digest, config_file, located, read_config
 from codegen.plan.errors import PlanError, UnsoundPlanError
-from codegen.plan.findings import Finding
+from codegen.plan.findings import FREEZE_AGAIN, UPDATE, Finding
 from codegen.plan.folder import PLAN
-from codegen.plan.records import ClassRecord, Plan
+from codegen.plan.records import ClassRecord, FreezeCall, Plan
 
 PathLike = str | os.PathLike[str]
 
@@ -64,13 +65,31 @@ def check_plan(plan_path: PathLike, folder: PathLike | None = None) -> Report:
         expected = None
         if not findings:
             findings.append(Finding("cannot-emit", os.fspath(plan_path), str(error), "mend that, then emit again"))
-    words = ["python", "-m", "codegen", "emit", _argument(plan_path), "-o", _argument(target)]
-    findings += find_drift(plan, classes, expected, target, shlex.join(words))
+    emit = shlex.join(["python", "-m", "codegen", "emit", _argument(plan_path), "-o", _argument(target)])
+    update = UPDATE.replace(PLAN, shlex.quote(_argument(plan_path)))
+    findings += [*find_drift(plan, classes, expected, target, emit), *_changed_config(plan, Path(plan_path))]
     unread = [name for name in unread if name not in {finding.where for finding in gone}]
     notes = [] if findings else _frozen_from_older_source(plan, classes, plan_path)
+
+    def advised(finding: Finding) -> Finding:
+        is_stale = plan.source.derived and finding.kind in ("changed-source", "changed-config", "older-plan")
+        fix = finding.fix.replace(UPDATE, update)
+        return attrs.evolve(finding, fix=f"{update} && {fix if emit in fix else emit}" if is_stale else fix)
+
+    not_checked = tuple(_not_checked(plan, classes, unread))
     return Report(
-        os.fspath(plan_path), str(target), tuple(findings), tuple(_not_checked(plan, classes, unread)), tuple(notes)
+        os.fspath(plan_path), str(target), tuple(map(advised, findings)), not_checked, tuple(map(advised, notes))
     )
+
+
+def _changed_config(plan: Plan, plan_path: Path) -> list[Finding]:
+    call = plan.frozen_with or FreezeCall()
+    file = config_file(located(call.model, plan_path)) if call.model and call.config_digest else None
+    if file is None or config_digest(settings := read_config(file)) == call.config_digest:
+        return []
+    changed = [key for key, value in sorted(settings.items()) if plan.source.config.get(key, value) != value]
+    cause = "it changed after the plan was frozen" + (f", in {', '.join(changed[:5])}" if changed else "")
+    return [Finding("changed-config", str(file), cause, FREEZE_AGAIN)]
 
 
 def _classes(plan: Plan, folder: Path) -> tuple[dict[str, ClassRecord], list[str]]:
@@ -100,7 +119,7 @@ def _signatures(classes: Mapping[str, ClassRecord]) -> dict[str, str]:
 
 def _gone(classes: Mapping[str, ClassRecord], unread: list[str]) -> list[Finding]:
     return [
-        Finding("changed-source", name, f"{record.module} no longer defines {record.qualname}", "freeze the plan again")
+        Finding("changed-source", name, f"{record.module} no longer defines {record.qualname}", FREEZE_AGAIN)
         for name, record in classes.items()
         if name in unread and is_gone(record)
     ]
@@ -129,4 +148,4 @@ def _frozen_from_older_source(plan: Plan, classes: Mapping[str, ClassRecord], pl
         if record.fingerprint and record.fingerprint != classes[name].fingerprint
     ]
     cause = f"the source of {', '.join(changed)} changed after this plan was frozen"
-    return [Finding("older-plan", os.fspath(plan_path), cause, "freeze the plan again, then emit")] if changed else []
+    return [Finding("older-plan", os.fspath(plan_path), cause, FREEZE_AGAIN)] if changed else []

@@ -17,10 +17,9 @@ from codegen.check.soundness import find_unsound
 from codegen.check.verify.subject import emit_unchecked, weightless
 from codegen.check.workload import Workload
 from codegen.harness import examples
-from codegen.harness.meta import MetaRun
 from codegen.harness.models import without_warnings
 from codegen.harness.simulation import simulate, twin
-from codegen.harness.steps import example_inputs, prefill, training_inputs
+from codegen.harness.steps import meta_inputs, prefill, training_inputs, without_numbers
 from codegen.parallelize import parallelize
 from codegen.plan import files, paths
 from codegen.plan.errors import CodegenError, PlanError, UnsoundPlanError, first_line
@@ -95,12 +94,15 @@ def trace(
     alone = run is not None and math.prod(sizes.values()) > _LISTED_RANKS
     with tempfile.TemporaryDirectory(prefix="codegen-trace-") as folder:
         prepared = prepare(built.model, emit_unchecked(loaded, Path(folder) / "generated"))
-    given = examples.fitted(example_inputs(built, loaded), built.model)
-    inputs = {name: _resized(value, batch, tokens) for name, value in given.items()}
+    inputs = meta_inputs(built, loaded)
+    if not examples.has_layout(loaded.source.inputs):
+        inputs = {name: _resized(value, batch, tokens) for name, value in inputs.items()}
+    elif batch or tokens:
+        raise PlanError("the plan's example has an image or the like, whose sizes --batch and --tokens cannot change")
     known: dict[object, Any] = {}
 
     def step(local: nn.Module, counted: Callable[[], Any] = contextlib.nullcontext) -> list[Op]:
-        with MetaRun(known), torch.set_grad_enabled(not decode):
+        with without_numbers(loaded, known), torch.set_grad_enabled(not decode):
             arguments = prefill(local, inputs) if decode else training_inputs(inputs, loaded)
             if arguments is None:
                 raise PlanError(f"--decode needs a model that generates with a cache, unlike {type(local).__name__}")

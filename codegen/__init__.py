@@ -9,6 +9,7 @@ from codegen.api import (
     from_pretrained,
     full_state_dict,
     install,
+    load_weights,
     local,
     record,
     replay,
@@ -31,6 +32,9 @@ from codegen.plan.errors import (
     UnsoundPlanError,
 )
 from codegen.plan.unproven import UnprovenError
+from codegen.plan.versions import VERSION
+
+__version__ = VERSION
 
 __all__ = [
     "CheckpointError",
@@ -53,6 +57,7 @@ __all__ = [
     "from_pretrained",
     "full_state_dict",
     "install",
+    "load_weights",
     "local",
     "plan",
     "record",

@@ -7,16 +7,22 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import attrs
+
 from codegen.plan import Plan
-from codegen.plan.errors import PlanError, UnsoundPlanError
+from codegen.plan.errors import InstallError, PlanError, UnsoundPlanError, suggestion
 from codegen.plan.files import PlanLike
-from codegen.plan.records import ParallelDims
+from codegen.plan.records import AXES, ParallelDims
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.distributed.device_mesh import DeviceMesh
 
     from codegen.runtime.install.routes import Report
+
+_FREEZE_OPTIONS = (
+    "sequence_parallel loss_parallel example_inputs more_examples overrides cp_attention decode_merge".split()
+)
 
 
 def freeze(
@@ -32,6 +38,7 @@ def freeze(
     overrides: Mapping[str, Any] | None = None,
     cp_attention: str | None = None,
     decode_merge: str | None = None,
+    model_class: str | None = None,
 ) -> Plan:
     """Derive a plan from what the model does. The model is left untouched.
 
@@ -40,6 +47,7 @@ def freeze(
     further such inputs, which reach other branches of the model's code. `overrides` maps a
     path pattern to "replicate", or to the keys of an entry or an injection that replace the derived ones.
     `cp_attention` and `decode_merge` replace freeze's choices of how attention spans the `cp` ranks.
+    `model_class` names the class to build for a name, such as one with a task's head.
     """
     if any(type(size) is not int for size in (tp, cp, ep)):
         raise PlanError(f"tp, cp and ep must be whole numbers, not {tp!r}, {cp!r} and {ep!r}")
@@ -49,11 +57,15 @@ def freeze(
 
     from codegen.check.soundness import find_unsound
     from codegen.frontend.freeze import freeze
+    from codegen.frontend.record import with_call
     from codegen.harness.models import Built, build_named
     from codegen.runtime.integrations.peft import without_adapters
 
+    name, more_examples = None if isinstance(model, torch.nn.Module) else os.fspath(model), list(more_examples)
+    if model_class and name is None:
+        raise PlanError("model_class chooses the class for a name, and this model is built already")
     with torch.device("meta"):
-        built = Built(model) if isinstance(model, torch.nn.Module) else build_named(os.fspath(model))
+        built = Built(model) if isinstance(model, torch.nn.Module) else build_named(os.fspath(model), model_class)
     inputs = built.example_inputs if example_inputs is None else example_inputs
 
     def unsound(plan: Plan) -> list[Any]:
@@ -61,11 +73,25 @@ def freeze(
 
     with without_adapters(built.model) as base:
         plan = freeze(
-            base, dims, inputs, overrides or {}, unsound, built.factory, cp_attention, decode_merge, [*more_examples]
+            base, dims, inputs, overrides or {}, unsound, built.factory, cp_attention, decode_merge, more_examples
         )
     if overrides and (findings := unsound(plan)):
         raise UnsoundPlanError("\n".join(["the overrides make the plan unsound:", *map(str, findings)]))
-    return plan
+    options = {"model": name, "model_class": model_class, "cp_attention": cp_attention, "decode_merge": decode_merge}
+    return with_call(plan, built, [example_inputs, *more_examples], overrides or {}, **options)
+
+
+def freeze_again(plan: Plan, path: Path, overrides: Mapping[str, Any], changes: Mapping[str, Any]) -> Plan:
+    """For `freeze --update`. `changes` replace arguments of the earlier call, and `overrides` add to its own."""
+    from codegen.frontend.record import recorded_call
+
+    arguments = recorded_call(plan, path, changes)
+    arguments["overrides"] |= overrides
+    again = freeze(**arguments)
+    if "model" in changes or not (plan.frozen_with and again.frozen_with):
+        return again
+    # The model keeps its name, wherever it was found from here.
+    return attrs.evolve(again, frozen_with=attrs.evolve(again.frozen_with, model=plan.frozen_with.model))
 
 
 def emit(plan: PlanLike, folder: str | os.PathLike[str] | None = None) -> Path:
@@ -79,48 +105,80 @@ def emit(plan: PlanLike, folder: str | os.PathLike[str] | None = None) -> Path:
 
 def install(
     model: nn.Module,
-    folder: str | os.PathLike[str],
-    mesh: DeviceMesh,
+    folder: str | os.PathLike[str] | None = None,
+    mesh: DeviceMesh | None = None,
     *,
     expert_mesh: DeviceMesh | None = None,
     shared_memory: bool | None = None,
     debug: bool | None = None,
+    **freeze_options: Any,
 ) -> Report:
     """Shard the model in place and bind the generated forwards. Every rank of the mesh must call this.
 
-    `expert_mesh` holds the ranks that share one set of experts, where the mesh has no `ep` axis.
+    Without a `folder`, the mesh's axes give the layout, and the model is frozen with `freeze_options` into the user's
+    cache. `expert_mesh` holds the ranks that share one set of experts, where the mesh has no `ep` axis.
     The two switches default to the environment's CODEGEN_SHARED_MEMORY (on) and CODEGEN_DEBUG (off).
     """
+    from codegen.cache import cached_folder
     from codegen.check.dry_run import dry_run
     from codegen.check.live import preflight
     from codegen.parallelize import install
     from codegen.runtime.install.validation import Checks
 
+    mesh = _checked_arguments(folder, mesh, freeze_options)
+    if folder is None:
+        folder = cached_folder(model, mesh, expert_mesh, freeze, freeze_options)
     return install(model, Path(folder), mesh, Checks(preflight, dry_run), expert_mesh, shared_memory, debug)
 
 
 def from_pretrained(
     name: str | os.PathLike[str],
-    folder: str | os.PathLike[str],
-    mesh: DeviceMesh,
+    folder: str | os.PathLike[str] | None = None,
+    mesh: DeviceMesh | None = None,
     *,
+    model_class: str | type | None = None,
     expert_mesh: DeviceMesh | None = None,
     shared_memory: bool | None = None,
     debug: bool | None = None,
     **options: Any,
 ) -> Any:
-    """An installed transformers model, for which this rank has read only its own slices. Every rank must call this.
+    """An installed model, for which this rank has read only its own slices. Every rank must call this.
 
-    `options` are those of transformers' `from_pretrained`, such as `dtype`.
+    `options` are those of the library's `from_pretrained`, such as `dtype`, and without a `folder` those of `freeze`.
     """
+    from codegen.harness.models import build_recorded
     from codegen.runtime.integrations.patches import apply_patches
-    from codegen.runtime.loading.pretrained import from_pretrained
+    from codegen.runtime.loading.pretrained import Request, from_pretrained
+
+    freeze_options = {option: options.pop(option) for option in _FREEZE_OPTIONS if option in options}
+    checked = _checked_arguments(folder, mesh, freeze_options)
 
     def install_on(model: nn.Module) -> Report:
-        return install(model, folder, mesh, expert_mesh=expert_mesh, shared_memory=shared_memory, debug=debug)
+        switches: dict[str, Any] = {"expert_mesh": expert_mesh, "shared_memory": shared_memory, "debug": debug}
+        return install(model, folder, mesh, **switches, **freeze_options)
 
     apply_patches()
-    return from_pretrained(os.fspath(name), Path(folder), mesh, install_on, options)
+    request = Request(os.fspath(name), None if folder is None else Path(folder), model_class, options)
+    return from_pretrained(request, checked, install_on, lambda source: build_recorded(source).model)
+
+
+def _checked_arguments(folder: object, mesh: DeviceMesh | None, freeze_options: Mapping[str, Any]) -> DeviceMesh:
+    if mesh is None:
+        raise InstallError("pass the DeviceMesh as mesh=, or after the generated folder")
+    for option in freeze_options:
+        if option not in _FREEZE_OPTIONS:
+            hint = "; the mesh's axes give the sizes" if option in AXES else suggestion(option, _FREEZE_OPTIONS)
+            raise InstallError(f"there is no option {option!r}{hint}")
+        if folder is not None:
+            raise InstallError(f"{option} is an option of freeze, and the plan in {folder} is frozen already")
+    return mesh
+
+
+def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Read a safetensors file, or a folder of them, into an installed model in slices. Every rank must call this."""
+    from codegen.runtime.loading.weights import load_weights
+
+    load_weights(model, Path(path))
 
 
 def compile_decode(model: nn.Module) -> list[Any]:

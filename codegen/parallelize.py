@@ -1,6 +1,6 @@
 """Installing a plan: the steps of the runtime, in the order in which they are applied."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -42,20 +42,27 @@ def install(
     shared_memory: bool | None = None,
     debug: bool | None = None,
 ) -> Report:
+    def again(other: nn.Module) -> Report:
+        return install(other, folder, mesh, checks, expert_mesh, shared_memory, debug)
+
     with peft.set_aside(model) as base:
         prepared = validate(base, folder, mesh, expert_mesh, checks, debug)
         axes = open_axes(prepared.generated.plan, mesh, shared_memory, expert_mesh)
-        installation = parallelize(base, prepared, axes, MeshGroup.of(mesh))
+        installation = parallelize(base, prepared, axes, MeshGroup.of(mesh), again)
         return report(base, installation, prepared.dry_run)
 
 
 def parallelize(
-    model: nn.Module, prepared: Prepared, axes: Mapping[str, Axis], group: MeshGroup | None = None
+    model: nn.Module,
+    prepared: Prepared,
+    axes: Mapping[str, Axis],
+    group: MeshGroup | None = None,
+    install_alike: Callable[[nn.Module], Report] | None = None,
 ) -> Installation:
     """Changes a model that has been found to fit. Without a `group`, the ranks are simulated in this process."""
     if group is not None:
         apply_patches()  # first, as it may refuse
-    installation = Installation.of(prepared.generated.plan, without_sums(prepared.sites), axes, group)
+    installation = Installation.of(prepared.generated.plan, without_sums(prepared.sites), axes, group, install_alike)
     installation.add_model(model)
     with torch.inference_mode(False):
         shard_parameters(installation, view=group is None)

@@ -1,6 +1,7 @@
 """Records to and from plain JSON values. A bad value is reported with its JSON path."""
 
 import difflib
+import itertools
 import json
 import keyword
 import types
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import attrs
 import cattrs
-from cattrs.cols import list_structure_factory, mapping_structure_factory
+from cattrs.cols import mapping_structure_factory
 from cattrs.gen import make_dict_structure_fn
 
 from codegen.plan import paths
@@ -21,6 +22,7 @@ from codegen.plan.records import AXES, Axis, Pattern, Source, Target
 T = TypeVar("T")
 Hook = Callable[[Any, Any], Any]
 
+_BATCH = 16  # cattrs collects an exception for every bad item that it is given
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "a whole number", bool: "true or false"}
 
 
@@ -132,12 +134,18 @@ def _record_hook(cls: Any) -> Hook:
 
 
 def _container_hook(cls: Any) -> Hook:
-    if typing.get_origin(cls) is dict:
-        mapping = mapping_structure_factory(cls, _converter)
-        return lambda value, _: mapping(_expect(value, dict), cls)
-    as_list: Any = types.GenericAlias(list, typing.get_args(cls)[:1])
-    items = list_structure_factory(as_list, _converter)
-    return lambda value, _: tuple(items(_expect(value, list), as_list))
+    is_mapping = typing.get_origin(cls) is dict
+    keyed: Any = cls if is_mapping else types.GenericAlias(dict, (int, typing.get_args(cls)[0]))
+    convert = mapping_structure_factory(keyed, _converter)
+
+    def hook(value: Any, _: Any) -> Any:
+        items = iter(_expect(value, dict).items() if is_mapping else enumerate(_expect(value, list)))
+        converted = {}
+        while batch := dict(itertools.islice(items, _BATCH)):
+            converted.update(convert(batch, keyed))
+        return converted if is_mapping else tuple(converted.values())
+
+    return hook
 
 
 _converter = cattrs.Converter()

@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from codegen.plan.findings import escaped
+
 
 class CodegenError(Exception):
     """Base of every error that this package raises on purpose."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__(), keep="\n\t")  # it may quote a plan
 
 
 class PlanError(CodegenError, ValueError):

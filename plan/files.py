@@ -16,6 +16,7 @@ from codegen.plan.records import FORMAT_VERSION, Plan
 
 MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 32
+MAX_VALUES = 1_000_000
 MAX_PATHS = 1_000_000
 _WIDTH = 110
 
@@ -67,6 +68,8 @@ def read_json(path: Path) -> Any:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise PlanError(f"larger than the limit of {MAX_BYTES // 2**20} MiB")
+        if sum(map(content.count, (b",", b"[", b"{"))) > MAX_VALUES:  # one of these comes before each value
+            raise PlanError(f"more than the limit of {MAX_VALUES:,} values")
         return _plain(json.loads(content, object_pairs_hook=_Pairs), "$", 0)
     except OSError as error:
         raise PlanError(f"cannot read {path}: {error.strerror}") from None

@@ -1,6 +1,12 @@
 """What a check has to say."""
 
+import re
+
 import attrs
+
+# Where the plan's real path is known, it is put in.
+UPDATE = "python -m codegen freeze --update plan.json"
+FREEZE_AGAIN = f"run `{UPDATE}`"
 
 
 @attrs.frozen
@@ -20,3 +26,8 @@ class Finding:
 def escaped(text: str, keep: str = "") -> str:
     """Plan text with its control characters spelt out, so that it cannot drive a terminal."""
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+def printable(line: str) -> str:
+    """A plan's text must not start a line of its own, or steer a terminal or a CI runner."""
+    return re.sub(r"^(\s*):(?=:)", r"\1\\:", escaped(line, keep="\t")).replace("##[", "##\\[")

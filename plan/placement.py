@@ -89,12 +89,14 @@ class Zigzag:
     """A range from the front of a sequence and its mirror image from the back, which balances causal work.
 
     Every rank holds all of a sequence of up to two tokens a rank. The shards' sizes alone tell the two cases apart.
+    With `part`, the tensor is one of several that a layer joins into one sequence, and `spans` is of that sequence.
     """
 
     dim: int
+    part: int | None = None
 
     def __str__(self) -> str:
-        return f"Z({self.dim})"
+        return f"Z({self.dim})" if self.part is None else f"Z({self.dim},{self.part})"
 
     def spans(self, extent: int, ranks: int) -> tuple[Spans, ...]:
         if extent <= 2 * ranks:
@@ -117,7 +119,7 @@ P = Partial()
 _DIM = r"(-?[0-9]{1,2})"
 _SPANS = r"(?:[0-9]{1,12}:[0-9]{1,12}(?:\+[0-9]{1,12}:[0-9]{1,12})*)?"
 SYNTAX = rf"R|P\((sum|avg|max|min)\)|S\({_DIM}\)|SS\({_DIM},([1-9][0-9]{{0,3}})\)|C\({_DIM},({_SPANS}(?:\|{_SPANS})*)\)"
-SYNTAX += rf"|Z\({_DIM}\)"
+SYNTAX += rf"|Z\({_DIM}(?:,([0-9]))?\)"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -125,9 +127,9 @@ def parse_placement(text: str) -> Placement:
     match = re.fullmatch(SYNTAX, "".join(text.split()))
     if not match:
         raise PlanError(f"{text[:80]!r} is no placement; write R, S(d), P(sum), SS(d,factor) or C(d,0:4|4:6)")
-    reduction, dim, strided_dim, factor, range_dim, ranks, zigzag_dim = match.groups()
+    reduction, dim, strided_dim, factor, range_dim, ranks, zigzag_dim, part = match.groups()
     if zigzag_dim:
-        return Zigzag(int(zigzag_dim))
+        return Zigzag(int(zigzag_dim), int(part) if part else None)
     if reduction:
         return Partial(reduction)
     if dim:
@@ -171,6 +173,10 @@ def merged(spans: Iterable[Span]) -> Spans:
 
 def length(spans: Iterable[Span]) -> int:
     return sum(stop - start for start, stop in spans)
+
+
+def part_of(placement: object) -> int | None:
+    return placement.part if isinstance(placement, Zigzag) else None
 
 
 def has_copies(placement: Placement) -> bool:

@@ -1,6 +1,7 @@
 """The plan as frozen records. Field names are the keys of plan.json."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any, Literal, NewType
 
@@ -55,6 +56,7 @@ class Entry:
     rank_local: bool | None = None
     out_reported: tuple[str, ...] = ()
     holds_logits: bool = False
+    region_dispatch: bool | None = None  # HyperParallel's: kept, and never acted on
 
     def __attrs_post_init__(self) -> None:
         if not self.out_names:  # the writer sorts keys, so their order has to be kept here
@@ -91,6 +93,7 @@ class Injection:
     local_compute_fn: Target | None = None
     inner_wrapper: Target | None = None
     inner_target: str | None = None
+    ep_size: int | None = None  # HyperParallel's copy of that in `parallel_dims`
 
     @property
     def submodule(self) -> str | None:
@@ -136,12 +139,55 @@ class ClassRecord:
 
 @attrs.frozen
 class ExampleInput:
-    """Enough to make up an input: integers are drawn from `low` to `high`, both included."""
+    """Enough to make up an input: integers are drawn from `low` to `high`, both included.
+
+    `runs` spells out one whose values matter, such as an image's grid, as (value, count). A null value is drawn.
+    """
 
     shape: tuple[int, ...]
     dtype: str
     low: int | None = None
     high: int | None = None
+    runs: tuple[tuple[int | None, ...], ...] = ()
+
+    def __attrs_post_init__(self) -> None:
+        counts = [run[1] or 0 if len(run) == 2 else 0 for run in self.runs]
+        if counts and (min(counts) < 1 or sum(counts) != math.prod(self.shape)):
+            raise PlanError("runs must be pairs of a value and a count, and the counts must fill the shape")
+
+
+@attrs.frozen
+class Example:
+    """One call of the model: its tensors, and its other arguments."""
+
+    inputs: dict[str, ExampleInput] = attrs.field(factory=dict)
+    arguments: dict[str, Any] = attrs.field(factory=dict)
+
+
+@attrs.frozen
+class Override:
+    match: str
+    by: Any
+
+
+@attrs.frozen
+class FreezeCall:
+    """What `freeze --update` needs beside `parallel_dims` and `source`. With `gave_inputs`, the source's inputs
+    are the user's own.
+
+    The digests are of the model's config.json, and of the plan's decisions as freeze wrote them.
+    """
+
+    model: str | None = None
+    model_class: str | None = None
+    gave_inputs: bool = False
+    more_examples: tuple[Example, ...] = ()
+    overrides: tuple[Override, ...] = ()
+    cp_attention: str | None = None
+    decode_merge: Any = None
+    versions: dict[str, str] = attrs.field(factory=dict)
+    config_digest: str | None = None
+    decisions_digest: str | None = None
 
 
 @attrs.frozen
@@ -199,15 +245,26 @@ class Plan:
     source: Source = attrs.field(factory=Source, metadata=ALWAYS)
     dataflow: tuple[Edge, ...] = ()
     replicated: dict[Pattern, str] = attrs.field(factory=dict)
+    frozen_with: FreezeCall | None = None
     format_version: int = attrs.field(default=FORMAT_VERSION, metadata=ALWAYS)
     # HyperParallel's own bookkeeping: kept, and never acted on.
     codegen_version: str | None = None
+    covered: Any = None
+    entrypoints: Any = None
+    external_state_classes: Any = None
+    frozen_sharded_params: Any = None
+    not_covered: Any = None
+    outputs: Any = None
+    remote_siblings: Any = None
+    skipped_overrides: Any = None
     model_class: str | None = None
     model_name: str | None = None
     signature: str | None = None
-    special_handlers: dict[str, Any] = attrs.field(factory=dict)
     yaml_path: str | None = None
     yaml_sha256: str | None = None
+    # HyperParallel's changes to the model. A plan that has any is unsound.
+    module_overrides: tuple[Any, ...] = ()
+    special_handlers: dict[str, Any] = attrs.field(factory=dict)
 
     def __attrs_post_init__(self) -> None:
         if len(set(self.mesh_dim_names)) < len(self.mesh_dim_names):

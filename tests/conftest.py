@@ -14,6 +14,7 @@ def no_profile(tmp_path_factory):
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{cache}/huggingface"))  # it would move with the cache
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL reports each trainer
         patch.delenv("CODEGEN_PROFILE", raising=False)
         yield
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 from codegen.check.soundness.subject import Subject
-from codegen.plan import schedules
+from codegen.plan import paths, schedules
 from codegen.plan.context import CALLS, CP, SDPA, kind_of, merge_of
 from codegen.plan.contracts import Site
 from codegen.plan.errors import suggestion
-from codegen.plan.findings import Finding
-from codegen.plan.placement import R, Zigzag
+from codegen.plan.findings import FREEZE_AGAIN, Finding
+from codegen.plan.placement import R, Zigzag, part_of
 
-_AGAIN = "freeze the model again"
 _KEYWORDS = (CALLS, schedules.KEYWORD)
 
 
@@ -20,6 +19,7 @@ def find(subject: Subject) -> Iterator[Finding]:
             yield Finding("unsupported", name, "Z shards tokens, and this is a parameter", "make it R on cp")
     for site in subject.boundaries:
         yield from _shards(subject, site)
+        yield from _parts(subject, site)
         if kind_of(site.contract.injection):
             yield from _wrapper(subject, site)
     yield from _schedules(subject)
@@ -33,6 +33,18 @@ def _shards(subject: Subject, site: Site) -> Iterator[Finding]:
             ):
                 cause = f"it has {src} -> {dst} on {axis}, but Z is for cp, and moves only to and from R"
                 yield Finding("unsupported", site.path, cause, "use S(d), or go by way of R")
+
+
+def _parts(subject: Subject, site: Site) -> Iterator[Finding]:
+    """The layer's arguments give the parts' lengths."""
+    if CP in subject.axes:
+        layer = min([site, *subject.around(site.path)], key=lambda each: len(each.path))
+        known = {part_of(placement) for placement in subject.targets(layer.contract.inputs, CP)} - {None}
+        moves = subject.moves((*site.contract.inputs, *site.contract.outputs), CP)
+        used = {part_of(placement) for move in moves for placement in move} - {None}
+        if not used <= known or known != set(range(len(known))):
+            cause = f"it has a Z(d,k), but the inputs of {paths.shown(layer.path)} lack a part of that sequence"
+            yield Finding("unsupported", site.path, cause, "give that layer an input for each k, counted from 0")
 
 
 def _wrapper(subject: Subject, site: Site) -> Iterator[Finding]:
@@ -52,7 +64,7 @@ def _wrapper(subject: Subject, site: Site) -> Iterator[Finding]:
         yield Finding("unsupported", site.path, f"`{CALLS}` can only be {SDPA!r}", "correct it, or drop it")
     given, results = subject.targets(site.contract.inputs, CP), subject.sources(site.contract.outputs[:1], CP)
     if not (given and results and all(isinstance(placement, Zigzag) for placement in given | results)):
-        yield Finding("impossible-output", site.path, f"{name} takes and gives Z shards on cp", _AGAIN)
+        yield Finding("impossible-output", site.path, f"{name} takes and gives Z shards on cp", FREEZE_AGAIN)
 
 
 def _schedules(subject: Subject) -> Iterator[Finding]:

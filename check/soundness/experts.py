@@ -9,10 +9,8 @@ from codegen.plan.builtins import builtin_axis
 from codegen.plan.contracts import Site
 from codegen.plan.errors import PlanError
 from codegen.plan.experts import EP, LISTED, Settings, held_by, kind_of, settings_of, shares, stacked_placement
-from codegen.plan.findings import Finding
+from codegen.plan.findings import FREEZE_AGAIN, Finding
 from codegen.plan.placement import Placement, R, Sharded
-
-_AGAIN = "freeze the model again"
 
 
 def find(subject: Subject) -> Iterator[Finding]:
@@ -25,7 +23,7 @@ def find(subject: Subject) -> Iterator[Finding]:
         try:
             settings = settings_of(site.contract.injection)
         except PlanError as error:
-            yield Finding("unsupported", path, str(error), "correct the injection, or " + _AGAIN)
+            yield Finding("unsupported", path, str(error), "correct the injection, or " + FREEZE_AGAIN)
             continue
         if EP not in subject.axes:
             cause = "its injection spreads experts, but 'ep' is not in mesh_dim_names"
@@ -46,13 +44,13 @@ def _ports(subject: Subject, site: Site) -> Iterator[Finding]:
 def _stacked(subject: Subject, path: str, settings: Settings, names: list[str]) -> Iterator[Finding]:
     count = settings.experts
     if all(subject.placement(name, EP) == R for name in names):
-        yield Finding("bad-cut", path, "its injection spreads experts, but no parameter is sharded on ep", _AGAIN)
+        yield Finding("bad-cut", path, "its injection spreads experts, but no parameter is sharded on ep", FREEZE_AGAIN)
     for name in names:
         shape, found = subject.shapes.get(name, ()), subject.placement(name, EP)
         extent = shape[0] if shape else count
         if found != R and extent % count:
             cause = f"its first dimension of {extent} does not run over {count} experts"
-            yield Finding("bad-cut", name, cause, "correct the injection's count of experts, or " + _AGAIN)
+            yield Finding("bad-cut", name, cause, "correct the injection's count of experts, or " + FREEZE_AGAIN)
         elif found != R or (len(shape) > 1 and extent == count):
             yield from _placed(subject, name, stacked_placement(count, subject.sizes[EP], extent), extent)
         yield from _replicated_elsewhere(subject, name)
@@ -68,7 +66,7 @@ def _listed(subject: Subject, path: str, settings: Settings, names: list[str]) -
             yield Finding("bad-cut", name, "it is sharded on ep, but belongs to no expert", "make it R on ep")
     if len(members) != settings.experts:
         cause = f"its injection is for {settings.experts} experts, and {paths.shown(container)} has {len(members)}"
-        yield Finding("bad-cut", path, cause, _AGAIN)
+        yield Finding("bad-cut", path, cause, FREEZE_AGAIN)
         return
     owners = (rank for rank, own in enumerate(shares(settings.experts, ranks)) for _ in own)
     for member, owner in zip(sorted(members, key=paths.natural_key), owners, strict=True):

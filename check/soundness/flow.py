@@ -6,7 +6,7 @@ from codegen.check.soundness.blocks import shards_by_block
 from codegen.check.soundness.subject import Subject
 from codegen.plan import paths
 from codegen.plan.contracts import Placements, Port, Site
-from codegen.plan.findings import Finding
+from codegen.plan.findings import FREEZE_AGAIN, Finding
 from codegen.plan.placement import P, Placement, R, Sharded
 from codegen.plan.records import Edge, placements_on
 
@@ -46,12 +46,12 @@ def _edge(subject: Subject, producer: str, consumer: str, edge: Edge, checked: s
             taker = f"in_src of {paths.shown(paths.family(consumer))} is" if unchanged else "the code after it needs"
             cause = f"out_dst of {edge.output!r} is {found} on {axis}, but {taker} {needed}"
             kind = "unreduced-partial" if found == P else "mismatch"
-            yield Finding(kind, producer, cause, f"set this out_dst to {needed}, or freeze the model again")
+            yield Finding(kind, producer, cause, f"set this out_dst to {needed}, or {FREEZE_AGAIN}")
     if edge.input is not None:
         checked.add((consumer, "in", edge.input))
         for axis, found, needed in () if unchanged else differences(in_src, received):
             cause = f"in_src of {edge.input!r} is {found} on {axis}, but the code before it gives {needed}"
-            yield Finding("mismatch", consumer, cause, f"set this in_src to {needed}, or freeze the model again")
+            yield Finding("mismatch", consumer, cause, f"set this in_src to {needed}, or {FREEZE_AGAIN}")
 
 
 def _loose_ends(subject: Subject, axis: str, checked: set[End]) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from codegen.emitter.signatures import VARIADIC, parse_signature
 from codegen.plan import paths
 from codegen.plan.contracts import Site
 from codegen.plan.errors import PlanError, suggestion
-from codegen.plan.findings import Finding
+from codegen.plan.findings import FREEZE_AGAIN, Finding
 from codegen.plan.placement import R
 from codegen.plan.records import Injection, placement_on, placements_on
 
@@ -38,13 +38,13 @@ def _modules(subject: Subject, modules: Collection[str]) -> Iterator[Finding]:
         for pattern in table:
             for path in _unmatched(pattern, modules, families):
                 cause = f"this key of {key} matches no module{hint(paths.family(path))}"
-                yield Finding("no-match", path, cause, "correct the path, or freeze the model again")
+                yield Finding("no-match", path, cause, f"correct the path, or {FREEZE_AGAIN}")
     # Install compares live classes itself, by more than their names.
     for path, site in () if subject.is_live else subject.sites.items():
         named, recorded = site.contract.class_name or "", subject.class_of(path) or ""
         if named.rpartition(".")[2] != recorded:
             cause = f"boundary_classes says {named!r}, but the model has {recorded!r} here"
-            yield Finding("wrong-class", path, cause, "correct boundary_classes, or freeze the model again")
+            yield Finding("wrong-class", path, cause, f"correct boundary_classes, or {FREEZE_AGAIN}")
 
 
 def _parameters(subject: Subject) -> Iterator[Finding]:
@@ -56,7 +56,7 @@ def _parameters(subject: Subject) -> Iterator[Finding]:
     hint = functools.cache(lambda family: "" if family in families else suggestion(family, families))
     for name in missing:
         cause = f"the model has no such parameter{hint(paths.family(name))}"
-        yield Finding("no-match", name, cause, "correct the name, or freeze the model again")
+        yield Finding("no-match", name, cause, f"correct the name, or {FREEZE_AGAIN}")
 
 
 def _injections(subject: Subject) -> Iterator[Finding]:
@@ -79,10 +79,10 @@ def _edges(subject: Subject) -> Iterator[Finding]:
         where, ends = f"$.dataflow[{index}]", edge.pairs()
         if not ends or "*" in edge.producer + edge.consumer:
             cause = "producer and consumer must be explicit index sets of one length, or a single path"
-            yield Finding("no-match", where, cause, "freeze the model again")
+            yield Finding("no-match", where, cause, FREEZE_AGAIN)
         elif subject.inventory and not subject.is_live:
             for path in [path for pair in ends for path in pair if path not in subject.inventory.classes][:1]:
-                yield Finding("no-match", where, f"the model has no module {path!r}", "freeze the model again")
+                yield Finding("no-match", where, f"the model has no module {path!r}", FREEZE_AGAIN)
 
 
 def _declarations(subject: Subject, site: Site) -> Iterator[Finding]:
@@ -107,7 +107,7 @@ def _arguments(subject: Subject, site: Site) -> Iterator[Finding]:
     try:
         kinds = {parameter.name: parameter.kind for parameter in parse_signature(signature)}
     except PlanError as error:
-        yield Finding("no-match", site.path, f"class {class_name!r}: {error}", "freeze the model again")
+        yield Finding("no-match", site.path, f"class {class_name!r}: {error}", FREEZE_AGAIN)
         return
     named = [name for name, kind in kinds.items() if kind not in VARIADIC]
     has_args, has_kwargs = (kind in kinds.values() for kind in VARIADIC)

@@ -31,6 +31,10 @@ def _features(plan: Plan) -> Iterator[Finding]:
     if plan.special_handlers:
         cause = f"special_handlers are not supported: {sorted(plan.special_handlers)[:5]}"
         yield Finding("unsupported", "$.special_handlers", cause, "give those parameters a placement: SS or C")
+    if plan.module_overrides:
+        cause = "module_overrides replace modules, so the plan is for another model than the one that it names"
+        fix = "replace those modules in your script before install, and empty this list"
+        yield Finding("unsupported", "$.module_overrides", cause, fix)
     for axis in AXES:
         # Experts may be spread over a mesh that only install knows.
         if dims.size(axis) > 1 and axis not in (*plan.mesh_dim_names, EP):

@@ -7,11 +7,12 @@ import attrs
 from codegen.check.verify.probes import Sample
 from codegen.check.verify.rank import Outcome
 from codegen.check.verify.report import Agreement, Mismatch
+from codegen.check.verify.subject import mesh_sizes
 from codegen.harness.comparison import MISSING, MODEL, Difference, Placed, compare, compare_outputs, gradient_floor
 from codegen.plan import Plan, paths
 from codegen.plan.context import CP
 from codegen.plan.contracts import Site
-from codegen.plan.placement import P, R, Shard, has_copies
+from codegen.plan.placement import P, Placement, R, Shard, has_copies, part_of
 from codegen.plan.records import TP
 
 _LOGITS = "output.logits"
@@ -24,6 +25,7 @@ class Judge:
         self, plan: Plan, sites: Mapping[str, Site], outcomes: Sequence[Outcome], named: Callable[[str], str]
     ) -> None:
         self._plan, self._sites, self._outcomes, self._named = plan, sites, outcomes, named
+        self._mesh = mesh_sizes(plan)
 
     def verdict(self) -> tuple[list[Agreement], list[Mismatch]]:
         """Stops at wrong outputs of the forward, after which everything differs."""
@@ -45,7 +47,7 @@ class Judge:
         got, want = ranks[0].outputs.get(_LOGITS), full.outputs.get(_LOGITS)
         narrower = got is not None and want is not None and got.shape != want.shape
         sharded = self._plan.parallel_dims.loss_parallel and narrower
-        logits = [(Shard(-1) if sharded and axis == TP else R, size) for axis, size in self._plan.axis_sizes.items()]
+        logits = [(Shard(-1) if sharded and axis == TP else R, size) for axis, size in self._mesh.items()]
         return compare_outputs(full, ranks, MODEL, {_LOGITS: logits})
 
     def _gradients(self) -> dict[str, Difference]:
@@ -63,7 +65,12 @@ class Judge:
                 yield want, [samples[key] for samples in by_rank]
 
     def _is_undeclared_shard(self, sample: Sample) -> bool:
-        """Inside a layer on cp, a boundary of another axis gets this rank's tokens without saying so."""
+        """Inside a layer on cp, a boundary of another axis gets this rank's tokens without saying so.
+
+        Which tokens of a joined sequence's part a rank holds cannot be told from that part either.
+        """
+        if any(part_of(placement) is not None for placement in sample.placements):
+            return True
         return CP in self._local_axes(sample) and sample.placements[self._plan.mesh_dim_names.index(CP)] == R
 
     def _first_value(self, stage: str, wrong: Mapping[str, Difference]) -> tuple[str, str]:
@@ -71,7 +78,7 @@ class Judge:
         for want, parts in self._samples(stage):
             what = f"the input {want.port.name!r} of {self._named(want.path)}"
             name = what if want.entering else f"its result {want.port.name!r}"
-            placed = list(zip(want.placements, self._plan.axis_sizes.values(), strict=True))
+            placed = self._on_mesh(want.placements)
             if (found := compare(name, [part.value for part in parts], want.value, MODEL, placed)).mismatch:
                 return self._between(previous, want.path, found) if want.entering else (want.path, str(found))
             if not want.entering and want.port.name == self._sites[want.path].entry.output_names[0]:
@@ -108,8 +115,12 @@ class Judge:
 
     def _gradient_placed(self, sample: Sample) -> Placed:
         """A sum's gradient is replicated, and in rank-local code a replicated tensor's gradient is a sum."""
-        local, axes = self._local_axes(sample), zip(sample.placements, self._plan.axis_sizes.items(), strict=True)
-        return [(R if p == P else P if p == R and axis in local else p, size) for p, (axis, size) in axes]
+        local, axes = self._local_axes(sample), zip(sample.placements, self._plan.mesh_dim_names, strict=True)
+        return self._on_mesh([R if p == P else P if p == R and axis in local else p for p, axis in axes])
+
+    def _on_mesh(self, placements: Sequence[Placement]) -> Placed:
+        by_axis: dict[str, Placement] = dict(zip(self._plan.mesh_dim_names, placements, strict=True))
+        return [(by_axis.get(axis, R), size) for axis, size in self._mesh.items()]
 
     def _local_axes(self, sample: Sample) -> Collection[str]:
         outer = self._around(sample.path)

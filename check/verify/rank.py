@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from codegen.check.verify.probes import Probes, Samples
+from codegen.check.verify.subject import mesh_sizes
 from codegen.harness import examples
 from codegen.harness.comparison import MODEL, Difference, Results, compare_gradients, probe_loss, shards_of
 from codegen.harness.models import build_recorded, without_warnings
@@ -90,7 +91,7 @@ def run_rank(folder: Path, device: str, dtype: torch.dtype) -> Outcome | str:
         notes.append(f"no decode step was compared, as one process cannot run it: {first_line(error)}")
 
     tell(Position(rank, "install"))
-    mesh = _mesh(device, *plan.axis_sizes.items() or [("tp", 1)])
+    mesh = _mesh(device, *mesh_sizes(plan).items() or [("tp", 1)])
     parallelize(model, prepared, open_axes(plan, mesh, None), MeshGroup.of(mesh))
     parallel = _Runner(model, plan, prepared.sites, inputs, lambda *place: tell(Position(rank, *place)))
     got = {"forward": parallel.train()}

@@ -14,7 +14,7 @@ from codegen.check.verify.judge import Judge
 from codegen.check.verify.rank import PREPARING, Outcome, Position, run_rank
 from codegen.check.verify.report import Mismatch, Report
 from codegen.check.verify.shrink import Scaled, shrink
-from codegen.check.verify.subject import emit_unchecked, parameter_count, weightless
+from codegen.check.verify.subject import emit_unchecked, mesh_sizes, parameter_count, weightless
 from codegen.harness.ranks import LocalRanks, RankFailure
 from codegen.harness.steps import example_inputs
 from codegen.plan import files
@@ -39,7 +39,7 @@ def verify(
     """A model that would need more than `memory_gib` is shrunk. `pool` holds ranks that are already running."""
     progress("reading the plan")
     loaded = files.load(plan)
-    ranks = math.prod(loaded.axis_sizes.values())
+    ranks = math.prod(mesh_sizes(loaded).values())
     if ranks > _MAX_RANKS:
         raise PlanError(f"the plan is for {ranks} ranks, and verify starts at most {_MAX_RANKS}")
     if device == "cuda" and torch.cuda.device_count() < ranks:
@@ -68,7 +68,7 @@ def verify(
                 raise
             where = unsound[0].where if unsound else scaled.named("")
             return attrs.evolve(report, mismatches=(Mismatch("install", where, str(error).splitlines()[0]),))
-        running = pool or stack.enter_context(LocalRanks(ranks, timeout=_TIMEOUT_SECONDS))
+        running = pool or stack.enter_context(LocalRanks(ranks, timeout=_TIMEOUT_SECONDS, imports_main=False))
 
         def attempt(dtype: torch.dtype) -> Report:
             outcomes = _run(running, scaled, folder, device, dtype, progress)

@@ -11,23 +11,25 @@ import torch
 from torch import nn
 
 from codegen.check.verify.carry import Unfaithful, with_layers, with_widths
+from codegen.check.verify.subject import mesh_sizes
 from codegen.harness import examples
-from codegen.harness.meta import MetaRun
 from codegen.harness.models import Built, build_recorded
-from codegen.harness.steps import example_inputs
+from codegen.harness.steps import meta_inputs, without_numbers
 from codegen.plan import Plan, paths
 from codegen.plan.contracts import resolve
 from codegen.plan.errors import first_line
+from codegen.plan.records import ExampleInput
 from codegen.runtime.install.model_checks import live_inventory
 
 # Configs say what a number is only by its name. Every guess is checked on the model that it builds.
-_LAYERS = re.compile(r"(^|_)(layers?|blocks)$")
+_LAYERS = re.compile(r"(^|_)(layers?|blocks)$|\.depth$")
 _VOCABULARY = re.compile(r"vocab_size$")
 _MLP = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|(^|\.)(d_ff|n_inner)$")
 _HEAD = re.compile(r"head_dim|head_size|(^|\.)(d_kv|kv_channels)$")
 _HIDDEN = re.compile(r"(^|\.)(hidden_size|d_model|n_embd|embed_dim|word_embed_proj_dim)$")
 _WITH_HEADS = re.compile(r"rotary_dim$|lora_rank$")
 _COUNT = re.compile(r"(^|[._])(n|num)_\w*(heads?|groups)$|_heads$")
+_TOKEN = ("token_id", "token_index")
 _NARROWEST_HEAD, _ALIGNMENT = 16, 8
 
 
@@ -56,7 +58,7 @@ class Scaled:
 
     @property
     def ranks(self) -> int:
-        return math.prod(self.plan.axis_sizes.values())
+        return math.prod(mesh_sizes(self.plan).values())
 
 
 Attempt = Callable[[Scaled], Scaled]
@@ -157,18 +159,22 @@ def _head_attempts(scaled: Scaled) -> list[Attempt]:
 def _narrowed(scaled: Scaled, changes: Mapping[str, int]) -> Scaled:
     plan, settings = scaled.plan, scaled.settings
     if vocabulary := min((size for key, size in changes.items() if _VOCABULARY.search(key)), default=0):
-        ids = {key: value for key, value in settings.items() if key.endswith("token_id") and type(value) is int}
+        ids = {key: value for key, value in settings.items() if key.endswith(_TOKEN) and type(value) is int}
         changes = {**changes, **{key: value % vocabulary for key, value in ids.items() if value >= vocabulary}}
-        inputs = {
-            name: attrs.evolve(spec, low=0, high=vocabulary - 1) if (spec.high or 0) >= vocabulary else spec
-            for name, spec in plan.source.inputs.items()
-        }
+        inputs = {name: _with_vocabulary(name, spec, vocabulary) for name, spec in plan.source.inputs.items()}
         plan = attrs.evolve(plan, source=attrs.evolve(plan.source, inputs=inputs))
     small = _rebuilt(scaled, changes, lambda model: with_widths(plan, scaled.model, model))
     if _counts(small.model) != _counts(scaled.model):
         raise Unfaithful("a count of heads or groups would change")
     said = (f"{key} {settings[key]} -> {value}" for key, value in changes.items())
     return attrs.evolve(small, changes=(*scaled.changes, *said))
+
+
+def _with_vocabulary(name: str, spec: ExampleInput, size: int) -> ExampleInput:
+    if (spec.high or 0) < size or (spec.runs and not examples.is_text(name)):
+        return spec
+    runs = tuple((value % size if value and value > 0 else value, count) for value, count in spec.runs)
+    return attrs.evolve(spec, low=0, high=size - 1, runs=runs)
 
 
 def _rebuilt(scaled: Scaled, changes: Mapping[str, Any], carry: Callable[[nn.Module], Plan]) -> Scaled:
@@ -195,9 +201,9 @@ def _rebuilt(scaled: Scaled, changes: Mapping[str, Any], carry: Callable[[nn.Mod
 
 
 def _failure(scaled: Scaled) -> str:
-    inputs = examples.fitted(example_inputs(Built(scaled.model), scaled.plan), scaled.model)
+    inputs = meta_inputs(Built(scaled.model), scaled.plan)
     try:
-        with MetaRun(), torch.no_grad():
+        with without_numbers(scaled.plan), torch.no_grad():
             examples.call(scaled.model, inputs)
     except Exception as error:
         return first_line(error)

@@ -55,7 +55,7 @@ class Measured(NamedTuple):
 
 def on_local_ranks(settings: Settings, size: int, progress: Progress) -> Measured:
     try:
-        with LocalRanks(size, timeout=_PATIENCE_SECONDS) as ranks:
+        with LocalRanks(size, timeout=_PATIENCE_SECONDS, imports_main=False) as ranks:
             result: Measured | PlanError = ranks.run(_local_rank, settings, on_message=progress)[0]
     except RankFailure as failure:
         raise CodegenError(str(failure)) from None

@@ -5,7 +5,9 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+import codegen
 from codegen.plan.errors import CodegenError, PlanError
+from codegen.plan.findings import printable
 
 _COMMANDS = {
     "freeze": "derive a plan from a model",
@@ -22,6 +24,7 @@ _HEAVY = ("torch", "numpy")
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(prog="python -m codegen", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"parallel-codegen {codegen.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -37,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {options.command} needs {error.name}: install the `torch` extra", file=sys.stderr)
         return 2
     except (CodegenError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(*map(printable, f"error: {error}".split("\n")), sep="\n", file=sys.stderr)
         return 2 if isinstance(error, PlanError | OSError) else 1
     except KeyboardInterrupt:
         return 130

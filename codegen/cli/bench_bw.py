@@ -13,8 +13,9 @@ from typing import get_args
 
 from codegen.bench import skew
 from codegen.cli import bench_bw_report as report
-from codegen.cli.terminal import printable, progress_line
+from codegen.cli.terminal import progress_line
 from codegen.plan.errors import PlanError
+from codegen.plan.findings import printable
 from codegen.runtime.transport.profile import files, hardware
 from codegen.runtime.transport.profile.decisions import size_text
 from codegen.runtime.transport.profile.records import DType

@@ -6,7 +6,8 @@ from typing import Any
 import attrs
 from rich.table import Column, Table
 
-from codegen.cli.terminal import console, printable
+from codegen.cli.terminal import console
+from codegen.plan.findings import printable
 from codegen.runtime.transport.profile.decisions import Decisions, overlap_gain, size_text
 from codegen.runtime.transport.profile.records import Pair, Profile, Run, Sample
 

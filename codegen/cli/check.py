@@ -10,9 +10,8 @@ from collections.abc import Iterator
 import attrs
 
 from codegen.check.preflight import Report, check_plan
-from codegen.cli.terminal import printable
 from codegen.plan.errors import PlanError
-from codegen.plan.findings import Finding
+from codegen.plan.findings import Finding, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,18 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import codegen
-from codegen.plan import paths, save
+from codegen.api import freeze_again
+from codegen.plan import Plan, load, paths, save
 from codegen.plan.contracts import resolve
-from codegen.plan.files import read_json
+from codegen.plan.errors import PlanError
+from codegen.plan.files import decisions_digest, read_json
+from codegen.plan.findings import printable
 from codegen.plan.records import PARALLELISM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a Hugging Face id, a folder with a config.json, or package.module:factory")
+    names = "a Hugging Face id, a folder with a config.json, or package.module:factory"
+    parser.add_argument("model", nargs="?", help=names)
+    parser.add_argument("--update", type=Path, metavar="PLAN", help="repeat this plan's freeze, with any changes given")
+    parser.add_argument("--class", dest="model_class", metavar="NAME", help="the class, such as one with a task's head")
     for axis, what in PARALLELISM.items():
-        parser.add_argument(f"--{axis}", type=int, default=1, metavar="N", help=f"{what}-parallel ranks")
-    parser.add_argument("--sequence-parallel", action="store_true", help="shard activations along the sequence")
-    parser.add_argument("--loss-parallel", action="store_true", help="keep the logits sharded")
+        parser.add_argument(f"--{axis}", type=int, metavar="N", help=f"{what}-parallel ranks")
+    switch = argparse.BooleanOptionalAction
+    parser.add_argument("--sequence-parallel", action=switch, help="shard activations along the sequence")
+    parser.add_argument("--loss-parallel", action=switch, help="keep the logits sharded")
     parser.add_argument("--cp-attention", metavar="KIND", help="all_gather, ulysses or ring; by default freeze chooses")
     parser.add_argument("--decode-merge", metavar="KIND", help="chain, tree, two_level or all")
     parser.add_argument(
@@ -29,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN=WHAT",
         help="WHAT is `replicate`, a JSON object with keys of an entry or an injection, or @FILE holding one",
     )
-    parser.add_argument("-o", "--output", type=Path, default=Path("plan.json"), help="default: plan.json")
+    parser.add_argument("-o", "--output", type=Path, help="default: the plan that is updated, or else plan.json")
 
 
 def _override(text: str) -> tuple[str, Any]:
@@ -43,18 +50,35 @@ def _override(text: str) -> tuple[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
-    names = *PARALLELISM, "sequence_parallel", "loss_parallel", "cp_attention", "decode_merge"
-    options = {name: getattr(args, name) for name in names}
-    plan = codegen.freeze(args.model, **options, overrides=dict(args.override))
-    save(plan, args.output)
+    names = *PARALLELISM, "model", "model_class", "sequence_parallel", "loss_parallel", "cp_attention", "decode_merge"
+    options = {name: value for name in names if (value := getattr(args, name)) is not None}
+    output = args.output or args.update or Path("plan.json")
+    if args.update:
+        earlier = load(args.update)
+        if output.resolve() == args.update.resolve():
+            _require_unedited(earlier, output)
+        plan = freeze_again(earlier, args.update, dict(args.override), options)
+    elif args.model:
+        plan = codegen.freeze(**options, overrides=dict(args.override))
+    else:
+        raise PlanError("name a model, or a plan with --update")
+    save(plan, output)
 
     tied = {second for _, second in plan.tied_pairs}
     shapes = plan.source.shapes.items()
     sizes = {name: math.prod(shape) for key, shape in shapes for name in paths.expand(key) if name not in tied}
     sites = resolve(plan).values()
     sharded = sum(sizes.get(paths.join(site.path, p.name), 0) for site in sites for p in site.parameters if p.sharded)
-    share = sharded / max(1, sum(sizes.values()))
-    print(f"wrote {args.output}: {len(sites)} boundaries, {share:.1%} of the weights sharded")
+    summary = f"{len(sites)} boundaries, {sharded / max(1, sum(sizes.values())):.1%} of the weights sharded"
+    print(printable(f"wrote {output} for {plan.source.architecture}: {summary}"))
     for pattern, reason in plan.replicated.items():
-        print(f"  replicated {paths.shown(pattern)}: {reason}")
+        print(printable(f"  replicated {paths.shown(pattern)}: {reason}"))
     return 0
+
+
+def _require_unedited(plan: Plan, path: Path) -> None:
+    if decisions_digest(plan) != (plan.frozen_with.decisions_digest if plan.frozen_with else plan.source.derived):
+        raise PlanError(
+            f"{path} has edits or overrides that it does not record as such, and freezing again would drop them. "
+            "Write the new plan to another file with -o, and give them with --override"
+        )

@@ -1,13 +1,12 @@
-"""How the commands print: tables, a progress line, and text that comes from a plan."""
+"""How the commands print: tables and a progress line."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from codegen.plan.findings import escaped
+from codegen.plan.findings import printable
 
 # Output that goes to a file or a pager has no width of its own, and tables are cramped in 80 columns.
 _PIPED_WIDTH = 160
@@ -26,8 +25,3 @@ def progress_line(first: str, animated: bool = True, shown: bool = True) -> Iter
     with Progress(*columns, console=stderr, transient=True, auto_refresh=animated, disable=hidden) as display:
         task = display.add_task(first, total=None)
         yield lambda doing: display.update(task, description=printable(doing), refresh=True)
-
-
-def printable(line: str) -> str:
-    """A plan's text must not start a line of its own, or steer a terminal or a CI runner."""
-    return re.sub(r"^(\s*):(?=:)", r"\1\\:", escaped(line, keep="\t")).replace("##[", "##\\[")

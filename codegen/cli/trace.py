@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from rich.table import Column, Table
 
-from codegen.cli.terminal import console, printable
+from codegen.cli.terminal import console
 from codegen.plan.errors import PlanError
+from codegen.plan.findings import printable
 
 if TYPE_CHECKING:
     from codegen.check.estimate import Estimate

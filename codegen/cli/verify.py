@@ -6,8 +6,9 @@ import math
 
 import attrs
 
-from codegen.cli.terminal import printable, progress_line
+from codegen.cli.terminal import progress_line
 from codegen.plan.errors import PlanError
+from codegen.plan.findings import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

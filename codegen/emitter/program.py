@@ -31,6 +31,7 @@ _LEGEND = {
     "": "R: replicated. S(d): sharded along dimension d. P(sum): partial sums.",
     r"SS\(": "SS(d,n): n equal parts along dimension d, each of them sharded.",
     r"Z\(": "Z(d): sharded along the sequence, with early and late tokens on each rank.",
+    r"Z\(-?\d+,": "Z(d,k): this rank's tokens of part k, where a layer joins several tensors into one sequence.",
     "all_gather": "An all_gather of shards whose sizes are not known gathers the sizes first.",
     r'"[SP]\(': "Without DTensor, as under torch.compile, redistribute moves S and P by way of R; "
     "forward: all_gather or all_reduce, then a slice; backward: all_reduce.",

@@ -22,11 +22,12 @@ from codegen.frontend.tensor.derive import shard_tensors
 from codegen.frontend.tensor.vocabulary import keep_logits_sharded
 from codegen.frontend.tracing.recording import Recording
 from codegen.harness import examples
+from codegen.harness.images import image_example
 from codegen.harness.models import without_warnings
 from codegen.plan import paths
 from codegen.plan.errors import PlanError
 from codegen.plan.findings import Finding
-from codegen.plan.records import Entry, ParallelDims, Plan, Source
+from codegen.plan.records import Entry, Example, ParallelDims, Plan, Source
 from codegen.runtime.sharding.installation import installation_of
 
 
@@ -47,17 +48,18 @@ def freeze(
         raise PlanError("a plan is installed on this model; freeze one that is not sharded")
     overrides = Overrides.read(wishes, model)
 
+    every = list(map(examples.named, more_examples))
     if example_inputs is not None:
-        inputs = examples.named(example_inputs)
-        specs, arguments = examples.describe(inputs)
+        every.insert(0, examples.named(example_inputs))
+        first = examples.describe(every[0], model)
     elif specs := examples.guess(model):
-        inputs, arguments = examples.make(specs), {}
+        with torch.device("cpu"), without_warnings():
+            with_image = image_example(model)
+        every[:0] = filter(None, [with_image, examples.make(specs)])
+        first = examples.describe(with_image, model) if with_image else Example(specs)
     else:
         raise PlanError(f"cannot tell what a {type(model).__name__} takes; pass example_inputs")
-    every, called = (
-        [inputs, *map(examples.named, more_examples)],
-        Source(factory=factory, inputs=specs, arguments=arguments),
-    )
+    called = Source(factory=factory, inputs=first.inputs, arguments=first.arguments)
 
     with (
         torch.inference_mode(),

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 import attrs
 
-from codegen.frontend.tracing.graph import Call, Graph, Op, Unsafe
+from codegen.frontend.tracing.graph import Call, Graph, Op, Unsafe, Value
 from codegen.plan import paths
-from codegen.plan.placement import Placement, R
-from codegen.plan.records import Axis, Entry, Layout
+from codegen.plan.placement import Placement, R, part_of
+from codegen.plan.records import Axis, Entry, Layout, placement_on
 
 TOKENS = 1  # the dimension
 
@@ -30,34 +31,64 @@ def outermost(found: Iterable[str]) -> list[str]:
     return sorted((path for path in members if members.isdisjoint(paths.ancestors(path))), key=paths.natural_key)
 
 
-def link(graph: Graph, layers: Collection[str], axis: Axis, sharded: Placement, entries: dict[str, Entry]) -> None:
+def link(graph: Graph, layers: Collection[str], axis: Axis, entries: dict[str, Entry]) -> None:
     """Tokens stay sharded from one layer to the next. The first of a run slices them, and the last gathers them."""
-    links = _chain(graph, layers)
-    for path in layers:
-        entry, stream = entries[path], next(iter(graph.calls[path][0].inputs))
-        in_src = placed(entry.in_src, axis, {stream: sharded if path in links.values() else R})
-        out_dst = placed(entry.out_dst, axis, {} if path in links else {entry.out_names[0]: R})
-        entries[path] = attrs.evolve(entry, in_src=in_src, out_dst=out_dst)
+    streams = {path: _streams(graph.calls[path][0], entries[path], axis) for path in layers}
+    links = _chain(graph, streams)
+    for path, (taken, given) in streams.items():
+        entry = entries[path]
+        in_src = {name: shard if path in links.values() else R for shard, name in taken.items()}
+        out_dst = {} if path in links else {entry.out_names[at]: R for at in given}
+        entries[path] = attrs.evolve(
+            entry, in_src=placed(entry.in_src, axis, in_src), out_dst=placed(entry.out_dst, axis, out_dst)
+        )
+
+
+class _Streams(NamedTuple):
+    """What runs from layer to layer: the argument for each placement, and the placement of each result by position."""
+
+    taken: dict[Placement, str]
+    given: dict[int, Placement]
+
+
+def _streams(call: Call, entry: Entry, axis: Axis) -> _Streams:
+    """The first argument and result, or those that are parts of a joined sequence."""
+    taken = [(placement_on(entry.in_dst.get(name), axis), name) for name in call.inputs]
+    given = [(at, placement_on(entry.out_src.get(name), axis)) for at, name in enumerate(entry.out_names)]
+    return _Streams(
+        {shard: name for shard, name in reversed(taken) if part_of(shard) is not None} or dict(taken[:1]),
+        {at: shard for at, shard in given if part_of(shard) is not None} or dict(given[:1]),
+    )
 
 
 def placed(layouts: Mapping[str, Layout], axis: Axis, placements: Mapping[str, Placement]) -> dict[str, Layout]:
     return {**layouts, **{name: {**layouts.get(name, {}), axis: placement} for name, placement in placements.items()}}
 
 
-def _chain(graph: Graph, layers: Collection[str]) -> dict[str, str]:
-    """For each layer whose result always goes to the same next layer and nowhere else, that layer."""
+def _chain(graph: Graph, layers: Mapping[str, _Streams]) -> dict[str, str]:
+    """For each layer whose results always go to the same next layer and nowhere else, that layer."""
     if any(map(_tosses_a_coin, graph.ops)):
         return {}  # any layer may be skipped
-    takers = {call.input_values[0]: call for path in layers for call in graph.calls[path]}
+    takers = {
+        frozenset((shard, value) for shard, name in taken.items() for value in call.inputs.get(name, [])[:1]): call
+        for path, (taken, _) in layers.items()
+        for call in graph.calls[path]
+    }
     links = {}
-    for path in layers:
-        results = [(call, call.output_values[0]) for call in graph.calls[path]]
-        following = {takers[value].path if value in takers else None for _, value in results}
+    for path, (_, given) in layers.items():
+        results = {call: _results(call, given) for call in graph.calls[path]}
+        following = {takers[values].path if values in takers else None for values in results.values()}
         after = following.pop()
         if after and not following and len(graph.calls[after]) == len(results) and not _skips(graph, path, after):
-            private = all(call.holds(op) or takers[v].holds(op) for call, v in results for op in v.consumers)
-            links.update({path: after} if private and not any(value.stashed for _, value in results) else {})
+            ends = [(call, takers[values], value) for call, values in results.items() for _, value in values]
+            private = all(call.holds(op) or taker.holds(op) for call, taker, value in ends for op in value.consumers)
+            links.update({path: after} if private and not any(value.stashed for _, _, value in ends) else {})
     return links
+
+
+def _results(call: Call, given: Mapping[int, Placement]) -> frozenset[tuple[Placement, Value]]:
+    outputs = enumerate(call.outputs.values())
+    return frozenset((given[at], value) for at, values in outputs if at in given for value in values[:1])
 
 
 def _skips(graph: Graph, path: str, after: str) -> bool:

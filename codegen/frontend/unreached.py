@@ -107,6 +107,8 @@ def _called(node: ast.Call) -> str:
 
 def _only_recomputes(node: ast.AST) -> bool:
     """Activation checkpointing runs the code of the other branch."""
+    if isinstance(node, ast.For):
+        return all(map(_only_recomputes, [*node.body, *node.orelse]))
     calls = (inner for inner in ast.walk(node) if isinstance(inner, ast.Call))
     simple = isinstance(node, ast.Assign | ast.Return | ast.expr)
     return isinstance(node, ast.FunctionDef) or (simple and any("checkpoint" in _called(call) for call in calls))

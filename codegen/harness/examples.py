@@ -1,6 +1,8 @@
 """Small inputs for a model: the user's own, those that a plan recorded, or a guess from the model."""
 
 import inspect
+import itertools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,14 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from codegen.plan.errors import PlanError
-from codegen.plan.records import ExampleInput, Plan
+from codegen.plan.records import Example, ExampleInput, Plan
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
+from codegen.runtime.install.model_checks import config_settings
 from codegen.runtime.parallel.context.tokens import zigzag
+from codegen.runtime.sharding.modules import is_transformer
 
 # By argument name. A name of digits is a position.
 Inputs = dict[str, Any]
 
 _BATCH, _LENGTH = 2, 7
+_MOST_RUNS, _IGNORED_LABEL = 256, -100
+_PLACEHOLDER = re.compile(r"(?!bos_|eos_|pad_|sep_|decoder_start_)\w+_token_(id|index)")
 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:
@@ -31,19 +37,47 @@ def named(example_inputs: Any) -> Inputs:
     return {str(position): value for position, value in enumerate(values)}
 
 
-def describe(inputs: Inputs) -> tuple[dict[str, ExampleInput], dict[str, Any]]:
-    """The tensors and the plain arguments, for a plan. Nothing, if some input is neither."""
+def describe(inputs: Inputs, model: nn.Module) -> Example:
+    """For a plan. It is empty if some input is neither a tensor nor a plain value."""
     tensors, plain = {}, {}
     for name, value in inputs.items():
         if isinstance(value, Tensor):
             integers = not value.is_floating_point() and value.numel() and not value.is_meta
             low, high = (int(value.min()), int(value.max())) if integers else (None, None)
-            tensors[name] = ExampleInput(tuple(value.shape), str(value.dtype).removeprefix("torch."), low, high)
+            runs = _runs(name, value, model) if integers and is_transformer(model) and not name.isdecimal() else ()
+            tensors[name] = ExampleInput(tuple(value.shape), str(value.dtype).removeprefix("torch."), low, high, runs)
         elif isinstance(value, int | float | str | None):
             plain[name] = value
         else:
-            return {}, {}
-    return tensors, plain
+            return Example()
+    return Example(tensors, plain)
+
+
+def _runs(name: str, tensor: Tensor, model: nn.Module) -> tuple[tuple[int | None, int], ...]:
+    """A plan is committed, so of a text it keeps only the places of images and the like."""
+    values: list[int | None] = [*tensor.flatten().long().tolist()]
+    if is_text(name):
+        kept = {_IGNORED_LABEL, *_placeholders(model)}
+        values = [value if value in kept else None for value in values]
+    runs = tuple((value, len([*run])) for value, run in itertools.groupby(values))
+    return runs if len(runs) <= _MOST_RUNS and any(value is not None for value, _ in runs) else ()
+
+
+def is_text(name: str) -> bool:
+    return name.endswith(("input_ids", "labels"))
+
+
+def _placeholders(model: nn.Module) -> set[int]:
+    """The tokens that stand for a part of another input, or that mark one."""
+    settings = config_settings(model).items()
+    return {value for key, value in settings if type(value) is int and _PLACEHOLDER.fullmatch(key)}
+
+
+def has_layout(inputs: Mapping[str, ExampleInput]) -> bool:
+    """Whether the integers say where the floats belong, so that neither can change alone."""
+    return any(is_text(name) and spec.runs for name, spec in inputs.items()) and any(
+        spec.low is None for spec in inputs.values()
+    )
 
 
 def for_plan(model: nn.Module, plan: Plan, given: Any = None) -> Inputs | None:
@@ -51,7 +85,8 @@ def for_plan(model: nn.Module, plan: Plan, given: Any = None) -> Inputs | None:
     if given is not None:
         return _lengthened(named(given), plan.parallel_dims.cp_size)
     specs = plan.source.inputs or guess(model)
-    return _lengthened({**make(specs), **plan.source.arguments}, plan.parallel_dims.cp_size) if specs else None
+    inputs = make(specs) | plan.source.arguments
+    return inputs if has_layout(specs) else _lengthened(inputs, plan.parallel_dims.cp_size) if specs else None
 
 
 def _lengthened(inputs: Inputs, ranks: int) -> Inputs:
@@ -75,7 +110,19 @@ def make(specs: Mapping[str, ExampleInput]) -> Inputs:
         else:
             low, high = spec.low or 0, spec.high or 0
             inputs[name] = torch.randint(low, high + 1, spec.shape, generator=generator, device="cpu").to(dtype)
+        if spec.runs:
+            inputs[name] = _spelled_out(spec, inputs[name])
     return inputs
+
+
+def _spelled_out(spec: ExampleInput, drawn: Tensor) -> Tensor:
+    """A drawn value must not pass for one that has a meaning."""
+    given = [value for value, count in spec.runs for _ in range(count or 0)]
+    taken = set(given)
+    ordinary = next(value for value in itertools.count(max(spec.low or 0, 0)) if value not in taken)
+    free = (ordinary if value in taken or value < 0 else value for value in drawn.flatten().tolist())
+    values = [other if value is None else value for value, other in zip(given, free, strict=True)]
+    return drawn.new_tensor(values).view(spec.shape)
 
 
 def guess(model: nn.Module) -> dict[str, ExampleInput]:
@@ -117,7 +164,13 @@ def differentiable(inputs: Inputs) -> tuple[Inputs, dict[str, Tensor]]:
         return map_tensors(lambda it: it.clone() if it.requires_grad else it, inputs), named
 
 
-def fitted(inputs: Inputs, model: nn.Module) -> Inputs:
-    """On the model's device, and floats in its dtype."""
+def fitted(inputs: Inputs, model: nn.Module, real_integers: bool = False) -> Inputs:
+    """On the model's device, and floats in its dtype. With `real_integers`, those stay where they are."""
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
-    return map_tensors(lambda it: it.to(like.device, like.dtype if it.is_floating_point() else None, copy=True), inputs)
+
+    def fit(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            return tensor.to(like.device, like.dtype, copy=True)
+        return tensor.to(tensor.device if real_integers else like.device, copy=True)
+
+    return map_tensors(fit, inputs)

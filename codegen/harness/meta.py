@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
-from codegen.runtime.collectives.containers import named_leaves
+from codegen.runtime.collectives.containers import named_leaves, tensors_in
 
 aten = torch.ops.aten
 META = torch.device("meta")
@@ -71,3 +72,36 @@ class MetaRun(TorchDispatchMode):
 def _grouped_matmul(left: Tensor, right: Tensor, offsets: Any) -> Tensor:
     groups = () if left.dim() != right.dim() else (len(offsets if left.dim() == 2 else left),)
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
+class RealIntegers(TorchFunctionMode):
+    """Keeps integers on the CPU, with their values, for a model whose shapes follow from them, as from an image's grid.
+
+    They lose the values only where they meet a meta tensor.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [tensor for _, tensor in tensors_in((args, kwargs))]
+        if func is Tensor.__getitem__ or func is Tensor.__setitem__:  # which take real indices
+            needs_meta = func is Tensor.__getitem__ and any(tensor.is_meta for tensor in tensors)
+            return func(_moved(args[0]) if needs_meta else args[0], *args[1:])
+        if any(tensor.is_meta for tensor in tensors):
+            args, kwargs = tree_map_only(Tensor, lambda it: _moved(it) if it.dim() else it, (args, kwargs))
+            result = func(*args, **kwargs)
+            # Floats are never exactly equal, as the pixels of a blank image would be to zero.
+            is_test = getattr(func, "__name__", "") in ("eq", "__eq__") and tensors[0].is_floating_point()
+            return torch.zeros(result.shape, dtype=torch.bool, device="cpu") if is_test else result
+        if not any(_is_meta_device(item) for item in (*args, *kwargs.values())):
+            return func(*args, **kwargs)
+        args, kwargs = tree_map(lambda item: "cpu" if _is_meta_device(item) else item, (args, kwargs))
+        result = func(*args, **kwargs)
+        return _moved(result) if isinstance(result, Tensor) and result.is_floating_point() else result
+
+
+def _moved(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta else tensor.to(META)
+
+
+def _is_meta_device(item: Any) -> bool:
+    return isinstance(item, torch.device | str) and str(item) == "meta"

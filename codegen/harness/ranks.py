@@ -21,6 +21,7 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from traceback import format_exc
 from typing import Any, Self
+from unittest import mock
 
 # Not a fork server: its ranks would all have the environment and thread count with which it first loaded torch.
 _SPAWN = multiprocessing.get_context("spawn")
@@ -45,12 +46,15 @@ class RankFailure(RuntimeError):
 
 
 class LocalRanks:
-    """`size` ranks that start on the first `run`, and again after a failure. Each imports the main script."""
+    """`size` ranks that start on the first `run`, and again after a failure.
 
-    def __init__(self, size: int, *, timeout: float = 120.0) -> None:
+    With `imports_main` each imports the main script, whose functions it can then run.
+    """
+
+    def __init__(self, size: int, *, timeout: float = 120.0, imports_main: bool = True) -> None:
         if size < 1:
             raise ValueError(f"size must be at least 1, not {size}")
-        self.size, self.timeout = size, timeout
+        self.size, self.timeout, self._imports_main = size, timeout, imports_main
         self._ranks: dict[Connection, BaseProcess] = {}
         self._cleanup = ExitStack()
         Finalize(self, self._cleanup.close, exitpriority=0)  # unlike atexit, before multiprocessing joins its children
@@ -91,6 +95,8 @@ class LocalRanks:
                 restore.callback(os.environ.update, {name: os.environ[name]} if name in os.environ else {})
                 restore.callback(os.environ.pop, name)
                 os.environ[name] = value
+            if not self._imports_main:
+                restore.enter_context(mock.patch.dict(vars(sys.modules["__main__"]), __spec__=None, __file__=None))
             resource_tracker.ensure_running()  # or the first start would, and unblock Ctrl-C
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # starting ranks print no tracebacks
             restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)

@@ -28,11 +28,14 @@ from codegen.runtime.transport import Route, Transport
 T = TypeVar("T")
 
 
-def twin(model: nn.Module) -> nn.Module:
-    """A copy that shares the parameters' memory."""
+def twin(model: nn.Module, on_meta: bool = False) -> nn.Module:
+    """A copy that shares the parameters' memory, or has none."""
     memo: dict[int, Any] = {}
     for _, _, _, tensor in named_tensors(model):
-        if isinstance(tensor, nn.Parameter):
+        if on_meta:
+            form = torch.empty_like(tensor, device="meta")
+            memo[id(tensor)] = nn.Parameter(form, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else form
+        elif isinstance(tensor, nn.Parameter):
             data = tensor.detach().clone() if tensor.is_inference() else tensor.detach()  # or it has no backward
             memo[id(tensor)] = nn.Parameter(data, tensor.requires_grad)
     return copy.deepcopy(model, memo)

@@ -1,6 +1,8 @@
 """The steps that verify and trace run: forward and backward, and one cached token."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 
 from codegen.harness import examples
 from codegen.harness.examples import Inputs
+from codegen.harness.meta import MetaRun, RealIntegers
 from codegen.harness.models import Built
 from codegen.plan import Plan
 from codegen.plan.errors import PlanError
@@ -18,6 +21,17 @@ def example_inputs(built: Built, plan: Plan) -> Inputs:
     if (inputs := examples.for_plan(built.model, plan, built.example_inputs)) is not None:
         return inputs
     raise PlanError(f"cannot tell what a {type(built.model).__name__} takes; let a factory return example inputs too")
+
+
+@contextlib.contextmanager
+def without_numbers(plan: Plan, known: dict[object, Any] | None = None) -> Iterator[None]:
+    """For a step of a model on the meta device, on `meta_inputs`."""
+    with MetaRun(known), RealIntegers() if examples.has_layout(plan.source.inputs) else contextlib.nullcontext():
+        yield
+
+
+def meta_inputs(built: Built, plan: Plan) -> Inputs:
+    return examples.fitted(example_inputs(built, plan), built.model, examples.has_layout(plan.source.inputs))
 
 
 def training_inputs(inputs: Inputs, plan: Plan) -> Inputs:
@@ -40,6 +54,8 @@ def prefill(model: nn.Module, inputs: Inputs) -> Inputs | None:
         return None
     stale = {"labels", "position_ids", "token_type_ids", tokens.replace("input_ids", "attention_mask")}
     kept = {name: value for name, value in inputs.items() if name not in stale}
+    if tokens == "input_ids":  # an image has gone into the cache
+        kept = {name: value for name, value in kept.items() if not isinstance(value, torch.Tensor)}
     return {**kept, **cache, tokens: inputs[tokens][:, :1], "use_cache": True}
 
 

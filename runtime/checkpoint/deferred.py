@@ -36,6 +36,10 @@ class Deferred(Tensor):
         kwargs = kwargs or {}
         if func is aten.equal.default:
             return _equal(*args)
+        if func._schema.is_mutable and getattr(getattr(args[0], "source", None), "func", None) is _computed:
+            # A new tensor, as a weight norm makes for each use. transformers initialises that, to no effect.
+            args[0].source = functools.partial(fetch, func(*tree_map_only(cls, _full, args), **kwargs))
+            return args[0]
         if func._schema.is_mutable:
             raise CheckpointError(f"{func} changes a weight before it is read; load the full model, then install")
         meta_args, meta_kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
@@ -142,6 +146,10 @@ def _results(call: Any, send_only: bool) -> list[Tensor]:
         return fetched(tensor, boxes.everything(tensor.shape), send_only)
 
     return tree_leaves(call.func(*tree_map_only(Tensor, full, call.args), **tree_map_only(Tensor, full, call.keywords)))
+
+
+def _full(tensor: Tensor) -> Tensor:
+    return fetched(tensor, boxes.everything(tensor.shape))
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

@@ -13,6 +13,7 @@ import re
 import shutil
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors
 
@@ -38,21 +39,41 @@ def destination(new: Path) -> Path:
     return new.parent.parent
 
 
-def entries(variant: str | None) -> tuple[str, str]:
-    """The one file of a model's weights, and the index of several. A reader that finds both takes the first."""
-    return f"model{_tag(variant)}.safetensors", f"model.safetensors.index{_tag(variant)}.json"
+class Naming(NamedTuple):
+    """How the files of a model's weights are named."""
+
+    stem: str = "model"
+    variant: str | None = None
+
+    @property
+    def entries(self) -> tuple[str, str]:
+        """The one file, and the index of several."""
+        return self.file(), f"{self.stem}.safetensors.index{self._tag}.json"
+
+    def file(self, suffix: str = "") -> str:
+        return f"{self.stem}{self._tag}{suffix}.safetensors"
+
+    def covers(self, name: str) -> bool:
+        return name in self.entries or re.sub(r"-\d{5}-of-\d{5}(?=\.safetensors$)", "", name) == self.file()
+
+    @property
+    def _tag(self) -> str:
+        return f".{self.variant}" if self.variant else ""
 
 
-def publish(new: Path, entry: str | None = None, variant: str | None = None) -> None:
-    """`entry` is one of `entries`, and None for adapters."""
+ADAPTERS = Naming()  # whose folder has no entry to a model's weights
+
+
+def publish(new: Path, entry: str | None = None, naming: Naming = ADAPTERS) -> None:
+    """`entry` is one of the naming's entries, and None for adapters."""
     folder, written = destination(new), _files(new)
     for name in written:
         sync(new / name)
-    if entry and any(not _is_weights(name.name, variant) for name in _changed(new)):
-        _match_entries(new, entry, variant)
+    if entry and any(not naming.covers(name.name) for name in _changed(new)):
+        _match_entries(new, entry, naming)
 
     def is_entry(name: Path) -> bool:
-        return name.name in (*entries(variant), "adapter_model.safetensors")
+        return name.name in (*naming.entries, "adapter_model.safetensors")
 
     together = _changed(new)
     # A new entry takes over from pickled weights as soon as it is there.
@@ -68,7 +89,7 @@ def publish(new: Path, entry: str | None = None, variant: str | None = None) -> 
     if len(together) > 1:
         _switch(new.parent, together)
     _move(new, together + last)
-    stale = [path for path in folder.iterdir() if entry and _is_weights(path.name, variant)]
+    stale = [path for path in folder.iterdir() if entry and naming.covers(path.name)]
     for path in sorted(stale, key=lambda path: not is_entry(path)):
         if Path(path.name) not in written:
             path.unlink()
@@ -160,30 +181,21 @@ def _needs_links(error: OSError) -> CheckpointError:
     return CheckpointError(f"replacing this checkpoint takes links ({error.strerror}); save to a new folder")
 
 
-def _match_entries(new: Path, entry: str, variant: str | None) -> None:
+def _match_entries(new: Path, entry: str, naming: Naming) -> None:
     """Only files of the same name can change together. So where one side has an index, the other gets one too."""
-    folder, (single, index) = destination(new), entries(variant)
+    folder, (single, index) = destination(new), naming.entries
     if entry == index and (folder / single).is_file():
-        _add_index(folder, variant, new.parent)
+        _add_index(folder, naming, new.parent)
         (folder / single).unlink()
-    elif entry == single and (folder / index).is_file() and not (folder / single).exists():
-        _add_index(new, variant, new.parent)
+    elif entry == single and (folder / index).is_file():
+        _add_index(new, naming, new.parent)
 
 
-def _add_index(folder: Path, variant: str | None, draft: Path) -> None:
-    (single, index), shard = entries(variant), f"model{_tag(variant)}-00001-of-00001.safetensors"
+def _add_index(folder: Path, naming: Naming, draft: Path) -> None:
+    (single, index), shard = naming.entries, naming.file("-00001-of-00001")
     with safetensors.safe_open(folder / single, "pt") as file:
         (draft / index).write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(file.keys(), shard)}))
     sync(draft / index)
     (folder / shard).unlink(missing_ok=True)
     _second_name(folder / single, folder / shard)
     (draft / index).replace(folder / index)
-
-
-def _is_weights(name: str, variant: str | None) -> bool:
-    numbered = rf"model{re.escape(_tag(variant))}-\d{{5}}-of-\d{{5}}\.safetensors"
-    return name in entries(variant) or bool(re.fullmatch(numbered, name))
-
-
-def _tag(variant: str | None) -> str:
-    return f".{variant}" if variant else ""

@@ -5,8 +5,10 @@ import itertools
 import json
 import mmap
 import os
+import pickle
 import struct
 import weakref
+import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,39 +16,54 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
-from transformers.modeling_utils import load_state_dict
+from transformers.modeling_utils import str_to_torch_dtype
 
-from codegen.plan.errors import CheckpointError
-from codegen.runtime.checkpoint.deferred import Deferred, fetched
+from codegen.plan.errors import CheckpointError, first_line
+from codegen.runtime.checkpoint.deferred import Deferred, fetch, fetched
 from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.boxes import Box
 
 _LENGTH = struct.Struct("<Q")
+_LONGEST_HEADER = 100_000_000  # by the format's own limit
 
 
 def stored_tensors(path: str) -> dict[str, Tensor]:
-    """Vectors are read at once. They are small, and transformers changes some while it ties weights."""
+    """Of a safetensors file or a pickle. Vectors are read at once: transformers changes some while it ties weights."""
     try:
-        forms = load_state_dict(path, map_location="meta")  # which also checks the file
-        file = _File(path)
-    except (safetensors.SafetensorError, OSError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from None
-    found: dict[str, Tensor] = {}
-    for name, form in forms.items():
-        tensor = Deferred(form.shape, form.dtype, functools.partial(file.read, name, form))
-        found[name] = tensor if form.dim() > 1 else fetched(tensor, boxes.everything(form.shape))
-    return found
+        found = _File(path).tensors() if path.endswith(".safetensors") else _pickled(path)
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, struct.error, pickle.UnpicklingError) as error:
+        raise CheckpointError(f"cannot read {path}: {first_line(error)}") from None
+    return {name: t if t.dim() > 1 else fetched(t, boxes.everything(t.shape)) for name, t in found.items()}
+
+
+def _pickled(path: str) -> dict[str, Tensor]:
+    """The file is mapped, so that only the pages of this rank's slices are read. torch's oldest format cannot be."""
+    state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return {name: Deferred(t.shape, t.dtype, functools.partial(fetch, t)) for name, t in state.items()}
 
 
 class _File:
-    """safetensors maps a whole file, whose pages then stay resident. This maps one block at a time."""
+    """safetensors maps a whole file, which fails if that is larger than memory. This maps one block at a time."""
 
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         (length,) = _LENGTH.unpack(os.pread(self._descriptor, _LENGTH.size, 0))
-        self._header = json.loads(os.pread(self._descriptor, length, _LENGTH.size))
-        self._data = _LENGTH.size + length
+        self._data, self._size = _LENGTH.size + length, os.fstat(self._descriptor).st_size
+        if self._data > min(self._size, _LONGEST_HEADER):
+            raise ValueError("it has no safetensors header")
+        self._header = dict(json.loads(os.pread(self._descriptor, length, _LENGTH.size)))
+
+    def tensors(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for name in sorted(self._header.keys() - {"__metadata__"}):
+            entry = self._header[name]
+            form = torch.empty(entry["shape"], dtype=str_to_torch_dtype[entry["dtype"]], device="meta")
+            start, stop = entry["data_offsets"]
+            if start < 0 or stop - start != form.nbytes or self._data + stop > self._size:
+                raise ValueError(f"the data of {name} is incomplete")
+            found[name] = Deferred(form.shape, form.dtype, functools.partial(self.read, name, form))
+        return found
 
     def read(self, name: str, form: Tensor, box: Box, out: Tensor) -> None:
         for block in boxes.blocks(box, form.shape, form.itemsize):

@@ -25,3 +25,11 @@ def meet_holders(specs: Iterable[ShardSpec], call: str, advice: str = "call it o
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     meet_holders((spec for _, spec in parameters.held_state(model).values() if spec), "full_state_dict")
     return parameters.full_state_dict(model)
+
+
+def state_on_first_rank(model: nn.Module) -> dict[str, Any]:
+    """The full state dict in the first rank's CPU memory, and an empty one on the others. All ranks must call this."""
+    meet_holders((spec for _, spec in parameters.held_state(model).values() if spec), "a save of the model")
+    keeps = dist.get_rank() == 0
+    state = parameters.full_state_dict(model, lambda tensor: tensor.cpu() if keeps else None)
+    return state if keeps else {}

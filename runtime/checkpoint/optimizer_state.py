@@ -10,22 +10,24 @@ from torch.optim import Optimizer
 
 from codegen.plan.errors import CheckpointError
 from codegen.runtime.checkpoint.local_shard import LocalShard, to_held
+from codegen.runtime.collectives.guarded_tensors import guard, spec_on
+from codegen.runtime.collectives.optimizer_shards import is_shard, sees_full_tensors, set_sees_full_tensors
 from codegen.runtime.sharding.parameters import installed_parameters
-from codegen.runtime.sharding.spec import ShardSpec, local_part
+from codegen.runtime.sharding.spec import ShardSpec, is_distributed, local_part
 
 _OF_ONE_RANK = "@"
 
 
 def after_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
     for index, parameter, spec in _with_state(optimizer, packed, only_sharded=True):
-        values = {}
+        values: dict[Any, Any] = {}
         for key, value in packed["state"][index].items():
-            if not isinstance(value, Tensor) or value.dim() == 0:
-                values[key] = value
-            elif value.shape == parameter.shape:
+            if is_shard(optimizer, parameter, value):
                 values[key] = LocalShard(local_part(value), spec.like(value))
+            elif not isinstance(value, Tensor) or value.dim() == 0 or sees_full_tensors(optimizer) is not False:
+                values[key] = value
             else:
-                # A factored moment has no place in a full tensor. Under one name, one rank's would stand for all.
+                # It was made from this rank's shard. Under one name, one rank's would stand for all.
                 values[key + _place(spec)] = value
         own = next((key for key in values if _OF_ONE_RANK in str(key)), None)
         for value in values.values():
@@ -37,30 +39,40 @@ def after_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
 def before_load(optimizer: Optimizer, packed: dict[str, Any]) -> None:
     """`packed` is torch's shallow copy."""
     packed["state"] = dict(packed["state"])
-    for index, _, spec in _with_state(optimizer, packed, only_sharded=True):
+    sees_full = sees_full_tensors(optimizer) is not False
+    known = installed_parameters()
+    for index, parameter, spec in _with_state(optimizer, packed):
+        if id(parameter) not in known:
+            continue
         values = {}
         for key, value in packed["state"][index].items():
+            if not spec.splits and (not spec.dtensor or is_distributed(value)):
+                values[key] = value
+                continue
             name = key.removesuffix(_place(spec))
             if _OF_ONE_RANK in name:
                 raise CheckpointError(f"the optimizer's {key} of parameter {index} is that of another rank or plan")
-            values[name] = to_held(value, spec, f"the optimizer's {key} of parameter {index}")
+            held = values[name] = to_held(value, spec, f"the optimizer's {key} of parameter {index}")
+            if held is not value and spec_on(parameter):
+                values[name] = guard(held.detach(), spec_on(parameter))
+            sees_full = sees_full and name == key
         packed["state"][index] = values
+        set_sees_full_tensors(optimizer, sees_full)
 
 
-def save_full_state(optimizer: Optimizer, file: Path, writes: bool) -> None:
-    """All ranks must call this. Those that do not write hold one full tensor at a time."""
+def full_state(optimizer: Optimizer, keeps: bool) -> dict[str, Any]:
+    """The state dict of one process. All ranks must call this, and those that do not keep it get no tensors."""
     packed = optimizer.state_dict()
     for index, parameter, spec in _with_state(optimizer, packed):
         values = {}
         for key, value in optimizer.state[parameter].items():
-            if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
-                value = spec.gather(value).cpu()
-            elif isinstance(value, Tensor) and value.numel() > 1 and spec.splits:
-                raise RuntimeError(f"cannot save the optimizer's {key}, which lacks its sharded parameter's shape")
-            values[key] = value if writes else None
+            if is_shard(optimizer, parameter, value):
+                value = spec.gather(value.detach()).cpu()
+            elif key not in packed["state"][index] and value.numel() > 1:
+                raise CheckpointError(f"cannot save the optimizer's {key}, which was made from one rank's shard")
+            values[key] = value if keeps else None
         packed["state"][index] = values
-    if writes:
-        torch.save(packed, file)
+    return packed
 
 
 def load_full_state(optimizer: Optimizer, file: Path) -> None:
@@ -70,7 +82,8 @@ def load_full_state(optimizer: Optimizer, file: Path) -> None:
         for key, value in values.items():
             if isinstance(value, Tensor):  # always a copy, since the file may be written again
                 is_full = value.dim() and value.shape == spec.shape
-                values[key] = spec.as_held(spec.shard(value).to(parameter.device)) if is_full else value.clone()
+                own = spec.shard(value).to(parameter.device) if is_full else value.clone()
+                values[key] = own if not is_full else LocalShard(own, spec) if spec.splits else spec.as_held(own)
     optimizer.load_state_dict(packed)
 
 

@@ -1,4 +1,4 @@
-"""Writing an installed model as a folder that plain transformers, or peft, loads."""
+"""Writing an installed model as a folder that plain transformers, diffusers or peft loads."""
 
 import contextlib
 import copy
@@ -22,15 +22,15 @@ from codegen.runtime.checkpoint.local_shard import LocalShard, to_held
 from codegen.runtime.checkpoint.models import FullState, group_of, is_peft_model, outline
 from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.mesh_group import MeshGroup, job_lock
-from codegen.runtime.sharding.modules import original_name, unwrapped
+from codegen.runtime.sharding.modules import is_diffusers_model, original_name, unwrapped
 from codegen.runtime.sharding.parameters import held_state
 from codegen.runtime.sharding.spec import ShardSpec
 
 # Scripts still pass these, and transformers ignores them.
 _OBSOLETE = ("safe_serialization", "save_function")
 Held = Mapping[str, tuple[Any, ShardSpec | None]]
-# Fills a draft, which only the writing rank has. Returns the entry to the weights and their variant, if any.
-Write = Callable[[Path | None], tuple[str | None, str | None]]
+# Fills a draft, which only the writing rank has. Returns the entry to the weights, if any, and their naming.
+Write = Callable[[Path | None], tuple[str | None, draft.Naming]]
 
 
 def save_pretrained(
@@ -83,8 +83,8 @@ def _save(model: Any, folder: Path, held: Held, group: MeshGroup, options: Mappi
 
         write, begun = group.attempt(what, begin)
         stack.callback(deferred.release)
-        entry, variant = group.attempt(what, lambda: write(begun))
-        group.attempt(what, lambda: draft.publish(begun, entry, variant) if begun else None)
+        entry, naming = group.attempt(what, lambda: write(begun))
+        group.attempt(what, lambda: draft.publish(begun, entry, naming) if begun else None)
 
 
 def _weights(
@@ -109,15 +109,15 @@ def _weights(
         full_tensors = {name: tensor for name, tensor in full_tensors.items() if name not in dropped}
         if save_original_format:
             full_tensors = revert_weight_conversion(twin, full_tensors)
-    tag = f".{variant}" if variant else ""
+    naming = draft.Naming("diffusion_pytorch_model" if is_diffusers_model(model) else "model", variant)
     split = split_state_dict_into_shards_factory(
         full_tensors,
         get_storage_size=lambda tensor: tensor.nbytes,
-        filename_pattern=f"model{tag}{{suffix}}.safetensors",
+        filename_pattern=naming.file("{suffix}"),
         max_shard_size=max_shard_size,
     )
 
-    def write(begun: Path | None) -> tuple[str, str | None]:
+    def write(begun: Path | None) -> tuple[str, draft.Naming]:
         failure = None
         for file, names in split.filename_to_tensors.items():
             blocks = files.contents({name: full_tensors[name] for name in names}, send_only=begun is None)
@@ -131,13 +131,15 @@ def _weights(
                 pass
         if failure:
             raise failure
-        entry = draft.entries(variant)[split.is_sharded]
+        entry = naming.entries[split.is_sharded]
         if begun and split.is_sharded:
             index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
             (begun / entry).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
         if begun and twin is not None:
             _write_settings(twin, begun)
-        return entry, variant
+        if begun and is_diffusers_model(model):
+            outline(model, {}).save_config(begun)
+        return entry, naming
 
     return write
 
@@ -167,7 +169,7 @@ def _adapters(model: Any, full_tensors: dict[str, Tensor], **options: Any) -> Wr
         for tensor in get_peft_model_state_dict(model, full_tensors, adapter, save_embedding_layers=embeddings).values()
     }
 
-    def write(begun: Path | None) -> tuple[None, None]:
+    def write(begun: Path | None) -> tuple[None, draft.Naming]:
         state = {
             name: deferred.fetched(tensor, boxes.everything(tensor.shape), send_only=begun is None)
             for name, tensor in full_tensors.items()
@@ -177,6 +179,6 @@ def _adapters(model: Any, full_tensors: dict[str, Tensor], **options: Any) -> Wr
             (begun / card.name).write_bytes(card.read_bytes())  # peft adds to the model card
         if begun:
             type(model).save_pretrained(model, os.fspath(begun), state_dict=FullState(full_tensors | state), **options)
-        return None, None
+        return None, draft.ADAPTERS
 
     return write

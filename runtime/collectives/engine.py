@@ -50,9 +50,9 @@ class Engine:
                 if dst == P:
                     tensor = _to_partial(tensor, collectives)
                 elif isinstance(src, Zigzag):
-                    tensor = collectives.tokens.gather(tensor, src.dim)
+                    tensor = collectives.tokens.gather(tensor, src.dim, src.part)
                 elif isinstance(dst, Zigzag):
-                    tensor = collectives.tokens.shard(tensor, dst.dim)
+                    tensor = collectives.tokens.shard(tensor, dst.dim, dst.part)
                 elif not torch.compiler.is_compiling() and uses_dtensor(collectives.axis, src, dst):
                     tensor = _through_dtensor(tensor, src, dst, collectives)
                 else:

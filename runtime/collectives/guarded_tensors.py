@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,13 +24,14 @@ from codegen.plan.errors import ShardError
 from codegen.runtime.collectives import full_tensors
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
 from codegen.runtime.collectives.full_tensors import ADVICE, Flattened, Loan
-from codegen.runtime.collectives.operator_kinds import SIZES, Kind, is_in_place, kind_of, name_of
+from codegen.runtime.collectives.operator_kinds import MEMORY, SIZES, Kind, is_in_place, kind_of, name_of
 from codegen.runtime.collectives.positions import require_one_meaning
 from codegen.runtime.collectives.script_collectives import BLENDING, require_same_shards
 from codegen.runtime.sharding.modules import setting
-from codegen.runtime.sharding.spec import ShardSpec, is_distributed
+from codegen.runtime.sharding.spec import ShardSpec, is_distributed, local_part
 
 Spec = ShardSpec | Flattened
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Code in these modules manages shards, and gets them as they are.
 _TORCH_MANAGERS = "distributed nn.parallel _dynamo _inductor _subclasses _functorch._aot_autograd fx".split()
@@ -52,8 +53,7 @@ class Guarded(Tensor):
 
     unguarded: ClassVar[type[Tensor]]
     _shard_spec: Any
-    # While it is set, it hears which tensors have their size read, and which are needed in full.
-    observer: ClassVar[Callable[[str, bool], None] | None] = None
+    step: ClassVar[Any] = None  # that of an optimizer, while it runs
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -122,6 +122,17 @@ def spec_on(tensor: Any) -> Any:
     return tensor._shard_spec if type(tensor) in UNGUARDED else None
 
 
+def on_shards(function: F) -> F:
+    """For the runtime's loops over all parameters. They get the shards anyway, and this saves asking for each."""
+
+    @functools.wraps(function)
+    def unguarded(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+
+    return cast(F, unguarded)
+
+
 def _caller_of_collective(frame: FrameType) -> str:
     modules = (outer.f_globals.get("__name__", "") for outer, _ in traceback.walk_stack(frame.f_back))
     return next((module for module in modules if module != "torch.distributed.c10d_logger"), "")
@@ -154,6 +165,9 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], caller: str) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         if getattr(func, "__name__", "") == "__set__":
             return _set(func, name, *args)
+        if name == "grad" and func is not torch.autograd.grad:  # read several times a step
+            gradient, spec = func(*args), spec_on(args[0])
+            return guard(gradient, spec) if spec and gradient is not None else gradient
         if name in SIZES:
             return _size(func, args, kwargs, caller)
         if func is torch.autograd.grad or name == "backward":
@@ -168,7 +182,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], caller: str) -> Any:
         tensors = [tensor for _, tensor in tensors_in((args, kwargs))]
         kind = kind_of(name, type(tensors[0]) in UNGUARDED, len(tensors) > 1)
         if kind == Kind.STORAGE:
-            return func(*args, **kwargs)
+            return func(*(_in_step(name, args) if Guarded.step else args), **kwargs)
         for tensor in tensors:
             if vars(tensor).get(REACHED) is False and _runs_again(sys._getframe()):
                 vars(tensor)[REACHED] = True
@@ -208,7 +222,6 @@ def _on_full_tensors(func: Any, args: Any, kwargs: Any) -> Any:
 
     def full(tensor: Tensor) -> Tensor:
         if (spec := spec_on(tensor)) and id(tensor) not in loans:
-            _observe(spec, needs_full=True)
             loans[id(tensor)] = Loan(tensor, spec)
         return loans[id(tensor)].full if spec else tensor
 
@@ -256,6 +269,8 @@ def _fit(operand: Tensor, lead: Tensor, spec: Spec) -> str | None:
     shape = (1,) * (lead.dim() - operand.dim()) + tuple(operand.shape)
     if isinstance(spec, Flattened):
         return "shard" if shape == lead.shape else "broadcast" if shape == (1,) else None
+    if is_distributed(lead) and operand.dim() and not is_distributed(operand):
+        return "full" if all(extent in (1, full) for extent, full in zip(shape, spec.shape, strict=True)) else None
     dims = {split.dim for _, split in spec.splits}
     if all(shape[dim] == 1 for dim in dims):
         return "broadcast"
@@ -288,6 +303,8 @@ def _random(func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor])
 def _reshape(func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
     """Code takes a new shape from the shard's, so the result stays a shard wherever it can."""
     held, spec = tensors[0], spec_on(tensors[0])
+    if _sees_full_shape(spec):
+        return NotImplemented
     try:
         result = func(*args, **kwargs) if spec else None
     except RuntimeError:  # the shape is meant for the full tensor
@@ -321,7 +338,6 @@ def _reduction(func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tenso
         return NotImplemented
     if is_distributed(held) or any(split.has_copies or 0 in split.sizes for _, split in spec.splits):
         return NotImplemented
-    _observe(spec, needs_full=True)
     return full_tensors.reduced(held, spec, lambda tensor: func(tensor, *args[1:], **kwargs))
 
 
@@ -358,9 +374,12 @@ _ON_SHARDS = {
 
 def _for_each(func: Any, name: str, args: Any, kwargs: Any, caller: str) -> Any:
     lists = [each for each in args if isinstance(each, list | tuple)]
-    if kind_of(name, True, len(lists) > 1) != Kind.ELEMENTWISE:
-        single = {"_foreach_norm": torch.linalg.vector_norm}.get(name) or getattr(torch, name.removeprefix("_foreach_"))
-        return [_call(single, (tensor, *args[1:]), kwargs, caller) for tensor in args[0]]
+    columns = (
+        [item for item in column if isinstance(item, Tensor) and item.dim()] for column in zip(*lists, strict=True)
+    )
+    is_alike = all(len({tensor.shape for tensor in column}) < 2 for column in columns)
+    if kind_of(name, True, len(lists) > 1) != Kind.ELEMENTWISE or not is_alike:
+        return [_call(*_one_of(name, at, args, kwargs), caller) for at in range(len(args[0]))]
     specs = [next(filter(None, map(spec_on, column)), None) for column in zip(*lists, strict=True)]
     Loan.writes += is_in_place(name)
     if torch.is_grad_enabled():
@@ -372,13 +391,21 @@ def _for_each(func: Any, name: str, args: Any, kwargs: Any, caller: str) -> Any:
     return result
 
 
+def _one_of(name: str, at: int, args: Any, kwargs: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """What a foreach function does with the tensors at one position of its lists."""
+    single = name.removeprefix("_foreach_")
+    own = [each[at] if isinstance(each, list | tuple) else each for each in args]
+    if single.startswith("addc") and len(own) == 4:
+        value = own.pop()
+        kwargs = {**kwargs, "value": value[at] if isinstance(value, Tensor) else value}
+    return torch.linalg.vector_norm if single == "norm" else getattr(Tensor, single), own, kwargs
+
+
 def _size(func: Any, args: Any, kwargs: Any, caller: str) -> Any:
-    """torch's initialisers scale by a weight's shape, and then fill all of it."""
-    if not (spec := spec_on(args[0])):
-        return func(*args, **kwargs)
-    if caller == "torch.nn.init" and isinstance(spec, ShardSpec):
+    """torch's initialisers scale by a weight's shape, and then fill all of it. An optimizer's step may do likewise."""
+    spec = spec_on(args[0])
+    if (caller == "torch.nn.init" and isinstance(spec, ShardSpec)) or _sees_full_shape(spec):
         return func(torch.empty(spec.shape, device="meta"), *args[1:], **kwargs)
-    _observe(spec, needs_full=False)
     return func(*args, **kwargs)
 
 
@@ -403,6 +430,17 @@ def _guarding_hook(spec: Spec | None, hook: Callable[[Any], Any], gradient: Tens
     return hook(guard(gradient.view_as(gradient), spec) if spec and gradient is not None else gradient)
 
 
-def _observe(spec: Spec, needs_full: bool) -> None:
-    if Guarded.observer:
-        Guarded.observer(spec.name, needs_full)
+def _in_step(name: str, args: Any) -> Any:
+    """The arguments of a function that asks about storage, inside an optimizer's step."""
+    first, last = (spec_on(args[at] if args else None) for at in (0, -1))
+    if first and name in MEMORY:
+        Guarded.step.takes_memory(first.name)
+    if first and name.startswith("new"):  # under FSDP it would be a DTensor, and meet full tensors
+        return local_part(args[0]), *args[1:]
+    if name in ("view_as", "reshape_as", "expand_as") and _sees_full_shape(last):
+        return args[0], torch.empty(last.shape, device="meta")
+    return args
+
+
+def _sees_full_shape(spec: Any) -> bool:
+    return bool(Guarded.step and isinstance(spec, ShardSpec) and Guarded.step.shows_full_shape(spec.name))

@@ -17,15 +17,18 @@ class Kind(enum.Enum):
 
 
 SIZES = frozenset("shape size numel nelement __len__".split())
-_STORAGE = SIZES | frozenset(
-    """dim ndim ndimension stride storage_offset element_size itemsize nbytes data_ptr const_data_ptr storage
-    untyped_storage _typed_storage dtype device layout get_device names name grad_fn grad_dtype requires_grad
-    requires_grad_ retain_grad retains_grad output_nr _version _base _cdata _backward_hooks _post_accumulate_grad_hooks
-    _is_view _is_zerotensor _has_symbolic_sizes_strides _has_compatible_shallow_copy_type result_type backward
-    register_post_accumulate_grad_hook share_memory_ record_stream numpy tolist __array__ __dlpack__ __dlpack_device__
-    __cuda_array_interface__ __repr__ __format__ __hash__ __dir__
-    flatten_dense_tensors unflatten_dense_tensors""".split()
+MEMORY = frozenset(
+    """data_ptr const_data_ptr storage untyped_storage _typed_storage numpy tolist __array__ __dlpack__
+    __cuda_array_interface__ flatten_dense_tensors""".split()
 )
+_PROPERTIES = frozenset(
+    """dim ndim ndimension stride storage_offset element_size itemsize nbytes dtype device layout get_device names name
+    grad_fn grad_dtype requires_grad requires_grad_ retain_grad retains_grad output_nr _version _base _cdata
+    _backward_hooks _post_accumulate_grad_hooks _is_view _is_zerotensor _has_symbolic_sizes_strides
+    _has_compatible_shallow_copy_type result_type backward register_post_accumulate_grad_hook share_memory_
+    record_stream __dlpack_device__ __repr__ __format__ __hash__ __dir__ unflatten_dense_tensors""".split()
+)
+_STORAGE = SIZES | MEMORY | _PROPERTIES
 _TEMPLATES = frozenset("to type_as view_as reshape_as expand_as".split())
 _ELEMENTWISE = frozenset(
     """data grad _grad detach clone contiguous to type type_as cpu cuda pin_memory float double half bfloat16 int long

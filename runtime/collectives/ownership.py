@@ -52,17 +52,18 @@ def owning(generated: Callable[..., Any], plain: Callable[..., Any]) -> Callable
     """A generated forward, around which a user's hooks still see guarded tensors. `plain` is the class's own."""
 
     def with_attributes(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with overridden(module._installed.inner_attributes):
+        record = module._installed
+        with overridden(record.local_attributes * record.is_wrapped + record.inner_attributes):
             return generated(module, *args, **kwargs)
 
     @functools.wraps(generated)
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         record: Any = module._installed
-        run = with_attributes if record.inner_attributes else generated
+        run = with_attributes if record.inner_attributes or record.is_wrapped else generated
         if is_compiling():
             with torch._C.DisableTorchFunctionSubclass():
                 return run(module, *args, **kwargs)
-        if record.replicated_because:
+        if record.replicated_because and not record.is_wrapped:
             return plain(module, *args, **kwargs)
         _enter(record)
         try:

@@ -21,8 +21,9 @@ def require_one_meaning(operator: str, args: Any, spec: Any, frame: FrameType) -
         for _, split in spec.splits:
             part = index[split.dim] if split.dim < len(index) else None
             start, stop = (part.start or 0, part.stop) if isinstance(part, slice) else (0, None)
-            is_plain = type(start) is int and type(stop) is int and stop < split.extent
-            if is_plain and any(0 <= start < size <= stop for size in split.sizes):
+            if type(start) is not int or type(stop) is not int:
+                continue
+            if stop < split.extent and any(0 <= start < size <= stop for size in split.sizes):
                 raise ShardError(
                     f"this code reads the size of {spec.name}, which is the shard's, and slices up to it, which picks "
                     "from the full tensor. Take the size from the config, or use `with codegen.whole(parameter)` for "

@@ -34,7 +34,9 @@ class Sketch:
         On a device the comparison ends in `settle`, so that the host does not wait here.
         """
         if not (self._tensors and axes):
-            return
+            return None
+        if axes[0].device_type == "cpu" and all(map(_is_exact, self._tensors.values())):
+            return self._expect_same_bytes(axes, complaint)
         with torch.no_grad():
             rows = [_sketch(tensor, self._most).to(axes[0].device_type) for tensor in self._tensors.values()]
             sketches = torch.stack(rows)
@@ -51,7 +53,16 @@ class Sketch:
             )
         assert axes[0].lockstep is not None
         axes[0].lockstep.late_checks.append((arrived, distances, limits, complaint))
-        settle(axes[0].lockstep, wait=False)
+        return settle(axes[0].lockstep, wait=False)
+
+    def _expect_same_bytes(self, axes: Sequence[Axis], complaint: str) -> None:
+        """Far fewer operators, for the tokens of each step of decoding."""
+        sums = torch.tensor([zlib.crc32(each.numpy().tobytes()) for each in self._tensors.values()], device="cpu")
+        for axis in axes:
+            sums = axis.from_each_rank(sums).view(-1, len(self._tensors))
+        for name, by_rank in zip(self._tensors, zip(*sums.tolist(), strict=True), strict=True):
+            if len(set(by_rank)) > 1:
+                raise RanksDiffer(complaint.replace("{}", name))
 
 
 def settle(lockstep: Lockstep, wait: bool = True) -> None:
@@ -65,6 +76,10 @@ def settle(lockstep: Lockstep, wait: bool = True) -> None:
             if distance > limit * norm:
                 checks.clear()
                 raise RanksDiffer(complaint.replace("{}", name))
+
+
+def _is_exact(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.dtype in (torch.int64, torch.int32, torch.bool)
 
 
 def _tolerance(dtype: torch.dtype, given: float | None) -> float:

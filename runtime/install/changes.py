@@ -1,22 +1,23 @@
 """What a script changes in a model after install: hooks, a replaced `forward`, a swapped or parametrized layer.
 
 Such code was never proved to work on shards. A block that takes and gives full tensors is therefore run as one process
-runs it, on gathered weights. Where that is not possible, the call is refused.
+runs it, on gathered weights. If only its `forward` is new, the one that it replaced still runs in parallel. Where
+neither is possible, the call is refused.
 """
 
+import functools
 import logging
 from typing import Any
 
 import attrs
-import torch
 from torch import nn
 
 from codegen.plan import paths
 from codegen.plan.errors import InstallError
 from codegen.plan.experts import LISTED
 from codegen.plan.placement import R
-from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.generators import dropout_rates
+from codegen.runtime.install.stand_ins import stand_in
 from codegen.runtime.parallel.experts.region import REGION
 from codegen.runtime.sharding.installation import Installation, InstalledModule, installed, record_of
 from codegen.runtime.sharding.modules import unwrapped
@@ -39,6 +40,10 @@ class Watched:
     children: dict[str, Any]
     hooks: set[int]
     forward: Any
+
+
+class KnownForward(functools.partial[Any]):
+    """One that an integration has set on a module, and that allows for the shards."""
 
 
 def watch_for_changes(model: nn.Module, installation: Installation) -> None:
@@ -83,20 +88,23 @@ def review_changes(installation: Installation) -> list[str]:
                     f"{cause}, and would see only this rank's shard there. Make this change before freeze and install, "
                     "or on a module whose arguments and results are full tensors"
                 )
-            causes.setdefault(watched.block, cause)
+            if causes.get(watched.block) in (None, _replaced(watched.block)):
+                causes[watched.block] = cause
     for record in records:
         if (cause := causes.get(record, "")) != record.replicated_because:
             record.replicated_because = cause
-            if cause:
+            record.is_wrapped = cause == _replaced(record) and not record.specs
+            if cause and not record.is_wrapped:
                 logger.warning("%s runs replicated, on gathered weights, because %s", paths.shown(record.path), cause)
-    return sorted(record.path for record in causes)
+    return sorted(f"{record.path} {record.is_wrapped}" for record in causes)
 
 
 def has_own_code(model: nn.Module) -> bool:
     """Whether the script has put hooks or forwards on the modules, which freeze may not have seen."""
     inner = (module for module in model.modules() if module is not model)
     return any(
-        "forward" in vars(module) or not all(_is_trusted(hook) for _, hook in _hooks(module)) for module in inner
+        is_replacement(module, vars(module).get("forward")) or not all(_is_trusted(hook) for _, hook in _hooks(module))
+        for module in inner
     )
 
 
@@ -114,11 +122,25 @@ def _change(record: InstalledModule, watched: Watched, hooks_all: bool) -> str:
         return _swapped(record, {name: module._modules[name] for name in known if name in module._modules}, known)
     if type(module) is not watched.cls and _own_class(module) is not watched.cls:
         return f"{paths.shown(record.path)} has become a {type(module).__name__}"
-    if (forward := vars(module).get("forward")) is not watched.forward and forward is not None:
-        if module._modules or record.specs or record.generated_class:
-            return f"the forward of {paths.shown(record.path)} was replaced"
-        record.add_hook(module.register_forward_hook, _compare_forwards, with_kwargs=True, prepend=True)
-    return "" if module._modules == watched.children else _swapped(record, module._modules, watched.children)
+    if module._modules != watched.children and (cause := _swapped(record, module._modules, watched.children)):
+        return cause
+    forward: Any = vars(module).get("forward")
+    if forward is watched.forward or not is_replacement(module, forward):
+        return ""
+    if module._modules or record.specs:
+        return _replaced(record)
+    watched.forward = vars(module)["forward"] = stand_in(record, forward)
+    return ""
+
+
+def _replaced(record: InstalledModule) -> str:
+    return f"the forward of {paths.shown(record.path)} was replaced"
+
+
+def is_replacement(module: nn.Module, forward: Any) -> bool:
+    """Libraries undo a replacement by setting the class's own forward on the module."""
+    is_own = getattr(forward, "__func__", None) is type(module).forward
+    return forward is not None and not is_own and not isinstance(forward, KnownForward)
 
 
 def _swapped(record: InstalledModule, now: dict[str, Any], before: dict[str, Any]) -> str:
@@ -127,22 +149,6 @@ def _swapped(record: InstalledModule, now: dict[str, Any], before: dict[str, Any
         if inner is not before.get(name) and not (inner and (new := installed(inner)) and new.is_adapter):
             return f"{paths.join(record.path, name)} was replaced by a {type(child).__name__}"
     return ""
-
-
-def _compare_forwards(module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-    """A kernel may stand in for a module without sharded weights, if it computes the same. This is checked once."""
-    record, forward = record_of(module), vars(module).get("forward")
-    if torch.compiler.is_compiling() or forward is None or forward is record.watched.forward:
-        return
-    with torch.no_grad():
-        wanted = type(module).forward(module, *args, **kwargs)
-        for (_, got), (_, want) in zip(tensors_in(result), tensors_in(wanted), strict=True):
-            if (got - want).float().norm() > (1e-4 if want.itemsize >= 4 else 3e-2) * want.float().norm():
-                raise InstallError(
-                    f"the forward of {paths.shown(record.path)} was replaced by one that computes something else, "
-                    "and it sees only this rank's shard. Make this change before freeze and install"
-                )
-    record.watched.forward = forward
 
 
 def _can_replicate(block: InstalledModule) -> bool:

@@ -1,6 +1,5 @@
 """Whether a live model is the one that a plan describes. Nothing here changes it or communicates."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,14 +7,15 @@ from typing import Any
 from torch import nn
 
 from codegen.plan import Plan, paths
+from codegen.plan.configs import parse_config
 from codegen.plan.contracts import Contract, Inventory, Site, resolve
 from codegen.plan.forms import Form
 from codegen.plan.paths import PathTable, shown
-from codegen.plan.placement import R
+from codegen.plan.placement import R, Sharded
 from codegen.plan.transitions import may_share_dim
 from codegen.runtime.sharding.attributes import local_values
 from codegen.runtime.sharding.installation import installation_of
-from codegen.runtime.sharding.modules import named_tensors, owner_of
+from codegen.runtime.sharding.modules import is_diffusers_model, named_tensors, owner_of
 from codegen.runtime.sharding.spec import is_distributed
 
 ENGINE = "parallel_engine"
@@ -40,7 +40,7 @@ def model_mismatches(model: nn.Module, plan: Plan, live: Inventory) -> Iterator[
             return
     if recorded := Inventory.recorded(plan):
         yield from _differences("module", recorded.classes, live.classes)
-        yield from _differences("parameter", recorded.shapes, live.shapes)
+        yield from _differences("parameter", _with_live_labels(model, plan, recorded, live), live.shapes)
     wanted = PathTable[str](dict(plan.boundary_classes.items()))
     for path, name in live.classes.items():
         if (expected := wanted.get(path)) and expected.rpartition(".")[2] != name:
@@ -58,6 +58,22 @@ def model_mismatches(model: nn.Module, plan: Plan, live: Inventory) -> Iterator[
                 found = None
             if (list(found) if isinstance(found, tuple) else found) != value:
                 yield f"{name} is {found!r}, and the plan is for {value!r}"
+
+
+def _with_live_labels(model: nn.Module, plan: Plan, recorded: Inventory, live: Inventory) -> dict[str, tuple[int, ...]]:
+    """The plan's shapes. A head may have another number of labels, as long as the plan does not shard those."""
+    before, now = len(plan.source.config.get("id2label") or "01"), getattr(getattr(model, "config", 0), "num_labels", 0)
+    shapes = dict(recorded.shapes)
+    if not now or now == before:
+        return shapes
+    sites = resolve(plan).values()
+    placed = {paths.join(site.path, p.name): p.placements for site in sites for p in site.parameters}
+    for name, shape in shapes.items():
+        sharded = {each.dim % len(shape) for each in placed.get(name, ()) if isinstance(each, Sharded)}
+        for dim, (planned, found) in enumerate(zip(shape, live.shapes.get(name, ()), strict=False)):
+            if dim not in sharded and planned * now == found * before:
+                shapes[name] = (*shape[:dim], found, *shape[dim + 1 :])
+    return shapes
 
 
 def site_mismatches(model: nn.Module, plan: Plan, sites: Mapping[str, Site], classes: PathTable[type]) -> Iterator[str]:
@@ -134,17 +150,8 @@ def _full_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-# They differ between machines, or say nothing about the model.
-_VOLATILE_CONFIG_KEYS = ("_name_or_path", "transformers_version")
-
-
 def config_settings(model: nn.Module) -> dict[str, Any]:
-    """A transformers model's config as JSON values, and nothing for another model."""
-    config: Any = getattr(model, "config", None)
-    if not hasattr(config, "to_json_string"):
-        return {}
+    """The config of a transformers or diffusers model as JSON values, and nothing for another model."""
+    config: Any = model if is_diffusers_model(model) else getattr(model, "config", None)
     # transformers tags the floats that JSON lacks.
-    return json.loads(
-        config.to_json_string(),
-        object_hook=lambda found: {key: value for key, value in found.items() if key not in _VOLATILE_CONFIG_KEYS},
-    )
+    return parse_config(config.to_json_string()) if hasattr(config, "to_json_string") else {}

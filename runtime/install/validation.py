@@ -12,12 +12,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from codegen.plan.contracts import Inventory, Site, resolve
 from codegen.plan.errors import InstallError, first_line
 from codegen.plan.files import decisions_digest, digest
+from codegen.plan.findings import FREEZE_AGAIN
 from codegen.plan.paths import PathTable
 from codegen.runtime.collectives.debug import content_digest
 from codegen.runtime.install.generated import Generated
 from codegen.runtime.install.mesh import mesh_mismatches, replica_of
 from codegen.runtime.install.model_checks import config_settings, live_inventory, model_mismatches, site_mismatches
 from codegen.runtime.install.optional_outputs import FLAGS
+from codegen.runtime.sharding.installation import installation_of
 from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import named_tensors
 
@@ -67,7 +69,11 @@ def prepare(model: nn.Module, generated: Generated, checks: Checks | None = None
     """All checks that need no mesh."""
     plan, checks = generated.plan, checks or Checks()
     live = live_inventory(model, plan)
-    _refuse(model_mismatches(model, plan, live))
+    is_stale = plan.source.derived and not installation_of(model)
+    _refuse(
+        model_mismatches(model, plan, live),
+        f"If the model has changed, {FREEZE_AGAIN}, and then emit" if is_stale else "",
+    )
     _refuse(checks.preflight(model, generated, live))
     prepared = Prepared(generated, resolve(plan, live), generated.load_classes(model))
     _refuse(site_mismatches(model, plan, prepared.sites, prepared.classes))
@@ -101,10 +107,10 @@ def validate(
     return attrs.evolve(prepared, dry_run=dry_run, debug=any(vote.debug for vote in votes.values()))
 
 
-def _refuse(problems: Iterable[str]) -> None:
+def _refuse(problems: Iterable[str], advice: str = "") -> None:
     if found := list(problems):
         more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
-        raise InstallError("\n".join(found[:_SHOWN] + more))
+        raise InstallError("\n".join(found[:_SHOWN] + more + [advice] * bool(advice)))
 
 
 def _verdict(votes: Mapping[int, _Vote]) -> str:
@@ -159,6 +165,7 @@ def is_derived(model: nn.Module, generated: Generated) -> bool:
     same_settings = all(
         settings.get(key, value) == value
         for key, value in source.config.items()
-        if isinstance(value, int) and not key.endswith(("_token_id", "use_cache", "return_dict", *FLAGS))
+        if isinstance(value, int)
+        and not key.endswith(("_token_id", "use_cache", "return_dict", "output_router_logits", *FLAGS))
     )
     return source.derived == decisions_digest(generated.plan) and same_code and same_settings

@@ -15,13 +15,18 @@ from torch import nn
 from codegen.runtime.checkpoint.pickles import open_archive
 from codegen.runtime.install.calls import call_module, may_communicate
 from codegen.runtime.integrations import (
+    accelerate_entries,
+    diffusers,
+    fabric,
     peft,
+    peft_parameters,
     torch_checkpoint,
     torch_clipping,
     torch_data_parallel,
     torch_modules,
     torch_optim,
     transformers,
+    trl,
 )
 from codegen.runtime.integrations.patching import Hook, Override, Patch
 from codegen.runtime.parallel.loss.sharded_logits import sharded_head
@@ -32,6 +37,7 @@ from codegen.runtime.training.optimizers import after_step, before_step
 _ON_NEW_SUBMODULE = "torch.nn.modules.module:register_module_module_registration_hook"
 _MODELING = "transformers.modeling_utils"
 _CLIP, _GROUP = "torch.nn.utils.clip_grad", "_group_tensors_by_device_and_dtype"
+_READS_ALL = "each rank would map the checkpoint's files in full"
 _FSDP = "torch.distributed.fsdp._fully_shard"
 
 _TORCH = (
@@ -111,11 +117,23 @@ _FULLY_SHARD = (
     ),
 )
 
-_STATE_DICT = Patch(
-    "torch.distributed.checkpoint.state_dict:_gather_state_dict(state_dict)",
-    torch_checkpoint.gather_state_dict,
-    "StateDictOptions(full_state_dict=True) would leave shards in the state dict",
-    {"torch.distributed.checkpoint.state_dict:_maybe_full_or_cpu_state_dict": "_gather_state_dict"},
+_GET_AND_SET = "torch.distributed.checkpoint.state_dict"
+_STATE_DICT = (
+    Patch(
+        f"{_GET_AND_SET}:_gather_state_dict(state_dict)",
+        torch_checkpoint.gather_state_dict,
+        "StateDictOptions(full_state_dict=True) would leave shards in the state dict",
+        {f"{_GET_AND_SET}:_maybe_full_or_cpu_state_dict": "_gather_state_dict"},
+    ),
+    *(
+        Patch(
+            f"{_GET_AND_SET}:{name}(full_state_dict, local_state_dict)",
+            torch_checkpoint.spread_state_dict,
+            "a full tensor would be split as if it were this rank's shard",
+            {f"{_GET_AND_SET}:_load_model_state_dict": name},
+        )
+        for name in ("_broadcast_state_dict", "_distribute_state_dict")
+    ),
 )
 
 _SAVER, _LOADER = "torch.distributed.checkpoint.state_dict_saver", "torch.distributed.checkpoint.state_dict_loader"
@@ -149,6 +167,26 @@ _TRANSFORMERS = (
         transformers.load_pretrained_model,
         "each rank would read the full weights, and load_adapter would meet shards",
     ),
+    Patch(f"{_MODELING}:load_state_dict(checkpoint_file)", transformers.load_state_dict, _READS_ALL),
+)
+
+_DIFFUSERS = tuple(
+    Patch(f"diffusers.models.{module}:load_state_dict(checkpoint_file)", transformers.load_state_dict, _READS_ALL)
+    for module in ("modeling_utils", "model_loading_utils")
+)
+
+_STEP_CACHES = (
+    Patch(
+        "diffusers.hooks.hooks:HookRegistry.register_hook(self, hook, name)",
+        diffusers.register_hook,
+        "a step cache would judge by one rank's shard",
+        {"diffusers.hooks.hooks:HookRegistry.register_hook": "_module_ref forward"},
+    ),
+    Patch(
+        "diffusers.hooks._helpers:TransformerBlockRegistry.get(model_class)",
+        diffusers.block_metadata,
+        "a step cache would not know a generated class",
+    ),
 )
 
 _TRAINER = Patch(
@@ -175,6 +213,24 @@ _PEFT = (
     ),
     Patch(f"{_LORA}:LoraLayer.{_NEW_ADAPTER}", peft.update_layer, "a new adapter would be neither sharded nor summed"),
     Patch(f"{_LORA}:Embedding.{_NEW_ADAPTER}", peft.update_layer, "a new adapter would be neither sharded nor summed"),
+    Patch(
+        f"{_LORA}:ParamWrapper.{_NEW_ADAPTER}", peft.update_layer, "a new adapter would be neither sharded nor summed"
+    ),
+    Patch(
+        f"{_LORA}:ParamWrapper._get_in_out_features(self)", peft_parameters.features, "it would be sized for a shard"
+    ),
+    Patch(
+        f"{_LORA}:ParamWrapper.get_delta_weight(self, adapter_name)",
+        peft_parameters.delta_weight,
+        "one rank's factors would be taken for those of all experts",
+        {f"{_LORA}:ParamWrapper.update_layer": "num_experts _did_swap_in_out_features"},
+    ),
+    Patch(
+        f"{_LORA}:ParamWrapper._activate_lora(self, active_adapters)",
+        peft_parameters.activate,
+        "the experts would be parametrized, and lose their gradient sums",
+    ),
+    Patch("peft:PeftModel.get_nb_trainable_parameters(self)", transformers.num_parameters, "it would count shards"),
     Patch(f"{_LORA}:Embedding._embed(self, input)", peft.embed, "LoRA would look tokens up in one rank's rows"),
     Patch(
         "peft:LoraModel.add_weighted_adapter(self, adapters, weights, adapter_name, combination_type)",
@@ -185,16 +241,64 @@ _PEFT = (
     Patch("peft:PeftModel.save_pretrained(self, save_directory)", transformers.save_pretrained, "it would save shards"),
 )
 
+_OWN_BATCHES = "each rank would get its own batches, and DDP would average different shards"
+_OPERATIONS = "accelerate.utils.operations"
+_ACCELERATE = (
+    Patch("accelerate:Accelerator.prepare(self)", accelerate_entries.prepare, _OWN_BATCHES),
+    Patch("accelerate:Accelerator.prepare_model(self, model)", accelerate_entries.prepare, _OWN_BATCHES),
+    Patch(f"{_OPERATIONS}:_gpu_gather(tensor)", accelerate_entries.gather, "a trainer would gather each reward twice"),
+    Patch(f"{_OPERATIONS}:_gpu_gather_object(object)", accelerate_entries.gather_object, "texts would come twice"),
+    Patch(
+        "accelerate.checkpointing:load_model(model, filename)",
+        accelerate_entries.load_model,
+        "it would meet shards",
+    ),
+)
+
+
+def _fabric(package: str) -> tuple[Patch, ...]:
+    return (
+        Patch(f"{package}.strategies.ddp:DDPStrategy.setup_module(self, module)", fabric.setup_module, _OWN_BATCHES),
+        Patch(
+            f"{package}.fabric:Fabric._setup_dataloader(self, dataloader)",
+            fabric.setup_dataloader,
+            "the ranks of a replica would seed their workers differently",
+        ),
+    )
+
+
+def _trl_trainer(kind: str) -> tuple[Patch, ...]:
+    module, why = f"trl.trainer.{kind.lower()}_trainer", "each rank would hold the full reference model"
+    return (
+        Patch(f"{module}:{kind}Trainer.__init__(self, model)", trl.build_trainer, why),
+        Patch(f"{module}:create_model_from_path(model_id)", trl.load_reference, why),
+        Patch(f"{module}:hash_module(module)", trl.hash_module, "a cache's key would need the full weights")
+        if kind == "DPO"
+        else Patch(f"{module}:set_seed(seed, device_specific)", trl.set_seed, "the samples would depend on the layout"),
+    )
+
+
+def _trl_config(kind: str) -> tuple[Patch, ...]:
+    target = f"trl.trainer.{kind.lower()}_config:{kind}Config.__post_init__(self)"
+    return (Patch(target, trl.note_generation_batch, "a generation batch would be sized for ranks, not for replicas"),)
+
+
 # By the module whose import they wait for: importing it for the user would cost every job seconds.
 PATCHES: dict[str, Sequence[Patch]] = {
     "torch": _TORCH,
     "torch.distributed.fsdp": _FULLY_SHARD,
-    "torch.distributed.checkpoint.state_dict": [_STATE_DICT],
+    _GET_AND_SET: _STATE_DICT,
     _SAVER: [_TO_SAVE, _SAVE],
     _LOADER: [_LOAD],
     _MODELING: _TRANSFORMERS,
     "transformers.trainer": [_TRAINER],
     "peft": _PEFT,
+    "accelerate": _ACCELERATE,
+    **{f"{package}.fabric": _fabric(package) for package in ("lightning_fabric", "lightning.fabric")},
+    **{f"trl.trainer.{kind.lower()}_trainer": _trl_trainer(kind) for kind in ("DPO", "GRPO", "RLOO")},
+    **{f"trl.trainer.{kind.lower()}_config": _trl_config(kind) for kind in ("GRPO", "RLOO")},
+    "diffusers.models.modeling_utils": _DIFFUSERS,
+    "diffusers.hooks": _STEP_CACHES,
 }
 
 OVERRIDES = (

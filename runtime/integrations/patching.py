@@ -15,7 +15,16 @@ from torch.utils.hooks import RemovableHandle
 
 from codegen.plan.errors import InstallError
 
-VERSIONS_TRIED = {"torch": "2.11, 2.13", "transformers": "5.17, 5.27", "peft": "0.22"}
+VERSIONS_TRIED = {
+    "torch": "2.11, 2.13",
+    "transformers": "5.17, 5.27",
+    "accelerate": "1.16",
+    "diffusers": "0.43, 0.44",
+    "lightning": "2.6",
+    "lightning_fabric": "2.6",
+    "peft": "0.22",
+    "trl": "1.20, 1.21",
+}
 
 
 @attrs.frozen(eq=False)
@@ -74,7 +83,7 @@ class Patch:
         def patched(*args: Any, **kwargs: Any) -> Any:
             return self.replacement(original, *args, **kwargs)
 
-        setattr(owner, self.name, staticmethod(patched) if isinstance(stored, staticmethod) else patched)
+        setattr(owner, self.name, staticmethod(patched) if isinstance(stored, staticmethod | classmethod) else patched)
         return lambda: setattr(owner, self.name, stored)
 
 

@@ -16,15 +16,18 @@ from codegen.plan.placement import R
 from codegen.runtime.checkpoint.module_state import register_state_dict_hooks
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.collectives.engine import Engine
+from codegen.runtime.collectives.full_tensors import FullView
 from codegen.runtime.collectives.gradient_sums import ParameterSum
 from codegen.runtime.collectives.ownership import guard_tensors, own
 from codegen.runtime.install.calls import call_module
+from codegen.runtime.integrations.peft_parameters import factor_splits
 from codegen.runtime.sharding.installation import after_forward, before_forward, installation_of, installed, record_of
-from codegen.runtime.sharding.modules import output_dim, overridden
+from codegen.runtime.sharding.modules import output_dim, overridden, owner_of
 from codegen.runtime.sharding.parameters import shard_in_place, spec_of
 from codegen.runtime.sharding.spec import ShardSpec, Splits
 
 _BASE, _ORIGINAL = "base_layer", "original_module"
+_LORA_LAYERS = ("Linear", "Embedding", "ParamWrapper")
 _BLIND_INITS = (True, False, "gaussian", "orthogonal")  # the others read the base weight
 
 
@@ -37,8 +40,8 @@ def without_adapters(outer: Any) -> Iterator[nn.Module]:
     for _, name, wrapper, _ in wrappers:
         if not (_is_lora(wrapper) or _keeps_copies(wrapper)) or getattr(wrapper, "lora_variant", None):
             raise InstallError(f"{name} has an adapter that is not plain LoRA; install before you add it")
-    for parent, name, _, inner in wrappers:
-        parent._modules[name] = inner
+    for parent, name, _, inner in reversed(wrappers):  # each of a module's parameters may have a wrapper of its own
+        parent._modules[name] = parent._modules[name]._modules.get(_BASE, inner)  # type: ignore[union-attr]
     try:
         yield model
     finally:
@@ -51,12 +54,16 @@ def set_aside(outer: Any) -> Iterator[nn.Module]:
     """As `without_adapters`, and then fit them to whatever the block has installed."""
     with without_adapters(outer) as model:
         yield model
-    for _, _, wrapper, inner in _wrappers(model):
+    wrappers, copies = _wrappers(model), dict[Tensor, Tensor]()
+    ties = _transposed_ties([parameter for _, _, wrapper, _ in wrappers for parameter in wrapper.parameters()])
+    for _, _, wrapper, inner in wrappers:
         if _is_lora(wrapper):
             for adapter in wrapper.r:  # type: ignore[union-attr]
                 _fit_lora(wrapper, adapter)
         elif _is_parallel(inner):
-            _copy_again(wrapper, inner)
+            _copy_again(wrapper, inner, copies)
+    for source, target in ties:
+        _tie_transposed(source, target)
 
 
 def check_wrapper(wrapper: nn.Module, name: str, inner: nn.Module | None) -> None:
@@ -86,10 +93,30 @@ def update_layer(original: Callable[..., None], wrapper: Any, *args: Any, **kwar
         if variant is not None or init not in _BLIND_INITS:
             what = type(variant).__name__ if variant else f"init_lora_weights={init!r}"
             raise InstallError(f"{record.path} is parallel, and {what} needs its full weight")
-    for _, split in _weight_splits(base):
+    for _, split in () if _is_on_parameter(wrapper) else _weight_splits(base):
         setattr(wrapper, "out_features" if split.dim == output_dim(base) else "in_features", split.extent)
+    # With `ensure_weight_tying`, the head's factors are transposed views of the embedding's.
+    adapter, tied = given["adapter_name"], kwargs.get("tied_adapter") or {}
+    sources = {name: view._loan.shard if isinstance(view, FullView) else view.t() for name, view in tied.items()}
+    if tied:
+        kwargs["tied_adapter"] = {name: view.detach().clone() for name, view in tied.items()}
     original(wrapper, *args, **kwargs)
-    return _fit_lora(wrapper, given["adapter_name"])
+    _fit_lora(wrapper, adapter)
+    for name, source in sources.items():
+        _tie_transposed(source, getattr(wrapper, name)[adapter].weight)
+    return None
+
+
+def _transposed_ties(parameters: list[nn.Parameter]) -> list[tuple[Tensor, Tensor]]:
+    first: dict[int, Tensor] = {}
+    pairs = ((first.setdefault(p.data_ptr(), p), p) for p in parameters if p.dim() == 2 and p.data_ptr())
+    return [(source, target) for source, target in pairs if source.stride()[::-1] == target.stride() != source.stride()]
+
+
+def _tie_transposed(source: Tensor, target: Tensor) -> None:
+    if source.shape[::-1] != target.shape:
+        raise InstallError("the plan shards the embedding and the head differently, so their adapters cannot be tied")
+    target.data = source.detach().t().copy_(target.detach())  # peft initialises the target last
 
 
 def embed(original: Callable[..., Tensor], wrapper: Any, tokens: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -137,7 +164,11 @@ def _wrappers(model: nn.Module) -> list[tuple[nn.Module, str, nn.Module, nn.Modu
 
 
 def _is_lora(wrapper: nn.Module) -> bool:
-    return type(wrapper).__module__ == "peft.tuners.lora.layer" and type(wrapper).__name__ in ("Linear", "Embedding")
+    return type(wrapper).__module__ == "peft.tuners.lora.layer" and type(wrapper).__name__ in _LORA_LAYERS
+
+
+def _is_on_parameter(wrapper: nn.Module) -> bool:
+    return hasattr(wrapper, "parameter_name")
 
 
 def _keeps_copies(wrapper: nn.Module) -> bool:
@@ -154,6 +185,9 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
     }
     for path, module in wrapper.named_modules():
         installation.add(module, paths.join(f"{record.path}.adapter", path), is_adapter=True)
+    if _is_on_parameter(wrapper):
+        _fit_on_parameter(wrapper, adapter, collectives)
+        return
     if any(axis.name != "tp" for axis, _ in splits) or (site and site.contract.injection):
         raise InstallError(f"{record.path} is an expert or an injection, which takes no adapter")
     if site and site.entry.holds_logits:
@@ -167,22 +201,7 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
     users = [record_of(wrapper)] * bool(site) + [each for each in around if each.rank_local or base in each.owned]
 
     def fit(owner: nn.Module, attribute: str, splits: Splits, rank_local: tuple[str, ...]) -> None:
-        parameter = owner._parameters[attribute]
-        assert parameter is not None
-        _agree(parameter, collectives)
-        if splits:
-            spec = record_of(owner).specs[attribute] = ShardSpec.of(
-                parameter, splits, paths.join(record_of(owner).path, attribute)
-            )
-            shard_in_place(parameter, spec)
-            register_state_dict_hooks(owner)
-        summed = set(rank_local) - ({"tp"} if splits else set())
-        summed |= {"tp" for _, split in splits if split.has_copies}
-        if summed:
-            hook = ParameterSum(owner, attribute, [collectives[axis] for axis in sorted(summed)])
-            for user in (wrapper, owner):  # FSDP may gather the factor only when that is called
-                before_forward(user, hook)
-        guard_tensors(owner)
+        _fit_factor(wrapper, owner, attribute, splits, rank_local, collectives)
         for boundary in users:
             own(boundary, [owner])
 
@@ -211,6 +230,42 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
         after_forward(second, functools.partial(_cross, engine, leaving))
 
 
+def _fit_on_parameter(wrapper: Any, adapter: str, collectives: Mapping[str, Collectives]) -> None:
+    """The factors have the sums of the weight, and one for each axis that shards the weight and not them."""
+    base, weight = wrapper.get_base_layer(), wrapper.get_param()
+    summed = {on_axis.axis.name for on_axis in getattr(weight, "_summed_over", ())}
+    summed |= {axis.name for axis in spec.axes} if (spec := spec_of(base, wrapper.parameter_name)) else set()
+    for factor, splits in zip((wrapper.lora_A, wrapper.lora_B), factor_splits(wrapper, adapter), strict=True):
+        _fit_factor(wrapper, factor[adapter], "weight", splits, tuple(summed), collectives)
+        record_of(factor[adapter]).ignored_by = record_of(base).ignored_by
+
+
+def _fit_factor(
+    wrapper: nn.Module,
+    owner: nn.Module,
+    attribute: str,
+    splits: Splits,
+    rank_local: tuple[str, ...],
+    collectives: Mapping[str, Collectives],
+) -> None:
+    parameter = owner._parameters[attribute]
+    assert parameter is not None
+    _agree(parameter, collectives)
+    if splits:
+        spec = record_of(owner).specs[attribute] = ShardSpec.of(
+            parameter, splits, paths.join(record_of(owner).path, attribute)
+        )
+        shard_in_place(parameter, spec)
+        register_state_dict_hooks(owner)
+    summed = set(rank_local) - {axis.name for axis, _ in splits}
+    summed |= {axis.name for axis, split in splits if split.has_copies}
+    if summed:
+        hook = ParameterSum(owner, attribute, [collectives[axis] for axis in sorted(summed)])
+        for user in (wrapper, owner):  # FSDP may gather the factor only when that is called
+            before_forward(user, hook)
+    guard_tensors(owner)
+
+
 def _agree(parameter: Tensor, collectives: Mapping[str, Collectives]) -> None:
     """The first rank's values, as the ranks may have been seeded differently."""
     for on_axis in () if parameter.is_meta else collectives.values():
@@ -224,10 +279,12 @@ def _cross(engine: Engine, port: Port, _: nn.Module, args: tuple[Tensor], result
     return engine.cross(args if result is None else result, port)
 
 
-def _copy_again(wrapper: Any, installed: nn.Module) -> None:
-    """`modules_to_save` holds copies of a module, which were made before it was sharded."""
+def _copy_again(wrapper: Any, installed: nn.Module, copies: dict[Tensor, Tensor]) -> None:
+    """`modules_to_save` holds copies of a module, which were made before it was sharded. `copies` keeps ties."""
     for adapter, full in list(wrapper.modules_to_save.items()):
         fitted = wrapper.modules_to_save[adapter] = copy.deepcopy(installed)
         fitted.load_state_dict(full.state_dict())
         for name, parameter in full.named_parameters():
-            fitted.get_parameter(name).requires_grad_(parameter.requires_grad)
+            own = fitted.get_parameter(name).requires_grad_(parameter.requires_grad)
+            if copies.setdefault(parameter, own) is not own:
+                setattr(*owner_of(fitted, name), copies[parameter])

@@ -18,6 +18,7 @@ from codegen.runtime.checkpoint.holders import groups_of, meet_holders
 from codegen.runtime.checkpoint.local_shard import LocalShard
 from codegen.runtime.checkpoint.replicated import shards_in_place, with_shards
 from codegen.runtime.collectives.containers import tensors_in
+from codegen.runtime.collectives.guarded_tensors import spec_on
 from codegen.runtime.sharding.modules import overridden
 from codegen.runtime.sharding.spec import ShardSpec
 
@@ -30,6 +31,45 @@ def gather_state_dict(original: Callable[..., Any], state: dict[str, Any], **opt
 
     meet_holders(_specs_in(state), "get_state_dict with full_state_dict=True")
     return original(tree_map_only(LocalShard, gather, state), **options)
+
+
+def spread_state_dict(
+    original: Callable[..., None],
+    full_state_dict: dict[str, Any],
+    local_state_dict: dict[str, Any],
+    *args: Any,
+    **options: Any,
+) -> None:
+    """For `set_state_dict` from full tensors. Each is replaced by this rank's shard as soon as it has arrived."""
+    specs = {name: spec for name, held in local_state_dict.items() if (spec := _spec_of(held))}
+    if not specs:
+        return original(full_state_dict, local_state_dict, *args, **options)
+    # torch copies into a DTensor itself, and hands over the full tensor in place of a plain one.
+    arriving = _Sharding(specs, local_state_dict | dict.fromkeys(specs, torch.empty(0)))
+    original(full_state_dict, arriving, *args, **options)
+    kept = {name: local_state_dict[name] if name in arriving.awaited else value for name, value in arriving.items()}
+    local_state_dict.clear()
+    local_state_dict.update(kept)
+    return None
+
+
+def _spec_of(held: Any) -> ShardSpec | None:
+    return held.spec if isinstance(held, LocalShard) else spec.like(held) if (spec := spec_on(held)) else None
+
+
+class _Sharding(dict[str, Any]):
+    """torch stores a tensor here before it is broadcast into, so it is sharded when the next one comes."""
+
+    def __init__(self, specs: Mapping[str, ShardSpec], state: Mapping[str, Any]) -> None:
+        super().__init__(state)
+        self._specs, self._last, self.awaited = specs, "", set(specs)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name != self._last and (spec := self._specs.get(self._last)) and self[self._last].shape == spec.shape:
+            super().__setitem__(self._last, LocalShard(spec.shard(self[self._last]), spec))
+        self._last = name
+        self.awaited.discard(name)
+        super().__setitem__(name, value)
 
 
 def state_to_save(original: Callable[..., Any], state_dict: Mapping[str, Any]) -> Any:

@@ -2,7 +2,9 @@
 
 import functools
 import gc
+from collections import defaultdict
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -40,7 +42,15 @@ def _register_hooks(optimizer: Optimizer) -> None:
 
 def unscale_together(original: Callable[..., Any], scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     """An overflow in one rank's shard makes all ranks skip the step and lower the scale."""
-    overflows: dict[torch.device, Tensor] = original(scaler, optimizer, *args, **kwargs)
+    # torch unscales all gradients in one call, which cannot take FSDP's DTensors beside the experts' plain tensors.
+    by_mesh = defaultdict(list)
+    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    overflows: dict[torch.device, Tensor] = {}
+    for parameters in by_mesh.values():
+        part = optimizer if len(by_mesh) == 1 else SimpleNamespace(param_groups=[{"params": parameters}])
+        for device, flag in original(scaler, part, *args, **kwargs).items():
+            overflows[device] = flag.maximum(overflows.get(device, flag))
     for axis in replicas_of(optimizer).axes:
         mine = sum((flag.to(scaler._scale) for flag in overflows.values()), torch.zeros_like(scaler._scale))
         overflows = {mine.device: axis.from_each_rank(mine).amax(0).clamp(max=1)}

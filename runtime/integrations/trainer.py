@@ -17,15 +17,16 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from codegen.runtime.checkpoint.optimizer_state import load_full_state, save_full_state
+from codegen.runtime.checkpoint.holders import state_on_first_rank
+from codegen.runtime.checkpoint.optimizer_state import full_state, load_full_state
 from codegen.runtime.checkpoint.save import save_pretrained
-from codegen.runtime.integrations.accelerate import ReplicaAccelerator
-from codegen.runtime.loading.pretrained import load_weights
+from codegen.runtime.integrations.accelerate import count_replicas
+from codegen.runtime.integrations.trl import note_replicas, with_generation_batch
+from codegen.runtime.loading.pretrained import reload
 from codegen.runtime.sharding.installation import Installation
 from codegen.runtime.sharding.mesh_group import MeshGroup
-from codegen.runtime.sharding.modules import overridden, unwrapped
-from codegen.runtime.sharding.parameters import full_state_dict
-from codegen.runtime.training.batches import DataRanks
+from codegen.runtime.sharding.modules import beneath, overridden, setting, unwrapped
+from codegen.runtime.training.batches import current_data_ranks
 
 
 def adapt(trainer: Any, installation: Installation) -> None:
@@ -37,10 +38,10 @@ def adapt(trainer: Any, installation: Installation) -> None:
         trainer.args = _seen_as(trainer.args, dist.get_rank(), dist.get_world_size())
         trainer.state.is_world_process_zero = trainer.is_world_process_zero()
         trainer.state.is_local_process_zero = trainer.is_local_process_zero()
-    trainer.__class__ = _beneath(trainer.__class__, ReplicaTrainer)
-    accelerator.__class__ = _beneath(accelerator.__class__, ReplicaAccelerator)
-    accelerator.data_ranks = DataRanks(installation)
-    accelerator.dataloader_config.dispatch_batches = False
+    trainer.__class__ = beneath(trainer.__class__, ReplicaTrainer)
+    count_replicas(accelerator, installation)
+    note_replicas(accelerator.data_ranks)
+    trainer.args = with_generation_batch(trainer.args, accelerator.num_processes)
     trainer.gather_function = functools.partial(
         accelerator.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
     )
@@ -87,7 +88,7 @@ class ReplicaTrainer(Trainer):
             with overridden([(model, "save_pretrained", lambda *_, **__: None)]):
                 yield
         else:
-            state = full_state_dict(model)
+            state = state_on_first_rank(model)
             with overridden([(self.model, "state_dict", lambda: state)]):
                 yield
 
@@ -97,9 +98,14 @@ class ReplicaTrainer(Trainer):
         dist.barrier()  # any rank may read it next
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        result = super()._inner_training_loop(*args, **kwargs)
+        with setting(current_data_ranks, self.accelerator.data_ranks):
+            result = super()._inner_training_loop(*args, **kwargs)
         dist.barrier()  # as above, for the save that usually follows
         return result
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with setting(current_data_ranks, self.accelerator.data_ranks):
+            return super().evaluation_loop(*args, **kwargs)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -107,8 +113,9 @@ class ReplicaTrainer(Trainer):
             shutil.copyfile(own, own.with_name("rng_state.pth"))  # where one process looks
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        save_full_state(self.optimizer, Path(output_dir, OPTIMIZER_NAME), self.args.should_save)
+        state = full_state(self.optimizer, self.args.should_save)
         if self.args.should_save:
+            torch.save(state, Path(output_dir, OPTIMIZER_NAME))
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -118,13 +125,13 @@ class ReplicaTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if self._saves_full_model:
-            load_weights(self.model, Path(resume_from_checkpoint))
+            reload(self.model, Path(resume_from_checkpoint))
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
         if self._saves_full_model:
-            load_weights(self.model, Path(self.state.best_model_checkpoint))
+            reload(self.model, Path(self.state.best_model_checkpoint))
         else:
             super()._load_best_model()
 
@@ -161,14 +168,6 @@ def _refuse_other_parallelism(trainer: Any) -> None:
             f"Trainer cannot use {', '.join(names)} with an installed model. Ranks beyond the plan's run DDP; "
             'for FSDP, call fully_shard(model, mesh=mesh["dp"]) before you build the Trainer'
         )
-
-
-@functools.cache
-def _beneath(theirs: type, ours: type) -> type:
-    """A user's subclass keeps its overrides, and reaches ours through `super()`."""
-    if issubclass(ours, theirs):
-        return ours
-    return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})
 
 
 def _seen_as(args: Any, rank: int, size: int) -> Any:

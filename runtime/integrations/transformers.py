@@ -68,7 +68,10 @@ def generate_from_full_logits(original: Callable[..., Any], model: nn.Module, /,
         return original(model, *args, **kwargs)
 
 
-def num_parameters(original: Callable[..., int], model: nn.Module, /, *args: Any, **kwargs: Any) -> int:
+def num_parameters(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Also for peft's wrapper."""
+    if not installation_of(model):
+        return original(model, *args, **kwargs)
     full = {
         id(held): nn.Parameter(torch.empty(spec.shape, dtype=spec.dtype, device="meta"), held.requires_grad)
         for held, spec in held_state(model).values()
@@ -139,6 +142,15 @@ def resize_token_embeddings(
             f"install. The full size is config.vocab_size, since the embedding's weight may be only this rank's rows"
         )
     return table
+
+
+def load_state_dict(original: Callable[..., Any], checkpoint_file: Any, *args: Any, **kwargs: Any) -> Any:
+    """Also for diffusers, which passes on a state dict that it has already."""
+    if not reads_are_deferred.get() or isinstance(checkpoint_file, dict):
+        return original(checkpoint_file, *args, **kwargs)
+    from codegen.runtime.checkpoint.files import stored_tensors  # which imports transformers
+
+    return stored_tensors(os.fspath(checkpoint_file))
 
 
 def load_pretrained_model(

@@ -5,16 +5,22 @@ from typing import Any
 
 import transformers
 
-from codegen.plan.errors import CheckpointError
+from codegen.plan.configs import DIFFUSERS_CLASS
+from codegen.plan.errors import CheckpointError, PlanError, suggestion
 from codegen.plan.records import Source
 
 _REMOTE = "transformers_modules."
 _FINDING_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-def model_class(source: Source, name: str, options: Mapping[str, Any]) -> Any:
+def model_class(source: Source, name: str, options: Mapping[str, Any], chosen: str | type | None = None) -> Any:
     """The checkpoint's own code if it is trusted, else the class that the plan was made for, else the config's."""
     architecture, config = source.architecture, options.get("config")
+    if chosen:
+        return named_class(chosen) if isinstance(chosen, str) else chosen
+    stored = {} if architecture or config else _stored_settings(name, options)
+    if of_diffusers := source.config.get(DIFFUSERS_CLASS) or stored.get(DIFFUSERS_CLASS):
+        return diffusers_class(of_diffusers)
     if options.get("trust_remote_code") and (auto := _auto_class(architecture, name, options)):
         return auto
     is_built_in = (source.module_name or "transformers.").startswith("transformers.")
@@ -35,14 +41,35 @@ def model_class(source: Source, name: str, options: Mapping[str, Any]) -> Any:
     return getattr(transformers, next(iter(config.architectures or ()), ""), transformers.AutoModelForCausalLM)
 
 
+def named_class(name: str) -> Any:
+    """One of transformers' models, or an auto class."""
+    cls = getattr(transformers, name, None)
+    if transformers.PreTrainedModel not in getattr(cls, "__mro__", ()) and not hasattr(cls, "_model_mapping"):
+        raise PlanError(f"transformers has no model class {name[:80]!r}{suggestion(name, dir(transformers))}")
+    return cls
+
+
+def diffusers_class(name: str) -> Any:
+    import diffusers
+
+    if diffusers.ModelMixin not in getattr(cls := getattr(diffusers, name, None), "__mro__", ()):
+        raise PlanError(f"diffusers {diffusers.__version__} has no model {name[:80]!r}")
+    return cls
+
+
+def _stored_settings(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    finding = {option: options[option] for option in _FINDING_OPTIONS if option in options}
+    settings: dict[str, Any] = transformers.PreTrainedConfig.get_config_dict(name, **finding)[0]
+    return settings
+
+
 def _auto_class(architecture: str | None, name: str, options: Mapping[str, Any]) -> Any:
     """The one that leads to the checkpoint's class of this name, or else to its stand-in for the built-in class."""
     config = options.get("config") or name
     if isinstance(config, transformers.PreTrainedConfig):
         settings = config.to_dict()
     else:
-        finding = {option: options[option] for option in _FINDING_OPTIONS if option in options}
-        settings, _ = transformers.PreTrainedConfig.get_config_dict(config, **finding)
+        settings = _stored_settings(config, options)
     offered: dict[Any, str] = {
         auto: reference.rpartition(".")[2]
         for key, reference in (settings.get("auto_map") or {}).items()

@@ -1,4 +1,4 @@
-"""Loading a transformers checkpoint, of which each rank reads only its own slices."""
+"""Loading a checkpoint, of which each rank reads only its own slices."""
 
 import contextlib
 import copy
@@ -9,62 +9,88 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import attrs
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from codegen.plan.errors import CheckpointError
-from codegen.runtime.checkpoint import deferred, draft
+from codegen.plan.records import Source
+from codegen.runtime.checkpoint import draft
 from codegen.runtime.checkpoint.files import stored_tensors
 from codegen.runtime.checkpoint.models import full_config, group_of, original_class
 from codegen.runtime.install.generated import Generated
-from codegen.runtime.install.validation import is_derived
 from codegen.runtime.loading import reads_are_deferred
 from codegen.runtime.loading.classes import model_class
-from codegen.runtime.sharding import boxes
+from codegen.runtime.loading.weights import allocate, fill, listed, move_to_meta, parameters_on_meta, read_state
 from codegen.runtime.sharding.mesh_group import MeshGroup
-from codegen.runtime.sharding.modules import named_tensors, setting, unwrapped
+from codegen.runtime.sharding.modules import is_transformer, setting, unwrapped
 from codegen.runtime.sharding.parameters import held_state
-from codegen.runtime.sharding.spec import local_part
 
 logger = logging.getLogger("codegen")
-_PLACING_OPTIONS = ("device_map", "device_mesh", "tp_plan", "tp_size", "distributed_config", "gguf_file")
+_PLACING_OPTIONS = "device_map device_mesh tp_plan tp_size distributed_config parallel_config gguf_file".split()
+
+
+@attrs.frozen
+class Request:
+    """The arguments of `codegen.from_pretrained` that say what to load."""
+
+    name: str
+    folder: Path | None
+    model_class: str | type | None
+    options: Mapping[str, Any]
 
 
 def from_pretrained(
-    name: str, folder: Path, mesh: DeviceMesh, install_on: Callable[[nn.Module], object], options: Mapping[str, Any]
+    request: Request, mesh: DeviceMesh, install_on: Callable[[nn.Module], object], build: Callable[[Source], nn.Module]
 ) -> Any:
-    group, what = MeshGroup.of(mesh), f"load {name}"
+    """`build` calls a plan's factory."""
+    group, name, options = MeshGroup.of(mesh), request.name, request.options
+    reports = []
 
-    def outline() -> tuple[Any, dict[str, Any]]:
+    def outline() -> tuple[nn.Module, Mapping[str, Tensor]]:
         if placing := [option for option in _PLACING_OPTIONS if options.get(option) is not None]:
             raise CheckpointError(f"the plan and the mesh place the weights; leave out {placing[0]}")
-        generated = Generated.read(folder)
-        loader = model_class(generated.plan.source, name, options)
-        load = functools.partial(_load, loader, generated.plan.source.model_type, name, options)
-        with torch.random.fork_rng(devices=[]), setting(reads_are_deferred, True):
-            model, report = load()
-            after = torch.get_rng_state()
+        source = Generated.read(request.folder).plan.source if request.folder else Source()
+        if source.factory and not (source.config or request.model_class):
+            return _from_factory(functools.partial(build, source), Path(name), options)
+        model, report = _load(model_class(source, name, options, request.model_class), source.model_type, name, options)
         _check_missing(model, report["missing_keys"], name)
-        if not generated.plan.injections and not is_derived(model, generated):
-            logger.warning("freeze did not derive this plan for %s, so each rank loads it in full, for a dry run", name)
-            return load()
-        torch.set_rng_state(after)
-        return model, report
+        reports.append(report)
+        return model, move_to_meta(model)
 
+    model = load_in_slices(name, group, outline, install_on)
+    return (model, reports[0]) if options.get("output_loading_info") else model
+
+
+def load_in_slices(
+    name: str,
+    group: MeshGroup,
+    outline: Callable[[], tuple[nn.Module, Mapping[str, Tensor]]],
+    install_on: Callable[[nn.Module], object],
+) -> nn.Module:
+    """`outline` gives the model on the meta device, and its tensors that are still to be read."""
     with torch.inference_mode(False):
-        with _drawing_alike(group), _without_progress_bar():
-            model, report = group.attempt(what, outline)
-        stored = _move_to_meta(model)
+        with _drawing_alike(group), _without_progress_bar(), setting(reads_are_deferred, True):
+            model, stored = group.attempt(f"load {name}", outline)
         install_on(model)
-        group.attempt(what, lambda: _allocate(model, stored, torch.device(mesh.device_type)))
-        group.attempt(what, lambda: _fill(model, stored, group))
-    return (model, report) if options.get("output_loading_info") else model
+        group.attempt(f"load {name}", lambda: allocate(model, stored, torch.device(group.device_type)))
+        group.attempt(f"load {name}", lambda: fill(model, stored, group))
+    return model
 
 
-def load_weights(model: nn.Module, folder: Path) -> None:
+def _from_factory(
+    build: Callable[[], nn.Module], path: Path, options: Mapping[str, Any]
+) -> tuple[nn.Module, Mapping[str, Tensor]]:
+    if unknown := sorted(options.keys() - {"dtype"}):
+        raise CheckpointError(f"a model from a factory takes only the option dtype, not {unknown[0]}")
+    with parameters_on_meta():
+        model = build().eval()
+    return model.to(dtype=options.get("dtype")), read_state(model, path)
+
+
+def reload(model: nn.Module, folder: Path) -> None:
     """Read a checkpoint into an installed transformers model, in place. All ranks must call this."""
     inner: Any = unwrapped(model)
     group = group_of(inner)
@@ -77,24 +103,21 @@ def load_weights(model: nn.Module, folder: Path) -> None:
             stored, report = original_class(inner).from_pretrained(folder, **options)
         state = stored.state_dict()
         if missing := sorted({*report["missing_keys"], *(held_state(inner).keys() - state.keys())}):
-            raise CheckpointError(f"it lacks {_listed(missing)}")
+            raise CheckpointError(f"it lacks {listed(missing)}")
         return state
 
     with torch.inference_mode(False):
         stored = group.attempt(f"load {folder}", outline)
-        group.attempt(f"load {folder}", lambda: _fill(inner, stored, group))
+        group.attempt(f"load {folder}", lambda: fill(inner, stored, group))
 
 
-def deferred_state(model: Any, files: Sequence[Any], settings: Any) -> dict[str, Tensor] | None:
-    """The checkpoint's tensors, not read yet. None where transformers has to read the files itself."""
+def deferred_state(model: Any, files: Sequence[Any], settings: Any) -> dict[str, Tensor]:
+    """The checkpoint's tensors, not read yet."""
     if getattr(model, "_hf_peft_config_loaded", False):
         raise CheckpointError("it is an adapter; load its base model, and then call model.load_adapter with it")
     if settings.hf_quantizer is not None:
         raise CheckpointError("quantized weights cannot be sharded")
-    if all(str(file).endswith(".safetensors") for file in files):
-        return {name: tensor for file in files for name, tensor in stored_tensors(str(file)).items()}
-    logger.warning("%s is no safetensors file, so each rank reads all of it", files[0])
-    return None
+    return {name: tensor for file in files for name, tensor in stored_tensors(str(file)).items()}
 
 
 def _widest_dtype(model: Any) -> torch.dtype:
@@ -136,7 +159,7 @@ def _check_missing(model: Any, missing: set[str], name: str) -> None:
     """Only a checkpoint of another class may lack weights, and only those of a head or a whole pooling layer."""
     lacking = sorted(key for key, _ in model.named_parameters() if key in missing)
     may_be_new: set[int] = set()
-    if type(model).__name__ not in (model.config.architectures or ()):
+    if is_transformer(model) and type(model).__name__ not in (model.config.architectures or ()):
         may_be_new = set(map(id, model.parameters())) - set(map(id, model.base_model.parameters()))
         absent = {id(model.get_parameter(key)) for key in lacking}
         for child in model.base_model.children():
@@ -144,54 +167,6 @@ def _check_missing(model: Any, missing: set[str], name: str) -> None:
             if nn.Linear in kinds and not kinds & {nn.ModuleList, nn.Embedding} and own <= absent:
                 may_be_new |= own
     if lost := [key for key in lacking if id(model.get_parameter(key)) not in may_be_new]:
-        raise CheckpointError(f"it lacks {_listed(lost)}")
+        raise CheckpointError(f"it lacks {listed(lost)}")
     if lacking:
-        logger.warning("%s lacks %s: newly initialised, alike on all ranks", name, _listed(lacking))
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def _replace(model: nn.Module, change: Callable[[Tensor], Tensor | None]) -> None:
-    """Ties are kept."""
-    changed: dict[int, Any] = {}
-    for _, owner, attribute, tensor in list(named_tensors(model)):
-        is_parameter = attribute in owner._parameters
-        if id(tensor) not in changed and (new := change(tensor)) is not None:
-            changed[id(tensor)] = nn.Parameter(new, tensor.requires_grad) if is_parameter else new
-            changed[id(tensor)]._is_hf_initialized = True
-        if id(tensor) in changed:
-            setattr(owner, attribute, changed[id(tensor)])
-
-
-def _move_to_meta(model: nn.Module) -> Mapping[str, Tensor]:
-    """Returns the tensors that are still to be read."""
-    stored = {name: t for name, _, _, t in named_tensors(model) if isinstance(t, deferred.Deferred)}
-    _replace(model, lambda t: deferred.on_meta(t) if isinstance(t, deferred.Deferred) else None)
-    return stored
-
-
-def _allocate(model: nn.Module, stored: Mapping[str, Tensor], device: torch.device) -> None:
-    if empty := [name for name, _, _, tensor in named_tensors(model) if tensor.is_meta and name not in stored]:
-        raise CheckpointError(f"it has no values for {_listed(empty)}")
-    _replace(
-        model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device) if tensor.is_meta else None
-    )
-    model.to(device)
-
-
-def _fill(model: nn.Module, stored: Mapping[str, Tensor], group: MeshGroup) -> None:
-    targets = {
-        id(held): (stored[name], local_part(held), spec)
-        for name, (held, spec) in held_state(model).items()
-        if name in stored and spec
-    }
-    total, quiet = sum(local.nbytes for _, local, _ in targets.values()), dist.get_rank() != group.ranks[0]
-    with transformers.logging.tqdm(desc="Loading shards", total=total, unit="B", unit_scale=True, disable=quiet) as bar:
-        for full, local, spec in targets.values():
-            for box, in_local in spec.parts():
-                for block in boxes.blocks(box, spec.shape, local.itemsize):
-                    deferred.fetch(full, block, boxes.view(boxes.view(local, in_local), block, box))
-            bar.update(local.nbytes)
-    deferred.release()
+        logger.warning("%s lacks %s: newly initialised, alike on all ranks", name, listed(lacking))

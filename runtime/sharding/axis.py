@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from codegen.plan.placement import Shard, chunk_sizes
 from codegen.runtime.sharding.lockstep import Lockstep
+from codegen.runtime.sharding.recomputation import outside_selective_checkpoint
 from codegen.runtime.transport import Route, Transport
 
 
@@ -78,10 +79,11 @@ class Axis:
         """Runs `work`, which communicates, as a part of the current call or else as a call of its own."""
         if (lockstep := self.lockstep) is None:
             return work()
-        if lockstep.is_inside():
-            return lockstep.run(self._number, stand_in, description, work)
-        with lockstep.call(f"communicates for {boundary}"):
-            return lockstep.run(self._number, stand_in, description, work)
+        with outside_selective_checkpoint():
+            if lockstep.is_inside():
+                return lockstep.run(self._number, stand_in, description, work)
+            with lockstep.call(f"communicates for {boundary}"):
+                return lockstep.run(self._number, stand_in, description, work)
 
     def _announced(self, name: str, boundary: str, tensor: Tensor, args: tuple[Any, ...]) -> Callable[..., Tensor]:
         route = self.routes[name]

@@ -47,6 +47,7 @@ class Installation:
     group: MeshGroup | None = None
     replica: tuple[int, ...] = ()  # the ranks that take the same inputs as this one
     name: str = "the model"
+    install_alike: Any = None  # installs the same plan on another model, on the same mesh
     generators: list[Any] = attrs.field(factory=list)  # that the model keeps for itself
     modules: "weakref.WeakValueDictionary[int, InstalledModule]" = attrs.field(
         init=False, factory=weakref.WeakValueDictionary
@@ -54,9 +55,14 @@ class Installation:
 
     @classmethod
     def of(
-        cls, plan: Plan, sites: Mapping[str, Site], axes: Mapping[str, Axis], group: MeshGroup | None
+        cls,
+        plan: Plan,
+        sites: Mapping[str, Site],
+        axes: Mapping[str, Axis],
+        group: MeshGroup | None,
+        install_alike: Any = None,
     ) -> "Installation":
-        installation = cls(plan, sites, axes, group)
+        installation = cls(plan, sites, axes, group, install_alike=install_alike)
         if (lockstep := installation.lockstep) is None:
             return installation
         lockstep.models += 1
@@ -126,6 +132,8 @@ class InstalledModule:
     inner_attributes: list[tuple[Any, str, Any]] = attrs.field(factory=list)  # that only its own forward sees
     watched: Any = None  # what it was like at install
     replicated_because: str = ""  # a change after install makes it run on gathered weights
+    is_wrapped: bool = False  # that change is only a new `forward`, which may call the generated one
+    local_attributes: list[tuple[Any, str, Any]] = attrs.field(factory=list)  # the shard's, for that call
     communicators: list[Any] = attrs.field(factory=list)  # on the root, for comparing a compiled graph's inputs
     decode_step: Any = None  # after `compile_decode`
 

@@ -45,7 +45,7 @@ class MeshGroup:
         """Each rank's value."""
         return gathered_over(self.groups, value)
 
-    def attempt(self, what: str, work: Callable[[], T]) -> T:
+    def attempt(self, what: str, work: Callable[[], T], failure: type[Exception] = CheckpointError) -> T:
         """If `work` fails on any rank, it fails on all."""
         cause = None
         try:
@@ -56,7 +56,7 @@ class MeshGroup:
         if problem := next(filter(None, reports.values()), ""):
             ranks = [str(rank) for rank, report in reports.items() if report == problem]
             where = "" if len(ranks) == len(reports) else f" on rank {', '.join(ranks)}"
-            raise CheckpointError(f"cannot {what}{where}: {problem}") from cause
+            raise failure(f"cannot {what}{where}: {problem}") from cause
         return result
 
     def meet(self, call: str, advice: str = "call it on every rank") -> None:

@@ -97,6 +97,10 @@ def is_transformer(module: nn.Module) -> bool:
     return hasattr(module, "main_input_name") and hasattr(module, "config")
 
 
+def is_diffusers_model(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("diffusers.models.modeling_utils"), "ModelMixin", ()))
+
+
 def requested(module: Any, flag: str, value: object) -> bool:
     """Whether the caller, or else the model's config, asks for an optional output."""
     return bool(getattr(getattr(module, "config", None), flag, False) if value is None else value)
@@ -127,3 +131,11 @@ def wrapped(
 def generates(module: nn.Module) -> bool:
     """Whether it has transformers' `generate`."""
     return isinstance(module, getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ()))
+
+
+@functools.cache
+def beneath(theirs: type, ours: type) -> type:
+    """A class for an object of `theirs`. A user's subclass keeps its overrides, and reaches ours through `super()`."""
+    if issubclass(ours, theirs):
+        return ours
+    return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})

@@ -1,6 +1,6 @@
 """Sharded parameters and buffers: finding their specs, sharding them in place, and gathering them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -83,13 +83,13 @@ def held_state(model: nn.Module) -> dict[str, tuple[Any, ShardSpec | None]]:
     }
 
 
-def full_state_dict(model: nn.Module) -> dict[str, Any]:
+def full_state_dict(model: nn.Module, keep: Callable[[Tensor], Any] = lambda tensor: tensor) -> dict[str, Any]:
     """Full tensors under their original names, on every rank. All ranks must call this."""
     state: dict[str, Any] = {}
     full: dict[int, Any] = {}
     for name, (value, spec) in held_state(model).items():
         if id(value) not in full:
-            full[id(value)] = spec.gather(value.detach(), name) if spec else value
+            full[id(value)] = keep(spec.gather(value.detach(), name)) if spec else value
         state[name] = full[id(value)]
     return state
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from codegen.runtime.collectives.full_tensors import Loan
 from codegen.runtime.collectives.generators import share_generator
-from codegen.runtime.collectives.guarded_tensors import spec_on
+from codegen.runtime.collectives.guarded_tensors import Guarded, spec_on
 from codegen.runtime.collectives.sketches import Sketch, settle
 from codegen.runtime.sharding.lockstep import call_on
 from codegen.runtime.sharding.parameters import installed_parameters
@@ -45,5 +45,7 @@ def whole(parameter: Tensor) -> Iterator[Tensor]:
 def local(tensor: Any) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"codegen.local takes a tensor, not a {type(tensor).__name__}")
+    if Guarded.step:
+        Guarded.step.takes_shard()
     shard: Tensor = vars(tensor)["local"] if "local" in vars(tensor) else local_part(tensor)
     return shard

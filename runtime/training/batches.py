@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,8 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from codegen.runtime.collectives.debug import content_digest
+from codegen.runtime.collectives.generators import share_all
 from codegen.runtime.sharding.installation import Installation
 from codegen.runtime.transport.process_group import all_gather_object, stack_from_group
+
+# Those of the trainer that is running, for library code that is given no accelerator.
+current_data_ranks: ContextVar["DataRanks | None"] = ContextVar("data_ranks", default=None)
 
 
 class DataRanks:
@@ -42,6 +47,10 @@ class DataRanks:
 
     def gather_objects(self, value: Any) -> list[Any]:
         return [value] if self.size == 1 else self._in_order(all_gather_object(self.group, value))
+
+    def shuffle_alike(self) -> None:
+        """A data loader draws from the global generators before the first forward has shared them."""
+        share_all(self._axes, torch.device("cpu"), ())
 
     def require_same_batch(self, batch: Mapping[str, Any]) -> None:
         digests = [(name, content_digest(value)) for name, value in sorted(batch.items()) if isinstance(value, Tensor)]

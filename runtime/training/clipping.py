@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from codegen.runtime.collectives.guarded_tensors import on_shards
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.lockstep import call_on
 from codegen.runtime.sharding.parameters import InstalledParameter, axes_of, installed_parameters, trained_parameters
@@ -32,6 +33,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float, error_i
     return norm
 
 
+@on_shards
 def scale(tensors: Iterable[Tensor], factor: Tensor) -> None:
     """In place. torch cannot do this to DTensors and plain tensors, such as experts beside FSDP, in one call."""
     by_device: dict[torch.device, list[Tensor]] = {}
@@ -41,6 +43,7 @@ def scale(tensors: Iterable[Tensor], factor: Tensor) -> None:
         torch._foreach_mul_(alike, local_part(factor).to(device))
 
 
+@on_shards
 def with_owners(tensors: Iterable[Tensor]) -> list[Owned]:
     known = {
         _memory(tensor): owner
@@ -51,6 +54,7 @@ def with_owners(tensors: Iterable[Tensor]) -> list[Owned]:
     return [(tensor, known.get(_memory(tensor))) for tensor in tensors]
 
 
+@on_shards
 def total_norm(tensors: Sequence[Owned], axes: list[Axis], order: float) -> Tensor:
     with call_on(axes, "takes the gradients' norm"):
         return _total_norm(tensors, axes, order)

@@ -85,3 +85,28 @@ def test_an_entry_for_each_linear(ranks, data, tmp_path):
     heads = entry(ins={"hidden_states": ("S(2)", "S(2)")}, outs={"output": ("S(2)", "S(2)")})
     data["param_plan"] |= {f"{path}.{name}_norm": heads for path in paths for name in "qk"}
     ranks(2).run(compare, emitted(data, tmp_path))
+
+
+def test_keys_that_only_describe_are_kept_and_those_that_change_the_model_are_refused(data, tmp_path, capsys):
+    data |= {"covered": {"axes": []}, "entrypoints": {"parallelize": "run"}, "external_state_classes": ["Block"]}
+    data |= {"frozen_sharded_params": ["lm_head.weight"], "not_covered": ["pp"], "outputs": {"init": {"lines": 1}}}
+    data |= {"module_overrides": [], "remote_siblings": [], "skipped_overrides": []}
+    data["param_plan"]["lm_head"]["region_dispatch"] = False
+    assert json.loads((emitted(data, tmp_path) / "plan.json").read_text())["not_covered"] == ["pp"]
+    assert main(["check", str(tmp_path / "plan.json")]) == 0
+    (tmp_path / "plan.json").write_text(json.dumps(data | {"module_overrides": [{"fqn": "lm_head"}]}))
+    assert main(["emit", str(tmp_path / "plan.json")]) == 1
+    assert "$.module_overrides" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["emit", "check", "explain", "trace", "verify"])
+@pytest.mark.parametrize("place", ["path", "class", "key", "model"])
+def test_a_name_does_not_steer_the_terminal(data, tmp_path, capsys, command, place):
+    name = "a\x1b[2J\x9b\r\n::error::b"
+    data["param_plan"][name if place == "path" else "other"] = {"params": {name: {"tp": "P(sum)"}}}
+    data["boundary_classes"]["lm_head"] = name if place == "class" else "Linear"
+    data["source"] |= {"model_type": name, "architecture": name} if place == "model" else {}
+    (tmp_path / "plan.json").write_text(json.dumps(data | ({name: 1} if place == "key" else {})))
+    assert main([command, str(tmp_path / "plan.json")])
+    said = "".join(capsys.readouterr())
+    assert said and not set(said) & set("\x1b\x9b\r") and "\n::" not in said

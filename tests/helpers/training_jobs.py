@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import os
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -84,3 +86,9 @@ def assert_same_bits(tensor):
 def assert_same_norm(got, want):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-7)
     assert_same_bits(got)
+
+
+def launched():
+    """The variables that torchrun sets."""
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    return mock.patch.dict(os.environ, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)

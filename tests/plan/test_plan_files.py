@@ -110,6 +110,8 @@ BAD_FILES = {
     "can't decode": lambda: b'{"a": "\xe9"}',
     "[0]: nested deeper than the limit of 32": lambda: b"[" * 40 + b"]" * 40,
     "nested deeper than the limit of 32": lambda: b"[" * 10**6,
+    "more than the limit of 1,000,000 values": lambda: b"[" + b"[]," * 10**7 + b"[]]",
+    "and 6 more": lambda: json.dumps(toy({}, injections=[[]] * 100_000)).encode(),
     "larger than the limit of 32 MiB": lambda: b" " * (files.MAX_BYTES + 1),
     "limit of 1,000,000 paths": lambda: json.dumps(toy({"a.{0-999999999}": {}})).encode(),
     "longer than the limit of 300": lambda: json.dumps(toy({"{0-999999999}." * 200_000: {}})).encode(),

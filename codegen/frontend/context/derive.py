@@ -20,7 +20,7 @@ from codegen.harness import examples
 from codegen.plan import paths, schedules
 from codegen.plan.context import CALLS, CP, KINDS, NAMES
 from codegen.plan.errors import PlanError
-from codegen.plan.placement import R, Shard, Zigzag
+from codegen.plan.placement import R, Shard
 from codegen.plan.records import TP, Entry, Injection, ParallelDims, Target, placement_on
 
 _FULL = "on cp it gets the full sequence: "
@@ -77,7 +77,7 @@ def shard_context(
             layers.append(path)
         except Unsafe as unsafe:
             outcome.explain(path, _FULL + str(unsafe))
-    link(graph, layers, CP, Zigzag(TOKENS), outcome.entries)
+    link(graph, layers, CP, outcome.entries)
     outcome.edges = find_edges(graph, outcome.entries)
 
 
@@ -160,8 +160,8 @@ def _entry(layer: Layer, path: str, earlier: Entry | None) -> Entry:
     if not entry.boundary:
         entry = attrs.evolve(entry, is_boundary=True, returns=returns(calls))
     names = [*entry.out_names, *map(output_name, list(outputs)[len(entry.out_names) :])]
-    taken = {str(key): Zigzag(dim) for key, dim in inputs.items() if dim is not None}
-    given = {name: R if dim is None else Zigzag(dim) for name, dim in zip(names, outputs.values(), strict=False)}
+    taken = {str(key): placement for key, placement in inputs.items() if placement}
+    given = {name: placement or R for name, placement in zip(names, outputs.values(), strict=False)}
     results = zip(names, by_port(call.outputs for call in calls).values(), strict=False)
     reported = [name for name, values in results if values and all(map(layer.is_reported, values))]
     is_gathered = path in layer.gathered

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from codegen.frontend.context.calls import CACHE, Taken
+from codegen.frontend.context.streams import find_streams, parts_of
 from codegen.frontend.layers import TOKENS, length_of, long_calls
 from codegen.frontend.tracing.graph import CUSTOM, Call, Graph, Op, Unsafe, Value, by_port, calls_of
 from codegen.frontend.tracing.propagate import Mask, Split
 from codegen.frontend.tracing.rules import Links, links_of
 from codegen.plan import paths
+from codegen.plan.placement import Zigzag, part_of
 
-Dims = dict[int | str, int | None]
+Ports = dict[int | str, Zigzag | None]
 
 _RANDOM = frozenset("uniform bernoulli normal rand_like randn_like".split())
 _DRAWS = _RANDOM | frozenset("rand randn randint dropout feature_dropout".split())
@@ -45,9 +47,14 @@ class Layer:
     def __init__(self, graph: Graph, path: str, taken: Sequence[Taken], gathered: Mapping[str, str]) -> None:
         self.graph, self.path, self.gathered = graph, path, dict(gathered)
         self.calls = graph.calls[path]
-        self.long = long_calls(self.calls)
+        streams = {call: find_streams(graph, call, taken) for call in self.calls}
+        self._parts = {call: parts_of(found) for call, found in streams.items()}
+        if len(set(map(len, self._parts.values()))) > 1:
+            raise Unsafe("it joins several sequences only at times")
+        self._is_joined = any(streams.values())
+        self.long = list(self.calls) if self._is_joined else long_calls(self.calls)
         self.samples = {call.scenario: call for call in reversed(self.long)}.values()  # the first of each scenario
-        if not any(length_of(call) > 2 for call in self.calls):
+        if not any(self.length(call) > 2 for call in self.calls):
             raise Unsafe("its example inputs have fewer than three tokens")
         self.taken = [each for each in taken if not self._is_gathered(each.call)]
         self.attentions = {each.call.path: each for each in self.taken if each.kind != CACHE}
@@ -58,7 +65,11 @@ class Layer:
         )
         self._linked = [(op, links_of(op)) for op in own]
         joined = [(graph.ops[each.start], each.links) for each in self.taken if each.is_in(self.long)]
-        seeds = {(value, TOKENS): two_shards(length_of(call)) for call in self.long for value in call.ends}
+        seeds = {
+            (value, TOKENS): self.shards(call)[:, place]
+            for call in self.long
+            for value, place in (streams[call] or dict.fromkeys(call.ends, range(length_of(call)))).items()
+        }
         self.split = Split([*self._linked, *joined], seeds)
         self.reporters: set[str] = set()
 
@@ -86,14 +97,33 @@ class Layer:
     def dim_of(self, value: Value | None) -> int | None:
         return next(iter(self.split.masks(value)), None) if value else None
 
-    def ports(self, path: str, side: str) -> Dims:
-        """For each of a module's "inputs" or "outputs", the dimension of its tokens, or None."""
+    def length(self, call: Call) -> int:
+        return self._parts[call][-1].stop if self._is_joined else length_of(call)
+
+    def shards(self, call: Call) -> Mask:
+        """Those that are tried. Of a joined sequence, a rank may hold nothing of some part."""
+        positions = np.arange(self.length(call))
+        return np.vstack([two_shards(len(positions)), *(~np.isin(positions, part) for part in self._parts[call])])
+
+    def placement_of(self, value: Value) -> Zigzag | None:
+        if (dim := self.dim_of(value)) is None:
+            return None
+        parts = ((at, self.shards(call)[:, part]) for call in self.long for at, part in enumerate(self._parts[call]))
+        return Zigzag(dim, next((at for at, mask in parts if np.array_equal(mask, self.split.masks(value)[dim])), None))
+
+    def ports(self, path: str, side: str) -> Ports:
+        """For each of a module's "inputs" or "outputs", how its tokens are sharded, or None."""
         calls = calls_of(path, self.calls)
         every, long = (by_port(getattr(call, side) for call in some) for some in (calls, calls_of(path, self.long)))
-        found = {key: set(map(self.dim_of, long.get(key, ()))) or {None} for key in every}
+        found = {key: set(map(self.placement_of, long.get(key, ()))) or {None} for key in every}
         if any(len(each) > 1 for each in found.values()):
             raise Fault(calls[0], "one of its arguments or results runs along the sequence only at times")
-        return {key: each.pop() for key, each in found.items()}
+        ports = {key: each.pop() for key, each in found.items()}
+        if (path, side) == (self.path, "outputs"):  # the last layer may return None for a part that nothing needs
+            parts = (Zigzag(TOKENS, at) for at in range(len(self._parts[calls[0]])))
+            absent, dropped = [key for key in every if not every[key]], [z for z in parts if z not in ports.values()]
+            ports |= dict(zip(absent, dropped, strict=False))
+        return ports
 
     def is_reported(self, value: Value) -> bool:
         """Whether only the model's caller sees this replicated tensor, which every rank has computed alike."""
@@ -110,6 +140,13 @@ class Layer:
     def _is_gathered(self, call: Call) -> bool:
         return any(inner.path in self.gathered for inner in call.outward())
 
+    def _runs_along(self, value: Value, dim: int) -> bool:
+        """Whether this dimension is exactly the sequence, or one of its parts."""
+        mask, placement = self.split.mask((value, dim)), self.placement_of(value)
+        if mask is None or placement is None:
+            return False
+        return placement.part is not None or any(np.array_equal(mask, self.shards(call)) for call in self.long)
+
     def _examine_op(self, op: Op, links: Links) -> None:
         """Only operators that treat every token alike, wherever it stands, may see a shard."""
         if op.mutates and op.inputs[0].root.name:
@@ -125,6 +162,9 @@ class Layer:
             split = [[dim for dim in side if self.split.mask(dim) is not None] for side in sides]
             if all(len(each) == 1 for each in split) and np.array_equal(flat(sides[0]), flat(sides[1])):
                 alike.update(split[0] + split[1])
+        for full, _, part in links.parts if self._is_joined else ():  # the sequence may be joined, or taken apart
+            if self._runs_along(*full) and self._runs_along(*part) and self.placement_of(full[0]) == Zigzag(full[1]):
+                alike.update((full, part))
         if op.name == CUSTOM and any(value.root.differentiable for value in op.inputs):
             raise Fault(op.call, f"it uses {CUSTOM}")
         # Each rank draws its own numbers here, so they would disagree on an entire sample, as in stochastic depth.
@@ -159,7 +199,7 @@ class Layer:
                 raise Fault(each.call, "it calls attention functions of two kinds")
             if not each.is_in(self.long):
                 continue
-            if any(self.dim_of(value) != dim for value, dim in each.along):
+            if any(self.placement_of(value) != Zigzag(dim) for value, dim in each.along):
                 raise Fault(each.call, "its attention is not among the tokens of its input")
             if any(map(self.split.splits, each.full)):
                 raise Fault(each.call, "its mask depends on its input")
@@ -182,7 +222,8 @@ class Layer:
                 raise Fault(first, "it changes an argument in place")
         for call in self.long:
             made = (value for op in graph.ops_of(call) for value in op.outputs)
-            for value in dict.fromkeys(value for value in made if value is not call.output_values[0]):
+            streams = [v for v in call.output_values if part_of(self.placement_of(v)) is not None] or call.ends[1:]
+            for value in dict.fromkeys(value for value in made if value not in streams):
                 later = [op for op in value.consumers if not call.holds(op) and op.index not in self._skipped]
                 if sharded(value) and (value.returned or later or value in call.output_values):
                     self._examine_report(call, value, later)
@@ -201,7 +242,7 @@ class Layer:
         givers = [inner for inner in call.walk() if value in inner.output_values]
         holder, (dim, mask) = call.parent, next(iter(self.split.masks(value).items()))
         assert holder is not None and value.producer is not None
-        tiled = np.tile(two_shards(length_of(call)), value.shape[dim] // length_of(call))
+        tiled = np.tile(self.shards(call), value.shape[dim] // self.length(call))
         if not givers or any(map(holder.holds, later)) or not np.array_equal(mask, tiled):
             raise Fault(value.producer.call, "code outside the layer uses a tensor of its tokens")
         if later and value not in holder.output_values:
@@ -216,19 +257,19 @@ class Layer:
         inputs, outputs = self.ports(path, "inputs"), self.ports(path, "outputs")
         for outer in self.calls:
             for call in calls_of(path, [outer]):
-                sides: list[tuple[Any, Dims]] = [(call.inputs, inputs), (call.outputs, outputs)]
-                for values, dims in sides[: 1 if path == self.path else 2]:
-                    for key, dim in dims.items():
-                        extents = {value.shape[dim] for value in values.get(key, ())} if dim is not None else set()
-                        if extents - {length_of(outer)}:
-                            raise Fault(
-                                call, self.gathered.get(path, "it takes tokens in another shape than the layer")
-                            )
-                if next(iter(outputs.values()), None) is None or not any(inputs.values()):
+                sides: list[tuple[Any, Ports]] = [(call.inputs, inputs), (call.outputs, outputs)]
+                for values, ports in sides[: 1 if path == self.path and not self._is_joined else 2]:
+                    along = [(value, z.dim) for key, z in ports.items() if z for value in values.get(key, ())]
+                    if not all(self._fits(outer, value, dim) for value, dim in along):
+                        raise Fault(call, self.gathered.get(path, "it takes tokens in another shape than the layer"))
+                if not (next(iter(outputs.values()), None) and any(z and z.dim for z in inputs.values())):
                     raise Fault(call, self.gathered.get(path, "it does not map tokens to tokens"))
                 others = [v for key, values in call.outputs.items() if outputs[key] is None for v in values]
                 if path in self.attentions and path not in self.gathered and not all(map(self.is_reported, others)):
                     raise Fault(call, "the model uses its attention weights")
+
+    def _fits(self, call: Call, value: Value, dim: int) -> bool:
+        return self._runs_along(value, dim) if self._is_joined else value.shape[dim] == length_of(call)
 
 
 def _draws(op: Op) -> bool:

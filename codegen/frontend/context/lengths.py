@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from codegen.frontend.context.layers import Fault, Layer
-from codegen.frontend.layers import length_of
 from codegen.frontend.tracing.graph import Call, Value
 from codegen.frontend.tracing.recording import Recording
 from codegen.frontend.tracing.rerun import Rerun
@@ -83,7 +82,7 @@ class _Run(TorchDispatchMode):
         return result
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
-        covers = query.shape[2] == key.shape[2] == length_of(self._call) * self._times
+        covers = query.shape[2] == key.shape[2] == self._layer.length(self._call) * self._times
         self._note((covers, terms.scale, terms.causal, terms.softcap, terms.mask is None))
         return query.new_empty(len(query), query.shape[2], query.shape[1], value.shape[3])
 

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from codegen.frontend.context.layers import Fault, Layer, two_shards
-from codegen.frontend.layers import length_of
-from codegen.frontend.tracing.graph import Call, Op
+from codegen.frontend.context.layers import Fault, Layer
+from codegen.frontend.tracing.graph import Call, Op, Value
 from codegen.frontend.tracing.propagate import Mask
 from codegen.frontend.tracing.recording import Recording, recorded_value
 from codegen.frontend.tracing.rerun import Handler, Rerun
@@ -33,14 +32,17 @@ from codegen.runtime.sharding.modules import named_tensors
 
 _CROWD = 96  # tokens that all choose the same experts
 
+# A tensor's dimension of tokens, and which of them each shard holds.
+Tokens = tuple[int, Mask] | None
+
 
 @attrs.frozen
 class _Seen:
-    """A tensor that the module of `call` asked with or gave, and its dimension of tokens."""
+    """A tensor that the module of `call` asked with or gave."""
 
     call: Call
     tensor: Tensor
-    dim: int | None
+    tokens: Tokens
     decides: bool = True  # or else it only helps to name the module at fault
 
 
@@ -48,19 +50,19 @@ def prove(recording: Recording, layer: Layer, spread: Collection[str]) -> None:
     """Raises a Fault. `spread` are the modules whose experts another axis takes care of."""
     for call in layer.samples:
         full = _Run(recording, layer, call, None, spread).run()
-        for own in two_shards(length_of(call)):
+        for shard, own in enumerate(layer.shards(call)):
             if own.sum() > 1:  # no rank ever holds a single token of a longer sequence
-                _Run(recording, layer, call, own, spread).require_equal(full)
+                _Run(recording, layer, call, shard, spread).require_equal(full)
 
 
 class _Run(Tracer):
-    """`tokens` says which ones it holds, and None means all."""
+    """`shard` says which of the layer's shards it holds, and None means all tokens."""
 
     def __init__(
-        self, recording: Recording, layer: Layer, call: Call, tokens: Mask | None, spread: Collection[str]
+        self, recording: Recording, layer: Layer, call: Call, shard: int | None, spread: Collection[str]
     ) -> None:
-        self._layer, self._call, self._tokens, self._spread = layer, call, tokens, spread
-        self._rerun = Rerun(recording, call, lambda value, tensor: self._shard(tensor, layer.dim_of(value)))
+        self._layer, self._call, self._own_shard, self._spread = layer, call, shard, spread
+        self._rerun = Rerun(recording, call, lambda value, tensor: self._shard(tensor, self._tokens_of(value)))
         super().__init__(self._rerun.module, layer.path)
         for name, _, _, tensor in named_tensors(self._rerun.module):
             self.own(paths.join(layer.path, name), tensor)
@@ -70,7 +72,7 @@ class _Run(Tracer):
         layer = self._layer
         children = (child.path for child in self._call.children if paths.is_under(child.path, layer.path))
         handlers: dict[str, Handler] = dict.fromkeys([*children, *layer.reporters], self._reporting)
-        handlers |= dict.fromkeys(layer.routers if self._tokens is None else (), self._routing)
+        handlers |= dict.fromkeys(layer.routers if self._own_shard is None else (), self._routing)
         handlers |= dict.fromkeys(layer.attentions, self._attending) | dict.fromkeys(layer.gathered, self._answering)
         with self._rerun.entered(handlers) as (args, kwargs):
             try:
@@ -90,7 +92,7 @@ class _Run(Tracer):
         wrong = [
             got
             for got, want in zip(seen, full, strict=True)
-            if compare(got.call.path, [got.tensor], self._shard(want.tensor, want.dim), CONTEXT_PROOF).mismatch
+            if compare(got.call.path, [got.tensor], self._shard(want.tensor, want.tokens), CONTEXT_PROOF).mismatch
         ]
         if any(each.decides for each in wrong):
             raise Fault(wrong[0].call, "it computes other numbers on a shard of the tokens")
@@ -130,20 +132,21 @@ class _Run(Tracer):
 
     def _answering(self, call: Call, forward: Any, args: Any, kwargs: Any) -> Any:
         with self.pause():
-            asked = zip(passed(args, kwargs), self._dims(call, "arguments"), strict=True)
-            self._seen += [_Seen(call.parent or call, tensor.clone(), dim) for tensor, dim in asked]
+            asked = zip(passed(args, kwargs), self._recorded(call, "arguments"), strict=True)
+            self._seen += [_Seen(call.parent or call, it.clone(), self._tokens_of(value)) for it, value in asked]
             return self._rerun.restored(call.index, "returned")
 
     def _attending(self, call: Call, forward: Any, args: Any, kwargs: Any) -> Any:
         def attend(query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
             with self.pause():
-                self._seen += [_Seen(call, tensor.clone(), 2) for tensor in (query, key, value)]
+                shards = self._layer.shards(self._call)
+                self._seen += [_Seen(call, tensor.clone(), (2, shards)) for tensor in (query, key, value)]
                 numbers = torch.tensor([terms.scale, terms.causal, terms.softcap or 0, terms.mask is None])
                 self._seen += [
                     _Seen(call, it.clone(), None) for _, it in tensors_in([numbers, terms.mask, terms.sinks])
                 ]
-                shape = len(query), length_of(self._call), query.shape[1], value.shape[3]
-                return self._shard(noise(shape, len(self._seen)), 1)
+                shape = len(query), shards.shape[1], query.shape[1], value.shape[3]
+                return self._shard(noise(shape, len(self._seen)), (1, shards))
 
         module, calls = self._rerun.module_of(call), self._layer.attentions[call.path].calls
         with self._keeping_nothing(call, args, kwargs), intercepted(module, calls, attend) as counted:
@@ -178,17 +181,23 @@ class _Run(Tracer):
 
     def _note_results(self, call: Call, result: Any, decides: bool = True) -> None:
         """Attention weights are left out: where they are asked for, the module runs on all tokens."""
-        given = map(recorded_value, self._rerun.snapshots[call.index, "results"])
+        given = self._recorded(call, "results")
         with self.pause():
             for (_, tensor), value in zip(tensors_in(result), given, strict=False):
                 if not (value and self._layer.is_reported(value)):
-                    self._seen.append(_Seen(call, tensor.clone(), self._layer.dim_of(value), decides))
+                    self._seen.append(_Seen(call, tensor.clone(), self._tokens_of(value), decides))
+
+    def _recorded(self, call: Call, moment: str) -> list[Value | None]:
+        return list(map(recorded_value, self._rerun.snapshots[call.index, moment]))
 
     def _dims(self, call: Call, moment: str) -> list[int | None]:
-        return [self._layer.dim_of(recorded_value(full)) for full in self._rerun.snapshots[call.index, moment]]
+        return list(map(self._layer.dim_of, self._recorded(call, moment)))
 
-    def _shard(self, tensor: Tensor, dim: int | None) -> Tensor:
-        if dim is None or self._tokens is None:
+    def _tokens_of(self, value: Value | None) -> Tokens:
+        return next(iter(self._layer.split.masks(value).items()), None) if value else None
+
+    def _shard(self, tensor: Tensor, tokens: Tokens) -> Tensor:
+        if tokens is None or self._own_shard is None:
             return tensor.clone()
-        rows = np.flatnonzero(np.tile(self._tokens, tensor.shape[dim] // len(self._tokens)))
-        return tensor.index_select(dim, torch.from_numpy(rows))
+        dim, mask = tokens
+        return tensor.index_select(dim, torch.from_numpy(np.flatnonzero(mask[self._own_shard])))

@@ -37,7 +37,7 @@ def shard_sequence(recording: Recording, outcome: Outcome, barred: Mapping[str, 
             layers.append(path)
         except Unsafe as unsafe:
             outcome.replicated[path] = f"it keeps the full sequence: {unsafe}"
-    link(graph, layers, TP, Shard(TOKENS), outcome.entries)
+    link(graph, layers, TP, outcome.entries)
 
 
 def _layers(graph: Graph, entries: Collection[str]) -> list[str]:

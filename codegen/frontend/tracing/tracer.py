@@ -155,7 +155,7 @@ class Tracer(TorchDispatchMode):
             result = self._like(op, args, kwargs, lambda like: hollow(tuple(like.shape), like.dtype))
         elif mutates and not self.needs_numbers and isinstance(args[0], Tensor) and is_borrowed(args[0]):
             result = args[0]
-        elif not (is_view or mutates) and read and not self.needs_numbers and _is_heavy(inputs):
+        elif not (is_view or mutates) and read and not self.needs_numbers and self._can_skip(op, args, kwargs):
             result = self._like(op, args, kwargs, borrowed)
         elif "dropout" in name and name in rules.RULES:
             result = args[0] if mutates else args[0].clone()
@@ -185,6 +185,13 @@ class Tracer(TorchDispatchMode):
             op.outputs.append(value)
         self.ran(op, result)
         return result
+
+    def _can_skip(self, op: Op, args: Any, kwargs: Any) -> bool:
+        """Made-up indices, as of a `topk`, would not be valid."""
+        if not _is_heavy(op.inputs):
+            return False
+        forms = tensors_in(self._like(op, args, kwargs, lambda like: like))
+        return all(form.is_floating_point() or form.dtype == torch.bool for _, form in forms)
 
     def _like(self, op: Op, args: Any, kwargs: Any, make: Callable[[Tensor], Tensor]) -> Any:
         """Tensors in the shapes that the operator would return."""

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from codegen.plan import paths
 from codegen.plan.context import CP, kind_of
 from codegen.plan.contracts import Site
-from codegen.plan.placement import R, Zigzag
+from codegen.plan.placement import R, Zigzag, part_of
 from codegen.plan.schedules import KEYWORD
+from codegen.plan.unproven import UnprovenError
 from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.ports import Outputs, by_key, ports_by_key
 from codegen.runtime.parallel.context.decode import executor
 from codegen.runtime.parallel.context.tokens import Pass, Tokens, recomputing, zigzag
-from codegen.runtime.parallel.context.wrapper import ShardedAttention, input_dims, is_cache
+from codegen.runtime.parallel.context.wrapper import ShardedAttention, is_cache, sharded_inputs
 from codegen.runtime.parallel.sequence.layers import gather_marks_around, guard_layer_order, mark
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.installation import Installation, Usage, after_forward, before_forward
@@ -48,8 +49,10 @@ def apply_context_parallel(model: nn.Module, installation: Installation) -> None
         if not any(CP in sites[outer].contract.rank_local for outer in paths.ancestors(site.path) if outer in sites):
             layers.append(site.path)
             gather_marks_around(model, site.path)
-            if any(port.src[at] == R and isinstance(port.dst[at], Zigzag) for port in contract.inputs):
-                before_forward(module, _Open(module, site, current, axis.size), with_kwargs=True)
+            if any(part_of(port.dst[at]) is not None for port in contract.inputs):
+                before_forward(module, _OpenJoined(module, site, tokens), with_kwargs=True)
+            elif any(port.src[at] == R and isinstance(port.dst[at], Zigzag) for port in contract.inputs):
+                before_forward(module, _Open(module, site, tokens), with_kwargs=True)
     attends = any(kind_of(site.contract.injection) for site in sites.values())
     guard_layer_order(model, {path: sites[path] for path in layers}, CP)
     for outer in map(model.get_submodule, {outer for path in layers for outer in paths.ancestors(path)}):
@@ -79,17 +82,36 @@ def _begin(current: Pass, attends: bool, model: nn.Module, args: tuple[Any, ...]
 class _Open:
     """On a layer that shards an argument. If that is its first tensor, a new sequence begins."""
 
-    def __init__(self, module: nn.Module, site: Site, current: Pass, ranks: int) -> None:
-        self._current, self._ranks = current, ranks
-        self._dims, at = input_dims(module, site.contract), site.contract.axes.index(CP)
+    def __init__(self, module: nn.Module, site: Site, tokens: Tokens) -> None:
+        self._tokens, self._ranks = tokens, tokens.collectives.size
+        self._inputs, at = sharded_inputs(module, site.contract), site.contract.axes.index(CP)
         self._full = {key for key, port in ports_by_key(module, site.contract.inputs).items() if port.src[at] == R}
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         values = by_key(args, kwargs)
-        first = next((key for key in self._dims if key in values), None)
+        first = next((key for key in self._inputs if key in values), None)
         if first is not None and first in self._full and not recomputing():
             _name, stream = next(tensors_in(values[first]))
-            self._current.split = zigzag(stream.shape[self._dims[first]], self._ranks)
+            self._tokens.current.split = zigzag(stream.shape[self._inputs[first].dim], self._ranks)
+
+
+class _OpenJoined(_Open):
+    """On a layer whose sequence comes in parts. Their lengths say which tokens of each a rank holds."""
+
+    def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        values, current = by_key(args, kwargs), self._tokens.current
+        given = [key for key, z in self._inputs.items() if z.part is not None and torch.is_tensor(values.get(key))]
+        arrives_sharded = not self._full.issuperset(given)
+        first = {self._inputs[key].part: key for key in reversed(given) if (key in self._full) != arrives_sharded}
+        count = len({placement.part for placement in self._inputs.values()} - {None})
+        if len(first) < count:
+            raise UnprovenError(f"{self._tokens.collectives.boundary}: cp needs all {count} parts of its sequence")
+        parts = [(values[first[part]], self._inputs[first[part]].dim) for part in range(count)]
+        if not arrives_sharded:
+            current.lengths = tuple(full.shape[dim] for full, dim in parts)
+            current.split = current.split if recomputing() else zigzag(sum(current.lengths), self._ranks)
+        elif recomputing():  # other forwards may have run since this one
+            current.lengths = self._tokens.lengths_of(parts)
 
 
 class _Mark:
@@ -104,8 +126,11 @@ class _Mark:
             return
         outputs = Outputs(result, *self._names)
         for name, placement in self._shards.items():
+            gather = functools.partial(self._gather, placement.dim, split)
+            if placement.part is not None:
+                gather = functools.partial(tokens.join, dim=placement.dim, split=tokens.of_part(placement.part))
             for _name, shard in tensors_in(outputs[name]):
-                mark(shard, CP, functools.partial(self._gather, placement.dim, split))
+                mark(shard, CP, gather)
 
     def _gather(self, dim: int, split: Split, shard: Tensor) -> Tensor:
         dim %= shard.dim()

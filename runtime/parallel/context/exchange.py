@@ -15,6 +15,7 @@ from torch.nn import functional
 from codegen.plan.placement import Spans
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.parallel.context.tiles import Backward, Forward, Terms
+from codegen.runtime.sharding.recomputation import outside_selective_checkpoint
 from codegen.runtime.sharding.split import Split
 
 # Adds to its last argument the gradient of one block of keys and values.
@@ -133,7 +134,7 @@ class _Ring(_Blocks):
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, terms: Terms, blocks: _Blocks) -> Tensor:
-    with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False):
+    with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False), outside_selective_checkpoint():
         output: Tensor = _Attention.apply(query, key, value, terms.mask, terms.sinks, terms, blocks)
     return output
 

@@ -7,8 +7,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from codegen.plan.placement import Zigzag
+from codegen.plan.placement import Zigzag, merged
 from codegen.runtime.collectives.differentiable import Collectives, checked_dim, paired
+from codegen.runtime.sharding.recomputation import outside_selective_checkpoint
 from codegen.runtime.sharding.split import Split
 
 
@@ -18,11 +19,21 @@ def zigzag(length: int, ranks: int) -> Split:
     return Split(0, length, Zigzag(0).spans(length, ranks))
 
 
+@functools.lru_cache(maxsize=256)
+def part_split(lengths: tuple[int, ...], part: int, ranks: int) -> Split:
+    """Each rank's tokens of the joined sequence that lie in this part. It may have none."""
+    offset, extent = sum(lengths[:part]), lengths[part]
+    spans = zigzag(sum(lengths), ranks).spans
+    clipped = (merged((max(a - offset, 0), min(b - offset, extent)) for a, b in own) for own in spans)
+    return Split(0, extent, tuple(clipped))
+
+
 @attrs.define
 class Pass:
     """What holds for the forward that is running. A model's boundaries share one."""
 
     split: Split | None = None
+    lengths: tuple[int, ...] = ()  # of the parts, where the layers join several tensors into the sequence
     training: bool = False
     has_past: bool = False
     reports_attentions: bool = False
@@ -35,34 +46,49 @@ class Tokens:
     def __init__(self, collectives: Collectives, current: Pass) -> None:
         self.collectives, self.current = collectives, current
 
-    def split_of(self, shard: Tensor, dim: int) -> Split:
-        on_axis, split = self.collectives, self.current.split
-        if split is None or recomputing():  # other forwards may have run since this one
-            return _split_with(on_axis.exchange_sizes(shard, dim))
-        if shard.shape[dim] != split.sizes[on_axis.rank]:
+    def split_of(self, shard: Tensor, dim: int, part: int | None = None) -> Split:
+        on_axis, split = self.collectives, self.current.split if part is None else self.of_part(part)
+        if split is None or (recomputing() and part is None):  # other forwards may have run since this one
+            return _split_with(self._sizes(shard, dim))
+        if shard.shape[dim] != split.sizes[on_axis.rank] or (recomputing() and self._sizes(shard, dim) != split.sizes):
             raise RuntimeError(
                 f"{on_axis.boundary}: got {shard.shape[dim]} tokens where this rank holds "
                 f"{split.sizes[on_axis.rank]} of {split.extent}; under context parallelism, call the model itself"
             )
         return split
 
+    def of_part(self, part: int) -> Split:
+        return part_split(self.current.lengths, part, self.collectives.size)
+
+    def lengths_of(self, shards: Sequence[tuple[Tensor, int]]) -> tuple[int, ...]:
+        """From a shard of each part, and its dimension of tokens."""
+        sizes = [self._sizes(shard, dim) for shard, dim in shards]
+        has_copies = _split_with([sum(held) for held in zip(*sizes, strict=True)]).has_copies
+        return tuple(each[0] if has_copies else sum(each) for each in sizes)
+
+    def _sizes(self, shard: Tensor, dim: int) -> list[int]:
+        with outside_selective_checkpoint():
+            return self.collectives.exchange_sizes(shard, dim)
+
     def are_copies(self, split: Split) -> bool:
         """Whether the ranks hold the same tensors, and want no gradient of them."""
         return split.has_copies and not (torch.is_grad_enabled() or self.current.training)
 
-    def shard(self, full: Tensor, dim: int) -> Tensor:
+    def shard(self, full: Tensor, dim: int, part: int | None = None) -> Tensor:
         """R -> Z(dim). Backward: all_gather."""
         on_axis = self.collectives
         dim = checked_dim(full, dim, on_axis.boundary)
-        split = zigzag(full.shape[dim], on_axis.size)
-        if split.has_copies:
+        split = zigzag(full.shape[dim], on_axis.size) if part is None else self.of_part(part)
+        if full.shape[dim] not in (1, split.extent):
+            raise RuntimeError(f"{on_axis.boundary}: got {full.shape[dim]} tokens for a part of {split.extent}")
+        if split.has_copies or full.shape[dim] != split.extent:
             return on_axis.sum_grad(full)
         return paired(full, lambda it: split.along(dim).shard(it, on_axis.rank), lambda it: self.join(it, dim, split))
 
-    def gather(self, shard: Tensor, dim: int) -> Tensor:
+    def gather(self, shard: Tensor, dim: int, part: int | None = None) -> Tensor:
         """Z(dim) -> R. Backward: this rank's tokens."""
         dim = checked_dim(shard, dim, self.collectives.boundary)
-        return self.join(shard, dim, self.split_of(shard, dim))
+        return self.join(shard, dim, self.split_of(shard, dim, part))
 
     def join(self, shard: Tensor, dim: int, split: Split, sum_grad: bool = False) -> Tensor:
         on_axis = self.collectives

@@ -33,8 +33,8 @@ class ShardedAttention:
         contract, at = site.contract, site.contract.axes.index(CP)
         assert contract.injection and contract.injection.inner_wrapper
         self._calls = contract.injection.inner_wrapper.keywords.get(CALLS)
-        self._outputs = {port.name: _dim(port.src[at]) for port in contract.outputs}
-        self._dims = input_dims(module, contract)
+        self._outputs = {port.name: port.src[at] for port in contract.outputs}
+        self._inputs = sharded_inputs(module, contract)
 
     def all_gather(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
         return self._run(exchange.all_gather, decode_merge, forward, by_key(args, kwargs))
@@ -48,8 +48,7 @@ class ShardedAttention:
     def _run(self, route: exchange.Exchange, merge: Any, forward: Forward, values: Values) -> Any:
         if torch.compiler.is_compiling():  # its work depends on the masks' contents and on the cache
             return torch.compiler.disable(self._run)(route, merge, forward, values)
-        first = next(key for key in self._dims if isinstance(values.get(key), Tensor))
-        split = self._tokens.split_of(values[first], self._dims[first])
+        split = self._split_of(values)
         holder = next((key for key, value in values.items() if is_cache(value)), None)
         cache, current = values.get(holder), self._tokens.current
         reports = current.reported_with_grad if recomputing() else current.reports_attentions
@@ -70,6 +69,15 @@ class ShardedAttention:
             return route(query, key, value, terms, split, self._cp)
 
         return self._with(attend, forward, values)
+
+    def _split_of(self, values: Values) -> Split:
+        given = {
+            z.part: (values[key], z.dim) for key, z in [*self._inputs.items()][::-1] if torch.is_tensor(values.get(key))
+        }
+        if None in given:
+            return self._tokens.split_of(*given[None])
+        tokens = sum(shard.shape[dim] for shard, dim in given.values())
+        return self._tokens.split_of(next(iter(given.values()))[0].new_empty(tokens, 0), 0)
 
     def _can_take_over(self, cache: Any) -> bool:
         if self._calls != SDPA and (name := implementation_of(self._module)) not in IMPLEMENTATIONS:
@@ -92,20 +100,24 @@ class ShardedAttention:
         """The work stays rank-local: a rank answers for the gradients of its own tokens."""
         if split.has_copies and not torch.is_grad_enabled():
             return run(values)
-        for key, dim in self._dims.items() if not split.has_copies else ():
+        for key, placement in self._inputs.items() if not split.has_copies else ():
             if key in values:
-                values[key] = map_tensors(lambda shard, dim=dim: self._joined(shard, dim, split), values[key])  # type: ignore[misc]
+                values[key] = map_tensors(functools.partial(self._joined, placement, split), values[key])
         outputs = Outputs(run(values), *self._outputs)
-        for name, along in self._outputs.items():
-            if along is None:
+        for name, made in self._outputs.items():
+            if not isinstance(made, Zigzag):
                 outputs[name] = self._cp.share_grad(outputs[name])
             elif not split.has_copies:
-                own = functools.partial(split.along(along).shard, rank=self._cp.rank)
-                outputs[name] = map_tensors(own, outputs[name])
+                own = (split if made.part is None else self._tokens.of_part(made.part)).along(made.dim)
+                outputs[name] = map_tensors(functools.partial(own.shard, rank=self._cp.rank), outputs[name])
         return outputs.pack()
 
-    def _joined(self, shard: Tensor, dim: int, split: Split) -> Tensor:
-        return shard if shard.shape[dim] == 1 else self._tokens.join(shard, dim, split, sum_grad=True)
+    def _joined(self, placement: Zigzag, split: Split, shard: Tensor) -> Tensor:
+        if placement.part is not None:
+            split = self._tokens.split_of(shard, placement.dim, placement.part)
+        elif shard.shape[placement.dim] == 1:
+            return shard
+        return self._tokens.join(shard, placement.dim, split, sum_grad=True)
 
     def _require_fit(self, query: Tensor, key: Tensor, mask: Tensor | None, split: Split) -> None:
         own = split.sizes[self._cp.rank]
@@ -118,11 +130,7 @@ class ShardedAttention:
         return RuntimeError(f"{self._cp.boundary}: {problem}")
 
 
-def _dim(placement: object) -> int | None:
-    return placement.dim if isinstance(placement, Zigzag) else None
-
-
-def input_dims(module: nn.Module, contract: Contract) -> dict[int | str, int]:
-    """Where the sharded arguments run along the sequence, by each one's position and by its name."""
+def sharded_inputs(module: nn.Module, contract: Contract) -> dict[int | str, Zigzag]:
+    """By each argument's position and by its name."""
     ports, at = ports_by_key(module, contract.inputs), contract.axes.index(CP)
-    return {key: dim for key, port in ports.items() if (dim := _dim(port.dst[at])) is not None}
+    return {key: placement for key, port in ports.items() if isinstance(placement := port.dst[at], Zigzag)}

@@ -51,17 +51,23 @@ def is_folded(plan: Plan, mesh: DeviceMesh) -> bool:
     return EP in plan.mesh_dim_names and names is not None and EP not in names
 
 
-def mismatches(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> Iterator[str]:
-    """What this rank can tell alone."""
-    size, at = plan.parallel_dims.ep_size, plan.mesh_dim_names.index(EP)
-    sites = resolve(plan)
+def unfoldable(plan: Plan) -> Iterator[str]:
+    """The boundaries that need a mesh axis for the experts."""
+    at, sites = plan.mesh_dim_names.index(EP), resolve(plan)
     regions = {path for path, site in sites.items() if kind_of(site.contract.injection)}
     for path, site in sites.items():
         moved = any(side[at] != R for port in site.contract.ports for side in (port.src, port.dst) if side)
         sharded = any(parameter.placements[at] != R for parameter in site.parameters)
         if moved or (sharded and regions.isdisjoint((path, *paths.ancestors(path)))):
-            yield f"{paths.shown(path)} uses ep without a built-in injection, so the mesh needs an axis 'ep'"
-            return
+            yield paths.shown(path)
+
+
+def mismatches(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> Iterator[str]:
+    """What this rank can tell alone."""
+    size = plan.parallel_dims.ep_size
+    if path := next(unfoldable(plan), None):
+        yield f"{path} uses ep without a built-in injection, so the mesh needs an axis 'ep'"
+        return
     if expert_mesh is None:
         if math.prod(_default_spans(mesh, size).values()) != size:
             yield (

@@ -32,8 +32,8 @@ class Sums:
             (owner, name, parameter)
             for module in modules
             for owner in module.modules()
-            for name, parameter in owner._parameters.items()
-            if parameter is not None and parameter.requires_grad
+            for name in owner._parameters
+            if (parameter := getattr(owner, name)) is not None and parameter.requires_grad  # with any adapter's part
         ]
         if any(is_distributed(parameter) for _, _, parameter in places):
             raise RuntimeError(f"{self.group.boundary}: give fully_shard the layer or the block, not one expert")

@@ -15,7 +15,9 @@ def apply_tensor_parallel(installation: Installation) -> None:
         contract, tp = site.contract, record.collectives.get("tp")
         if tp:
             for name, value in local_values(record.module, site.entry, tp.rank, tp.size).items():
-                record.full_attributes.append(set_local(record.module, name, value))
+                owner, attribute, full = set_local(record.module, name, value)
+                record.full_attributes.append((owner, attribute, full))
+                record.local_attributes.append((owner, attribute, value))
         if contract.form != Form.IDENTITY and "weight" in record.specs:
             _describe_weight(site, record)
         # A gathered input's sum is a reduce_scatter, which does not overlap.

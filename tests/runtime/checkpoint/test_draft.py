@@ -18,7 +18,7 @@ from codegen.runtime.checkpoint import draft
 
 
 def _write_model(folder, value, variant, count, config=None):
-    (single, index), tag = draft.entries(variant), f".{variant}" if variant else ""
+    (single, index), tag = draft.Naming(variant=variant).entries, f".{variant}" if variant else ""
     files = [f"model{tag}-{at + 1:05}-of-{count:05}.safetensors" for at in range(count)] if count > 1 else [single]
     for at, file in enumerate(files):
         names = "abc"[at::count]
@@ -31,7 +31,7 @@ def _write_model(folder, value, variant, count, config=None):
 
 def _weights(folder, variant):
     """In transformers' order."""
-    single, index = (folder / name for name in draft.entries(variant))
+    single, index = (folder / name for name in draft.Naming(variant=variant).entries)
     if not (single.is_file() or index.is_file()):
         return {int((folder / "pytorch_model.bin").read_text())}
     files = json.loads(index.read_text())["weight_map"] if not single.is_file() else dict.fromkeys("abc", single.name)
@@ -40,7 +40,7 @@ def _weights(folder, variant):
 
 def _save(folder, write, variant=None):
     new = draft.begin(folder)
-    draft.publish(new, write(new), variant)
+    draft.publish(new, write(new), draft.Naming(variant=variant))
 
 
 def _after_each_change(folder, save):

@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from equality import assert_same_generation, assert_same_step, tiny, tokens
+from equality import assert_same_generation, assert_same_step, installed, tiny, tokens
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.flop_counter import FlopCounterMode
@@ -77,7 +77,8 @@ def _same_kernel(model):
 
 
 def _replicated(model):
-    return sum(bool(module._installed.replicated_because) for module in model.modules() if "_installed" in vars(module))
+    records = [module._installed for module in model.modules() if "_installed" in vars(module)]
+    return sum(bool(record.replicated_because) and not record.is_wrapped for record in records)
 
 
 def _changed(folder, change, blocks):
@@ -95,8 +96,8 @@ def _changed(folder, change, blocks):
         (_swap_all, 4),
         (_new_head, 0),
         (_new_weight, 0),
-        (_own_forward, 1),
-        (_wrapped_forward, 1),
+        (_own_forward, 0),
+        (_wrapped_forward, 0),
         (_hooks, 2),
         (_parametrized, 1),
         (_same_kernel, 0),
@@ -175,3 +176,38 @@ def _hook_after_freeze(folder):
 
 def test_a_hook_that_freeze_has_not_seen_gets_a_dry_run(ranks, tmp_path):
     ranks(2).run(_hook_after_freeze, tmp_path)
+
+
+def _kernel_at_a_boundary(folder):
+    """This norm runs across the heads, so its generated forward gathers them."""
+    model = tiny("olmo2", num_hidden_layers=1)
+    parallel, calls = installed(model, folder), []
+    attention = parallel.model.layers[0].self_attn
+    norm, other = attention.q_norm, attention.k_norm
+
+    def kernel(x):
+        calls.append(x.shape[-1])
+        return nn.functional.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+
+    norm.forward, other.forward = kernel, lambda x, inner=other.forward: inner(x)
+    attention.forward = types.MethodType(type(attention).forward, attention)
+    assert_same_step(parallel, model, input_ids=tokens(2, 7), use_cache=False)
+    assert calls == [len(norm.weight)]
+
+
+def test_a_kernel_runs_between_the_collectives_of_its_boundary(ranks, tmp_path):
+    ranks(2).run(_kernel_at_a_boundary, tmp_path)
+
+
+def _wrapped(folder):
+    parallel, logs = pair(folder)[0], []
+    for _ in range(2):
+        with codegen.record(parallel) as log:
+            parallel(tokens(2, 7))
+        logs.append([(op.boundary, op.name) for op in log if op.kind == "comm"])
+        _wrapped_forward(parallel)
+    assert logs[0] == logs[1]
+
+
+def test_a_wrapped_forward_still_runs_in_parallel(ranks, folder):
+    ranks(2).run(_wrapped, folder)

@@ -1,4 +1,6 @@
 import copy
+import functools
+import math
 import warnings
 
 import pytest
@@ -6,7 +8,18 @@ import torch
 import torch.distributed as dist
 from across_ranks import assert_equal_on_ranks
 from checkpoints import load, publish
-from equality import assert_same_gradients, assert_same_outputs, installed, on_first_rank, tiny, tokens, tp_mesh
+from equality import (
+    assert_same_gradients,
+    assert_same_outputs,
+    assert_same_step,
+    emit_on_first_rank,
+    installed,
+    on_first_rank,
+    tiny,
+    tokens,
+    tp_mesh,
+)
+from expert_parallel import mesh_of as any_mesh
 from training_jobs import backward, mesh_of, pair
 
 import codegen
@@ -154,3 +167,98 @@ def test_factors_that_fsdp_wraps_by_themselves_keep_their_sums(ranks, tmp_path):
 
 def test_a_peft_model_freezes_as_its_base_model():
     assert codegen.freeze(with_lora(tiny("llama")), tp=2) == codegen.freeze(tiny("llama"), tp=2)
+
+
+def _on_experts(folder, name, axes, layout, peft_first):
+    import peft
+
+    model = tiny(name, num_hidden_layers=1)
+    emit_on_first_rank(model, folder / "generated", **layout)
+    original, parallel, mesh = copy.deepcopy(model), copy.deepcopy(model), any_mesh(**axes)
+    targets = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]} if name == "gpt_oss" else {}
+    torch.manual_seed(0)
+    model = with_lora(model, **targets)
+    if peft_first:
+        codegen.install(parallel := copy.deepcopy(model), folder / "generated", mesh)
+    else:
+        codegen.install(parallel, folder / "generated", mesh)
+        torch.manual_seed(0)
+        parallel = with_lora(parallel, **targets)
+    assert parallel.get_nb_trainable_parameters() == model.get_nb_trainable_parameters()
+    assert any(
+        "experts" in key and p.shape != model.get_parameter(key).shape
+        for key, p in parallel.named_parameters()
+        if p.requires_grad
+    )
+    for length in (1, 9):  # with one token, some rank's experts are idle
+        assert_same_step(parallel, model, input_ids=tokens(1, length), use_cache=False)
+    want = train(model)
+    assert_same_outputs(train(parallel), want)
+    with parallel.disable_adapter():
+        assert_same_outputs(parallel(tokens(2, 5)).logits, original(tokens(2, 5)).logits)
+    parallel.save_pretrained(folder / "adapter")
+    assert_same_outputs(peft.PeftModel.from_pretrained(original, folder / "adapter")(tokens(2, 5)).logits, want)
+    assert_same_outputs(parallel.merge_and_unload(safe_merge=peft_first)(tokens(2, 5)).logits, want)
+
+
+@pytest.mark.parametrize(
+    ("name", "axes", "layout", "peft_first"),
+    [
+        ("qwen3_moe", {"tp": 2}, {"tp": 2}, False),
+        ("gpt_oss", {"tp": 2}, {"tp": 2, "sequence_parallel": True}, True),
+        ("qwen3_moe", {"ep": 3}, {"ep": 3}, True),
+        ("mixtral", {"dp": 2, "cp": 2}, {"cp": 2, "ep": 2}, False),
+        ("gpt_oss", {"dp": 2, "tp": 2}, {"tp": 2, "ep": 4}, False),
+    ],
+)
+def test_lora_on_stacked_experts(ranks, tmp_path, name, axes, layout, peft_first):
+    ranks(math.prod(axes.values())).run(_on_experts, tmp_path, name, axes, layout, peft_first)
+
+
+@pytest.mark.parametrize("peft_first", [False, True])
+@pytest.mark.parametrize("tied", [{"target_modules": ["embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}], ids=str)
+def test_adapters_on_tied_weights_stay_tied(ranks, tmp_path, tied, peft_first):
+    ranks(2).run(_tied, tmp_path, tied, peft_first)
+
+
+def _tied(folder, tied, peft_first):
+    model = tiny("llama", num_hidden_layers=1, vocab_size=251, tie_word_embeddings=True)
+    parallel = installed(model, folder)
+    torch.manual_seed(0)
+    model = with_lora(model, **{"target_modules": ["o_proj"], "ensure_weight_tying": True, **tied})
+    if peft_first:
+        parallel = tiny("llama", num_hidden_layers=1, vocab_size=251, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    parallel = with_lora(parallel, **{"target_modules": ["o_proj"], "ensure_weight_tying": True, **tied})
+    if peft_first:
+        codegen.install(parallel, folder, tp_mesh())
+    assert_same_outputs(train(parallel), train(model))
+
+
+def _everyday_calls(folder):
+    import peft
+
+    model = tiny("llama", num_hidden_layers=1, attention_bias=True)
+    results = []
+    for side in (installed(model, folder), model):
+        torch.manual_seed(0)
+        side, seen = with_lora(peft.prepare_model_for_kbit_training(side)), []
+        side.add_adapter("other", peft.LoraConfig(r=2, init_lora_weights=False, use_rslora=True))
+        state = copy.deepcopy(peft.get_peft_model_state_dict(side))
+        side.add_weighted_adapter(["default", "other"], [0.3, 2.0], "both", "cat")
+        side.eval()
+        seen.append(side(tokens(3, 5), adapter_names=["other", "__base__", "both"]).logits)
+        train(side)
+        peft.set_peft_model_state_dict(side, state)
+        for change in (side.merge_adapter, side.unmerge_adapter, functools.partial(side.set_adapter, "other")):
+            change()
+            seen.append(side(tokens(2, 5)).logits)
+        side.delete_adapter("both")
+        seen.append(side.generate(input_ids=tokens(1, 3), max_new_tokens=2, do_sample=False))
+        assert side.get_model_status().available_adapters == ["default", "other"]
+        results.append([*seen, side.unload()(tokens(2, 5)).logits])
+    assert_same_outputs(*results)
+
+
+def test_everyday_calls(ranks, tmp_path):
+    ranks(2).run(_everyday_calls, tmp_path)

@@ -1,6 +1,6 @@
 """The table of patches: each is applied, can be undone, and refuses a target that has changed."""
 
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -19,7 +19,8 @@ from codegen.runtime.checkpoint.local_shard import LocalShard
 from codegen.runtime.integrations import patches
 from codegen.runtime.integrations.patching import VERSIONS_TRIED, Hook, Patch
 
-PATCHES = [patch for group in patches.PATCHES.values() for patch in group]
+PRESENT = {library for library in VERSIONS_TRIED if importlib.util.find_spec(library)}  # most are optional
+PATCHES = [patch for name, group in patches.PATCHES.items() if name.split(".")[0] in PRESENT for patch in group]
 EVERYTHING = (*PATCHES, *patches.OVERRIDES, *patches.DECODE_OVERRIDES)
 
 
@@ -33,8 +34,9 @@ def test_every_entry_fits_the_installed_libraries_and_is_in_the_manual():
     for patch in EVERYTHING:
         patch.check()
         assert patch.name in page
-    for library, tried in VERSIONS_TRIED.items():
-        assert ".".join(importlib.import_module(library).__version__.split(".")[:2]) in tried.split(", ")
+    for library in PRESENT:
+        version = ".".join(importlib.import_module(library).__version__.split(".")[:2])
+        assert version in VERSIONS_TRIED[library].split(", ")
 
 
 def _undone(folder):
@@ -49,7 +51,7 @@ def _undone(folder):
     installed(seeded(Stack), folder)
     installed(seeded(Stack), folder)
     patched, more_hooks = targets()
-    assert all(new.__wrapped__ is old for new, old in zip(patched, originals, strict=True))
+    assert all(new.__wrapped__ == old for new, old in zip(patched, originals, strict=True))
     assert more_hooks == hooks + sum(isinstance(patch, Hook) for patch in PATCHES)
     patches.remove_patches()
     assert targets() == (originals, hooks)

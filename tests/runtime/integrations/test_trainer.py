@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from training_jobs import assert_same_weights, awkward, fully_sharded, mesh_of, pair
+from training_jobs import assert_same_weights, awkward, fully_sharded, launched, mesh_of, pair
 
 import codegen
 from codegen.runtime.sharding import mesh_group
@@ -70,12 +70,6 @@ def build(model, output, replicas=1, kind=None, data_collator=None, **changes):
 
 def history(trainer):
     return {f"{key} at {log['step']}": log[key] for log in trainer.state.log_history for key in LOGGED if key in log}
-
-
-def launched():
-    """The variables that torchrun sets."""
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    return mock.patch.dict(os.environ, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
 
 
 def load(folder):
@@ -242,8 +236,6 @@ def mistakes(folder):
     with launched():
         with pytest.raises(ValueError, match="cannot use auto_find_batch_size"):
             build(parallel, folder / "refused", auto_find_batch_size=True)
-        with pytest.raises(RuntimeError, match="Adafactor computes its update from full tensors"):
-            build(parallel, folder / "refused", optim="adafactor").train()
         trainer = build(parallel, folder / "refused")
         trainer.train_dataset = examples(32 + dist.get_rank())
         with pytest.raises(RuntimeError, match="axis tp were given different batches"):

@@ -37,7 +37,7 @@ from safetensors.torch import save_file
 import codegen
 from codegen.plan.errors import CodegenError
 from codegen.runtime.checkpoint import deferred, files
-from codegen.runtime.loading.pretrained import load_weights
+from codegen.runtime.loading.pretrained import reload
 from codegen.runtime.sharding import boxes
 
 KINDS = {"llama": {"tie_word_embeddings": True}, "phi3": {}, "gpt2": {}, "mixtral": {}, "bert": {}, "param2moe": {}}
@@ -233,7 +233,7 @@ def _in_place(folder):
     publish(model, folder)
     parallel = installed(perturbed(tiny("mixtral")), folder / "generated")
     before = list(map(id, parallel.parameters()))
-    load_weights(parallel, folder / "plain")
+    reload(parallel, folder / "plain")
     assert list(map(id, parallel.parameters())) == before
     assert_bit_equal(codegen.full_state_dict(parallel), model.state_dict())
 
@@ -251,7 +251,7 @@ def _mixed_dtypes(folder):
     parallel = copy.deepcopy(model)
     codegen.install(parallel, folder / "generated", tp_mesh())
     codegen.save_pretrained(parallel, folder / "saved")
-    load_weights(perturbed(parallel), folder / "saved")
+    reload(perturbed(parallel), folder / "saved")
     assert_bit_equal(codegen.full_state_dict(parallel), model.state_dict())
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def hosts():
 
         first = hold(["unshare", "--user", "--map-root-user", "--net"])
         second = hold([*inside(first), "unshare", "--net"])
-        link = f"ip link add name wire0 type veth peer name wire1 netns {second.pid}"
+        link = f"ip link add name link0 type veth peer name link1 netns {second.pid}"
         if (made := subprocess.run([*inside(first), *link.split()], capture_output=True, text=True)).returncode:
             pytest.skip(f"a veth pair is not permitted here: {made.stderr.strip()}")
         for at, holder in enumerate((first, second)):
@@ -57,7 +58,7 @@ def hosts():
 
 def rank_main(folder):
     import torch.distributed as dist
-    from data_parallel_steps import train
+    from data_parallel_steps import take_steps
     from torch.distributed.device_mesh import init_device_mesh
     from training_jobs import mesh_of, pair
 
@@ -67,7 +68,7 @@ def rank_main(folder):
         parallel, _ = pair(folder, mesh=mesh)
         assert {axis.transport.all_reduce.transport for axis in installation_of(parallel).all_axes} == {transport}
         for wrapper in ("ddp", "fsdp"):
-            train(folder, wrapper, mesh=mesh)
+            take_steps(*pair(folder, mesh=mesh), mesh, wrapper)
     dist.barrier()
     dist.destroy_process_group()
 
@@ -86,6 +87,35 @@ def test_shared_memory_within_a_host_and_gloo_between_them(hosts, tmp_path):
             for rank in range(4)
         ]
         assert [rank.wait(600) for rank in ranks] == [0] * 4
+
+
+@pytest.mark.slow
+def test_the_manuals_recipe_trains_as_one_process(hosts, tmp_path):
+    import torch
+    from equality import tiny
+    from safetensors.torch import load_file
+    from transformers import Trainer, TrainingArguments
+
+    recipe = (ROOT / "docs/trainer.md").read_text(encoding="utf-8").partition("## Two hosts")[2]
+    script, command = re.findall(r"```\w+\n(.*?)```", recipe, re.S)
+    (tmp_path / "train.py").write_text(script)
+    (model := tiny("llama")).save_pretrained(tmp_path / "model")
+    shared = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    shared |= {"FIRST": ADDRESSES[0], "MODEL": "model", "OUT": "out"}
+    with contextlib.ExitStack() as stack:
+        nodes = []
+        for at, host in enumerate(hosts):
+            own = {"NODE": str(at), "LINK": f"link{at}", "XDG_CACHE_HOME": str(tmp_path / f"cache{at}")}
+            nodes.append(stack.enter_context(started([*host, "bash", "-c", command], env=shared | own, cwd=tmp_path)))
+        assert [node.wait(500) for node in nodes] == [0, 0]
+
+    rows = torch.randint(model.config.vocab_size, (64, 16), generator=torch.Generator().manual_seed(0))
+    args = TrainingArguments(tmp_path / "alone", max_steps=4, per_device_train_batch_size=4, use_cpu=True)
+    Trainer(model=model, args=args, train_dataset=[{"input_ids": row, "labels": row} for row in rows]).train()
+    before, after = (load_file(tmp_path / folder / "model.safetensors") for folder in ("model", "out"))
+    for name, weight in before.items():
+        wanted = model.state_dict()[name] - weight
+        assert (after[name] - weight - wanted).norm() < 0.02 * wanted.norm(), name
 
 
 if __name__ == "__main__":

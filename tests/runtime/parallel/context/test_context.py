@@ -263,3 +263,29 @@ def test_an_override_gives_a_module_the_full_sequence():
 def test_an_unknown_exchange_is_refused():
     with pytest.raises(PlanError, match="cp_attention must be one of all_gather, ulysses, ring"):
         codegen.freeze(tiny("llama", **TWO), cp=2, cp_attention="rings")
+
+
+def selectively_checkpointed(folder, name, options):
+    from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
+    model = tiny(name, **TWO).train()
+    parallel, aten = installed(model, folder, **options), torch.ops.aten
+    for kept in ([aten.mm.default], [aten.mm.default, aten.bmm.default, aten.baddbmm.default, aten.cat.default]):
+        contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+        parallel.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+        for side in (model, parallel):
+            side.zero_grad()
+            sum(side(batch, labels=batch).loss for batch in (tokens(2, 13), tokens(1, 8))).backward()
+        assert_same_gradients(parallel, model)
+
+
+@pytest.mark.parametrize(
+    ("size", "name", "options"),
+    [
+        (2, "llama", {"cp_attention": "ring"}),
+        (2, "gemma2", {"cp_attention": "ulysses"}),
+        (4, "llama", {"tp": 2, "sequence_parallel": True}),
+    ],
+)
+def test_selective_activation_checkpointing(ranks, tmp_path, size, name, options):
+    ranks(size).run(selectively_checkpointed, tmp_path, name, options)
