@@ -1,5 +1,6 @@
 """`install` and `from_pretrained` without a generated folder."""
 
+import argparse
 import contextlib
 import copy
 import io
@@ -53,6 +54,36 @@ def test_one_rank_freezes_for_all_hosts_and_only_when_something_has_changed(rank
     ranks(2).run(_freezes_once, tmp_path)
 
 
+DIM = 1
+
+
+class Softmax(torch.nn.Module):
+    def __init__(self, settings, activation):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(6, 8), torch.nn.Linear(8, 6)
+        self.settings, self.activation = settings, activation
+
+    def forward(self, x):
+        return self.down(self.activation(self.up(x).softmax(self.settings.dim).softmax(DIM)))
+
+
+def _settings(cache):
+    def model(in_object=1, in_closure=1):
+        torch.manual_seed(0)
+        return torch.nn.Sequential(Softmax(argparse.Namespace(dim=in_object), lambda x: x.softmax(in_closure)))
+
+    x = torch.arange(90.0).sin().view(3, 5, 6)
+    start(model(), cache)
+    assert not start(model(), cache)[1]
+    for changed, in_global in [(model(in_object=2), 1), (model(in_closure=2), 1), (model(), 2)]:
+        with mock.patch.dict(globals(), DIM=in_global):
+            assert_same_step(start(changed, cache)[0], changed, x)
+
+
+def test_a_setting_in_an_object_a_closure_or_a_global_counts_as_a_change(ranks, tmp_path):
+    ranks(2).run(_settings, tmp_path)
+
+
 def _other_axes(cache):
     torch.manual_seed(0)
     model, mixture = perturbed(Gpt()), tiny("mixtral", num_hidden_layers=1)
@@ -80,13 +111,14 @@ def test_the_mesh_gives_the_layout(ranks, tmp_path):
 def _loads(folder):
     import transformers
 
-    on_first_rank(lambda: tiny("llama", num_hidden_layers=1, pad_token_id=0).save_pretrained(folder))
+    on_first_rank(lambda: tiny("llama", num_hidden_layers=1, pad_token_id=None).save_pretrained(folder))
     for cls, options in [("AutoModelForCausalLM", {}), ("AutoModelForSequenceClassification", {"num_labels": 3})]:
         torch.manual_seed(0)
         model = getattr(transformers, cls).from_pretrained(Path(folder), **options)
         torch.manual_seed(0)
         parallel = codegen.from_pretrained(folder, mesh=tp_mesh(), model_class=cls if options else None, **options)
         assert share(parallel, model) < 0.6
+        parallel.config.pad_token_id = model.config.pad_token_id = 0  # as TRL does
         assert_same_step(parallel, model, input_ids=tokens(2, 7), use_cache=False)
 
 

@@ -58,7 +58,7 @@ def freeze(
         every[:0] = filter(None, [with_image, examples.make(specs)])
         first = examples.describe(with_image, model) if with_image else Example(specs)
     else:
-        raise PlanError(f"cannot tell what a {type(model).__name__} takes; pass example_inputs")
+        raise PlanError(f"cannot tell what a {type(model).__name__} takes; {examples.ADVICE}")
     called = Source(factory=factory, inputs=first.inputs, arguments=first.arguments)
 
     with (

@@ -19,6 +19,7 @@ from codegen.runtime.sharding.modules import is_transformer
 # By argument name. A name of digits is a position.
 Inputs = dict[str, Any]
 
+ADVICE = "pass example_inputs that the model accepts, or on the command line name a factory that returns them"
 _BATCH, _LENGTH = 2, 7
 _MOST_RUNS, _IGNORED_LABEL = 256, -100
 _PLACEHOLDER = re.compile(r"(?!bos_|eos_|pad_|sep_|decoder_start_)\w+_token_(id|index)")
@@ -141,7 +142,9 @@ def guess(model: nn.Module) -> dict[str, ExampleInput]:
 
     specs = {}
     if main == "input_ids":
-        specs[main] = _tokens(config.get_text_config().vocab_size)
+        # A head on a decoder finds each row's last token by the padding, and without that takes a single row.
+        text, is_head = config.get_text_config(), "labels" in parameters and not hasattr(model, "generate")
+        specs[main] = _tokens(text.vocab_size, 1 if is_head and getattr(text, "pad_token_id", 0) is None else _BATCH)
     elif main == "pixel_values" and hasattr(config, "image_size"):
         size = config.image_size if isinstance(config.image_size, tuple | list) else [config.image_size] * 2
         specs[main] = ExampleInput((_BATCH, getattr(config, "num_channels", 3), *size), "float32")

@@ -22,7 +22,7 @@ from codegen.runtime.checkpoint.local_shard import LocalShard, to_held
 from codegen.runtime.checkpoint.models import FullState, group_of, is_peft_model, outline
 from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.mesh_group import MeshGroup, job_lock
-from codegen.runtime.sharding.modules import is_diffusers_model, original_name, unwrapped
+from codegen.runtime.sharding.modules import is_diffusers_model, is_transformer, original_name, unwrapped
 from codegen.runtime.sharding.parameters import held_state
 from codegen.runtime.sharding.spec import ShardSpec
 
@@ -66,7 +66,7 @@ def _given(model: nn.Module, state_dict: Mapping[str, Any]) -> Held:
 def _save(model: Any, folder: Path, held: Held, group: MeshGroup, options: Mapping[str, Any]) -> None:
     what = f"save to {folder}"
     tensors = {name: (value, spec) for name, (value, spec) in held.items() if spec}
-    adapters = is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
+    adapters = is_peft_model(model) or (getattr(model, "_hf_peft_config_loaded", False) and is_transformer(model))
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
         writer, full_tensors = collect(tensors, group)
 

@@ -33,6 +33,9 @@ from codegen.runtime.sharding.spec import ShardSpec, is_distributed, local_part
 Spec = ShardSpec | Flattened
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Code in these modules reads a weight's shape in order to fill all of it.
+_SIZE_FULL_TENSORS = ("torch.nn.init", "peft.utils.hotswap", "diffusers.loaders.lora_pipeline")
+_CONSTRUCTOR_DEPTH = 12  # frames
 # Code in these modules manages shards, and gets them as they are.
 _TORCH_MANAGERS = "distributed nn.parallel _dynamo _inductor _subclasses _functorch._aot_autograd fx".split()
 _MANAGERS = ("codegen.runtime.", *(f"torch.{name}." for name in _TORCH_MANAGERS))
@@ -402,9 +405,8 @@ def _one_of(name: str, at: int, args: Any, kwargs: Any) -> tuple[Any, Any, dict[
 
 
 def _size(func: Any, args: Any, kwargs: Any, caller: str) -> Any:
-    """torch's initialisers scale by a weight's shape, and then fill all of it. An optimizer's step may do likewise."""
     spec = spec_on(args[0])
-    if (caller == "torch.nn.init" and isinstance(spec, ShardSpec)) or _sees_full_shape(spec):
+    if (caller in _SIZE_FULL_TENSORS and isinstance(spec, ShardSpec)) or _sees_full_shape(spec):
         return func(torch.empty(spec.shape, device="meta"), *args[1:], **kwargs)
     return func(*args, **kwargs)
 
@@ -443,4 +445,11 @@ def _in_step(name: str, args: Any) -> Any:
 
 
 def _sees_full_shape(spec: Any) -> bool:
-    return bool(Guarded.step and isinstance(spec, ShardSpec) and Guarded.step.shows_full_shape(spec.name))
+    """An optimizer does, in its step and in its constructor."""
+    if not isinstance(spec, ShardSpec):
+        return False
+    if Guarded.step:
+        return bool(Guarded.step.shows_full_shape(spec.name))
+    frames = (frame for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _CONSTRUCTOR_DEPTH))
+    constructors = (frame for frame in frames if frame.f_code.co_name == "__init__" and frame.f_code.co_argcount)
+    return any(isinstance(f.f_locals.get(f.f_code.co_varnames[0]), torch.optim.Optimizer) for f in constructors)

@@ -38,19 +38,20 @@ def setup_module(original: Callable[..., Any], strategy: Any, module: nn.Module)
     return strategy.setup_module(module)
 
 
-def setup_dataloader(original: Callable[..., Any], fabric: Any, *args: Any, **kwargs: Any) -> Any:
-    loader = original(fabric, *args, **kwargs)
-    if isinstance(fabric.strategy, _ReplicaStrategy):
-        _seed_workers(loader._dataloader, fabric.strategy.data_ranks)
-    return loader
-
-
-class _ReplicaStrategy(abc.ABC):  # noqa: B024  # as Fabric's are, or the class could not be swapped
+class _ReplicaStrategy(abc.ABC):  # as Fabric's are, or the class could not be swapped
     data_ranks: DataRanks
 
     @property
     def world_size(self) -> int:
         return self.data_ranks.size
+
+    @property
+    def global_rank(self) -> int:
+        return self.data_ranks.index
+
+    @property
+    def is_global_zero(self) -> bool:
+        return dist.get_rank() == 0
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int] | None:

@@ -17,6 +17,7 @@ from codegen.runtime.install.calls import call_module, may_communicate
 from codegen.runtime.integrations import (
     accelerate_entries,
     diffusers,
+    diffusers_lora,
     fabric,
     peft,
     peft_parameters,
@@ -189,6 +190,17 @@ _STEP_CACHES = (
     ),
 )
 
+_SAVE_ADAPTER = Patch(
+    "diffusers.loaders.peft:PeftAdapterMixin.save_lora_adapter(self)",
+    diffusers_lora.save_adapter,
+    "it would meet shards",
+)
+_SAVE_LAYERS = Patch(
+    "diffusers.loaders.lora_base:LoraBaseMixin.write_lora_layers(state_dict)",
+    diffusers_lora.write_layers,
+    "a pipeline's save_lora_weights would meet shards",
+)
+
 _TRAINER = Patch(
     "transformers.trainer:Trainer.__init__(self)",
     transformers.build_trainer,
@@ -242,10 +254,13 @@ _PEFT = (
 )
 
 _OWN_BATCHES = "each rank would get its own batches, and DDP would average different shards"
+_COUNTS_RANKS = "before `prepare`, a script would size its schedule and split its data by ranks"
 _OPERATIONS = "accelerate.utils.operations"
 _ACCELERATE = (
     Patch("accelerate:Accelerator.prepare(self)", accelerate_entries.prepare, _OWN_BATCHES),
     Patch("accelerate:Accelerator.prepare_model(self, model)", accelerate_entries.prepare, _OWN_BATCHES),
+    Patch("accelerate:Accelerator.num_processes(self)", accelerate_entries.num_processes, _COUNTS_RANKS),
+    Patch("accelerate:Accelerator.process_index(self)", accelerate_entries.process_index, _COUNTS_RANKS),
     Patch(f"{_OPERATIONS}:_gpu_gather(tensor)", accelerate_entries.gather, "a trainer would gather each reward twice"),
     Patch(f"{_OPERATIONS}:_gpu_gather_object(object)", accelerate_entries.gather_object, "texts would come twice"),
     Patch(
@@ -259,11 +274,6 @@ _ACCELERATE = (
 def _fabric(package: str) -> tuple[Patch, ...]:
     return (
         Patch(f"{package}.strategies.ddp:DDPStrategy.setup_module(self, module)", fabric.setup_module, _OWN_BATCHES),
-        Patch(
-            f"{package}.fabric:Fabric._setup_dataloader(self, dataloader)",
-            fabric.setup_dataloader,
-            "the ranks of a replica would seed their workers differently",
-        ),
     )
 
 
@@ -299,6 +309,8 @@ PATCHES: dict[str, Sequence[Patch]] = {
     **{f"trl.trainer.{kind.lower()}_config": _trl_config(kind) for kind in ("GRPO", "RLOO")},
     "diffusers.models.modeling_utils": _DIFFUSERS,
     "diffusers.hooks": _STEP_CACHES,
+    "diffusers.loaders.peft": [_SAVE_ADAPTER],
+    "diffusers.loaders.lora_base": [_SAVE_LAYERS],
 }
 
 OVERRIDES = (

@@ -56,13 +56,13 @@ class Patch:
     def _changes(self) -> Iterator[tuple[str, str]]:
         for target, names in {self.target: "", **self.relies_on}.items():
             try:
-                found = inspect.unwrap(pkgutil.resolve_name(target))
+                found = inspect.unwrap(resolve(target))
             except (ImportError, AttributeError):
                 yield target, "is gone"
                 return
             known = _names_in(found.__code__) if hasattr(found, "__code__") else dir(found)
             yield from ((target, f"no longer has {name}") for name in names.split() if name not in known)
-        parameters = list(inspect.signature(pkgutil.resolve_name(self.target)).parameters)
+        parameters = list(inspect.signature(resolve(self.target)).parameters)
         expected = re.findall(r"\w+", self.signature.partition("(")[2])
         if "args" in parameters:  # another library's wrapper hides the rest
             expected = expected[: parameters.index("args")]
@@ -77,13 +77,14 @@ class Patch:
         """For the whole process. Returns what undoes it."""
         self.check()
         owner = pkgutil.resolve_name(self.target.removesuffix(self.name).rstrip("."))
-        stored, original = inspect.getattr_static(owner, self.name), getattr(owner, self.name)
+        stored, original = inspect.getattr_static(owner, self.name), resolve(self.target)
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return self.replacement(original, *args, **kwargs)
 
-        setattr(owner, self.name, staticmethod(patched) if isinstance(stored, staticmethod | classmethod) else patched)
+        kind = {staticmethod: staticmethod, classmethod: staticmethod, property: property}.get(type(stored))
+        setattr(owner, self.name, kind(patched) if kind else patched)
         return lambda: setattr(owner, self.name, stored)
 
 
@@ -107,6 +108,12 @@ class Override(Patch):
         own = vars(module).get(self.name)
         original = functools.partial(_without_self, own) if own else getattr(type(module), self.name)
         vars(module)[self.name] = functools.partial(self.replacement, original, module)
+
+
+def resolve(target: str) -> Any:
+    """A property stands for its getter."""
+    found = pkgutil.resolve_name(target)
+    return found.fget if isinstance(found, property) else found
 
 
 def _without_self(function: Callable[..., Any], _: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -70,7 +70,11 @@ def check_wrapper(wrapper: nn.Module, name: str, inner: nn.Module | None) -> Non
     """Runs as a wrapper takes hold of its layer, and so before it makes any parameter."""
     if name not in (_BASE, _ORIGINAL) or inner is None or not (record := installed(inner)):
         return
-    known = _is_lora(wrapper) or _keeps_copies(wrapper)
+    # Trainable tokens only compute with the weight, from outside its boundary, and so they get it in full.
+    is_outside = type(wrapper).__name__.startswith("TrainableTokens") and not (
+        record.watched and record.watched.sees_shards
+    )
+    known = _is_lora(wrapper) or _keeps_copies(wrapper) or is_outside
     if type(wrapper).__module__.startswith("peft.") and not known and _is_parallel(inner):
         kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
         raise InstallError(f"{record.path} is parallel, so it takes LoRA on a linear layer or an embedding, not {kind}")

@@ -20,7 +20,7 @@ from codegen.runtime.sharding.spec import ShardSpec
 from codegen.runtime.transport.process_group import gathered_over
 
 _MARKER = "_installed"
-_running: "weakref.WeakSet[Installation]" = weakref.WeakSet()
+_running: "weakref.WeakKeyDictionary[Installation, None]" = weakref.WeakKeyDictionary()
 
 
 @attrs.frozen
@@ -71,7 +71,7 @@ class Installation:
 
     def __attrs_post_init__(self) -> None:
         if self.group is not None:
-            _running.add(self)
+            _running[self] = None
 
     def add_model(self, model: nn.Module) -> None:
         """A module with several paths goes by the first that the plan names."""
@@ -179,9 +179,14 @@ def require_installation(model: nn.Module) -> Installation:
     raise InstallError(f"no plan is installed on this {type(model).__name__}")
 
 
+def installations() -> list[Installation]:
+    """Those of this process, oldest first."""
+    return list(_running)
+
+
 def installed_modules() -> list[InstalledModule]:
     """Those of all models in this process."""
-    return [record for installation in list(_running) for record in list(installation.modules.values())]
+    return [record for installation in installations() for record in list(installation.modules.values())]
 
 
 def before_forward(module: nn.Module, hook: Callable[..., Any], **options: bool) -> None:

@@ -1,5 +1,6 @@
 """Which ranks of a job share a batch, and which split the data between them."""
 
+import bisect
 import zlib
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -16,6 +17,17 @@ from codegen.runtime.transport.process_group import all_gather_object, stack_fro
 
 # Those of the trainer that is running, for library code that is given no accelerator.
 current_data_ranks: ContextVar["DataRanks | None"] = ContextVar("data_ranks", default=None)
+
+
+def replica_place(installation: Installation) -> tuple[int, int]:
+    """The index of this rank's replica, and their number, without communicating. A mesh's replicas lie alike."""
+    first = min(installation.replica)
+    leaders, covered = [], set[int]()
+    for rank in range(dist.get_world_size()):
+        if rank not in covered:
+            leaders.append(rank)
+            covered.update(rank + member - first for member in installation.replica)
+    return bisect.bisect_left(leaders, first), len(leaders)
 
 
 class DataRanks:

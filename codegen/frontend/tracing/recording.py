@@ -15,7 +15,7 @@ from codegen.frontend.tracing.scenarios import scenarios
 from codegen.frontend.tracing.sizes import watching_sizes
 from codegen.frontend.tracing.skeleton import copy_with, hidden_tensors, real, skeleton
 from codegen.frontend.tracing.tracer import Tracer, passed
-from codegen.harness.examples import Inputs
+from codegen.harness.examples import ADVICE, Inputs
 from codegen.plan import paths
 from codegen.plan.errors import PlanError, first_line
 from codegen.runtime.collectives.containers import tensors_in
@@ -51,8 +51,7 @@ class Recording:
                 break
             except Exception as error:
                 if self.scenarios[tracer.scenario].required:
-                    advice = "pass example_inputs that the model accepts"
-                    raise PlanError(f"the model failed on its inputs ({first_line(error)}); {advice}") from error
+                    raise PlanError(f"the model failed on its inputs ({first_line(error)}); {ADVICE}") from error
                 self.skipped[self.scenarios.pop(tracer.scenario).name] = first_line(error)
         self.graph, self.tensors, self._snapshots = tracer.graph, tracer.tensors, tracer.snapshots
         for value in self.graph.results(""):

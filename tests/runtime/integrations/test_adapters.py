@@ -262,3 +262,30 @@ def _everyday_calls(folder):
 
 def test_everyday_calls(ranks, tmp_path):
     ranks(2).run(_everyday_calls, tmp_path)
+
+
+def _tokens_and_hot_swap(folder, tied):
+    from peft.utils.hotswap import hotswap_adapter
+
+    def model():
+        return tiny("llama", num_hidden_layers=1, vocab_size=251, tie_word_embeddings=tied)
+
+    torch.manual_seed(1)
+    other = with_lora(model(), target_modules=["q_proj", "o_proj"])
+    on_first_rank(lambda: other.save_pretrained(folder / "other"))
+    results = []
+    for build in (lambda: installed(model(), folder / "generated"), model):
+        sides = build(), build()
+        torch.manual_seed(0)
+        with_tokens = with_lora(
+            sides[0], target_modules=["v_proj"], trainable_token_indices=tokens(2, 7).unique().tolist()
+        )
+        swapped = with_lora(sides[1], target_modules=["q_proj", "o_proj"])
+        hotswap_adapter(swapped, str(folder / "other"), "default", torch_device="cpu")
+        results.append([train(with_tokens), train(swapped), with_tokens.merge_and_unload()(tokens(2, 7)).logits])
+    assert_same_outputs(*results)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_trainable_tokens_and_a_hot_swap(ranks, tmp_path, tied):
+    ranks(2).run(_tokens_and_hot_swap, tmp_path, tied)

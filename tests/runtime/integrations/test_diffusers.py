@@ -77,6 +77,34 @@ def test_loading_in_slices_and_saving(ranks, tmp_path, name):
     ranks(2).run(_round_trip, name, tmp_path)
 
 
+def _lora(folder):
+    import peft
+    from diffusers import FluxPipeline
+    from safetensors.torch import load_file
+
+    parallel, model, batch = installed("flux", tp=2)
+    for side in (parallel, model):
+        torch.manual_seed(0)
+        side.add_adapter(peft.LoraConfig(r=3, target_modules=["to_q", "to_out.0", "proj_out"], init_lora_weights=False))
+    parallel.save_lora_adapter(folder / "adapter")
+    FluxPipeline.save_lora_weights(folder / "pipeline", peft.get_peft_model_state_dict(parallel))
+    codegen.save_pretrained(parallel, folder / "all")
+    assert_bit_equal(
+        load_file(folder / "adapter/pytorch_lora_weights.safetensors"), peft.get_peft_model_state_dict(model)
+    )
+    assert_bit_equal(load_file(folder / "all/diffusion_pytorch_model.safetensors"), model.state_dict())
+
+    fresh = installed("flux", tp=2)[0]
+    absent = dict.fromkeys(["scheduler", "vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"])
+    FluxPipeline(transformer=fresh, **absent).load_lora_weights(str(folder / "pipeline"))
+    model.set_adapters("default", 3 / 8)  # the file does not hold lora_alpha
+    assert_same_outputs(fresh(**batch), model(**batch))
+
+
+def test_a_lora_is_saved_and_loaded(ranks, tmp_path):
+    ranks(2).run(_lora, tmp_path)
+
+
 def test_verify_builds_the_model_from_the_plan(ranks):
     model, batch = build("flux")
     assert verify(codegen.freeze(model, tp=2, example_inputs=batch), pool=ranks(2)).ok

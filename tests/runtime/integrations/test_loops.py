@@ -43,6 +43,7 @@ def alone(epochs, shuffle):
 
 def _accelerate(folder, fsdp=False, loader_first=False):
     from accelerate import Accelerator
+    from accelerate.utils import gather_object
 
     replicas = dist.get_world_size() // 2
     shuffle, losses = replicas == 1 and not loader_first, []
@@ -52,6 +53,7 @@ def _accelerate(folder, fsdp=False, loader_first=False):
         model = fully_sharded(model, mesh_of(2)["dp"]) if fsdp else model
         with launched():
             accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        assert (accelerator.num_processes, accelerator.process_index) == (replicas, dist.get_rank() // 2)
         model, optimizer, loader, scheduler = parts(model, replicas, replicas, shuffle)
         torch.manual_seed(dist.get_rank())
         loader = accelerator.prepare(loader) if loader_first else loader
@@ -70,6 +72,7 @@ def _accelerate(folder, fsdp=False, loader_first=False):
     assert_same_weights(model, want, 1e-3)
     with accelerator.split_between_processes([0, 1]) as own:
         assert own == ([0, 1] if replicas == 1 else [dist.get_rank() // 2])
+    assert gather_object([accelerator.process_index]) == list(range(replicas))
     accelerator.save_model(model, checkpoint / "weights")
     dist.barrier()
     codegen.load_weights(fresh := pair(folder)[0], checkpoint / "weights")
@@ -106,7 +109,7 @@ def _fabric(folder, loader_first):
                     fabric.clip_gradients(model, optimizer, max_norm=0.5)
                     optimizer.step(), scheduler.step(), optimizer.zero_grad()
                 losses.append(fabric.all_reduce(loss.detach(), reduce_op="sum") / fabric.world_size)
-            assert len(fabric.all_gather(loss)) == replicas
+            assert fabric.all_gather(fabric.global_rank).tolist() == list(range(replicas))
             fabric.save(checkpoint, state)
     torch.testing.assert_close(torch.stack(losses), want_losses, rtol=2e-4, atol=1e-5)
     torch.testing.assert_close(torch.load(checkpoint)["model"], want.state_dict(), rtol=1e-3, atol=1e-4)

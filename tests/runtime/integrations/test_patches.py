@@ -2,7 +2,6 @@
 
 import importlib.util
 import inspect
-import pkgutil
 import re
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from hand_written_models import Stack, stack
 import codegen
 from codegen.runtime.checkpoint.local_shard import LocalShard
 from codegen.runtime.integrations import patches
-from codegen.runtime.integrations.patching import VERSIONS_TRIED, Hook, Patch
+from codegen.runtime.integrations.patching import VERSIONS_TRIED, Hook, Patch, resolve
 
 PRESENT = {library for library in VERSIONS_TRIED if importlib.util.find_spec(library)}  # most are optional
 PATCHES = [patch for name, group in patches.PATCHES.items() if name.split(".")[0] in PRESENT for patch in group]
@@ -41,7 +40,7 @@ def test_every_entry_fits_the_installed_libraries_and_is_in_the_manual():
 
 def _undone(folder):
     def targets():
-        functions = [pkgutil.resolve_name(patch.target) for patch in PATCHES if not isinstance(patch, Hook)]
+        functions = [resolve(patch.target) for patch in PATCHES if not isinstance(patch, Hook)]
         tables = (vars(sys.modules[name]).items() for name in ("torch.nn.modules.module", "torch.optim.optimizer"))
         return functions, sum(len(it) for table in tables for key, it in table if re.match("_global_.*_hooks", key))
 

@@ -27,17 +27,19 @@ class Preconditioned(torch.optim.Optimizer):
 
     def __init__(self, parameters):
         super().__init__(parameters, {})
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter].update(momentum=torch.zeros(parameter.shape), rate=10 / parameter.numel() ** 0.5)
 
     @torch.no_grad()
     def step(self):
         for parameter in self.param_groups[0]["params"]:
             state, gradient = self.state[parameter], parameter.grad.reshape(len(parameter), -1)
-            state.setdefault("momentum", torch.zeros(parameter.shape)).mul_(0.5).add_(parameter.grad)
+            state["momentum"].mul_(0.5).add_(parameter.grad)
             for width in (32, gradient.shape[1]):
                 part = gradient[:, :width]
                 factor = state.setdefault(f"factor{width}", torch.eye(part.shape[1])).add_(part.T @ part)
             update = state["momentum"].view(len(parameter), -1) @ torch.linalg.inv(factor) * state["factor32"].mean()
-            parameter.view(-1).sub_(update.flatten(), alpha=10 / parameter.numel() ** 0.5)
+            parameter.view(-1).sub_(update.flatten(), alpha=state["rate"])
 
 
 def _transformers_adafactor(parameters):
