@@ -82,7 +82,8 @@ def _chain(graph: Graph, layers: Mapping[str, _Streams]) -> dict[str, str]:
         if after and not following and len(graph.calls[after]) == len(results) and not _skips(graph, path, after):
             ends = [(call, takers[values], value) for call, values in results.items() for _, value in values]
             private = all(call.holds(op) or taker.holds(op) for call, taker, value in ends for op in value.consumers)
-            links.update({path: after} if private and not any(value.stashed for _, _, value in ends) else {})
+            is_kept = any(value.stashed or value in call.input_values for call, _, value in ends)
+            links.update({path: after} if private and not is_kept else {})
     return links
 
 

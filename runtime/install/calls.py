@@ -1,5 +1,6 @@
 """Makes the outermost forward a call that the ranks agree on: the same module, inputs, random state and result."""
 
+import traceback
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -80,6 +81,8 @@ def call(record: InstalledModule, verb: str, work: Callable[[], Any], args: Any,
     path, axes = record.path or "the model", _same_input_axes(record)
     watched = record.watched
     if record.path and watched and watched.sees_shards and (covers_model or watched.block not in (None, record)):
+        if _is_in_graph_break():
+            return work()
         raise InstallError(f"{path} takes or gives one rank's shard, so it cannot be called by itself; call the model")
     inputs = Sketch({**{f"input {at}": value for at, value in enumerate(args)}, **dict(sorted(kwargs.items()))})
     mode = f"{'training' if module.training else 'eval'} mode, gradients {'on' if torch.is_grad_enabled() else 'off'}"
@@ -128,6 +131,11 @@ def call(record: InstalledModule, verb: str, work: Callable[[], Any], args: Any,
 
     lockstep.end(None, outputs.outline, compare)
     return result
+
+
+def _is_in_graph_break() -> bool:
+    """Whether an outer module is running too. Only a compiled one runs without a call."""
+    return sum(frame.f_code.co_name == call_module.__name__ for frame, _ in traceback.walk_stack(None)) > 1
 
 
 def _covers_model(plan: Plan) -> bool:

@@ -272,7 +272,7 @@ def _tokens_and_hot_swap(folder, tied):
 
     torch.manual_seed(1)
     other = with_lora(model(), target_modules=["q_proj", "o_proj"])
-    on_first_rank(lambda: other.save_pretrained(folder / "other"))
+    on_first_rank(lambda: other.save_pretrained(folder / "other", save_embedding_layers=False))
     results = []
     for build in (lambda: installed(model(), folder / "generated"), model):
         sides = build(), build()
