@@ -60,6 +60,7 @@ bench: bench-speed
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.load
+	$(BIN)/python -m benchmarks.start
 	$(BIN)/python -m benchmarks.finetune
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.context

@@ -16,7 +16,7 @@ from benchmarks.reporting import print_table, verdict
 from codegen.harness.ranks import LocalRanks
 
 BOUND = 1.25
-SHARDED, FULL = "codegen.from_pretrained", "transformers, then install"
+SHARDED, DRY_RUN, FULL = "codegen.from_pretrained", "with a dry run", "transformers, then install"
 
 
 def resident(field: str) -> int:
@@ -33,8 +33,9 @@ def measure(way: str, name: str, dtype: str, folder: Path) -> tuple[float, dict[
     mesh = init_device_mesh("cpu", (llama.RANKS,), mesh_dim_names=("tp",))
     bare = resident("VmRSS")
     reset_peak()
-    if way == SHARDED:
-        model = codegen.from_pretrained(name, folder / "generated", mesh, dtype=dtype)
+    if way != FULL:
+        setting = {"max_position_embeddings": 999} if way == DRY_RUN else {}  # any changed one asks for a dry run
+        model = codegen.from_pretrained(name, folder / "generated", mesh, dtype=dtype, **setting)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         codegen.install(model, folder / "generated", mesh)
@@ -77,19 +78,19 @@ def main() -> None:
             print(f"measuring {case}", file=sys.stderr)
             codegen.emit(codegen.freeze(name, tp=llama.RANKS), folder / "generated")
             losses, peaks = set(), {}
-            for way in (SHARDED, FULL):
+            for way in (SHARDED, DRY_RUN, FULL):
                 with LocalRanks(llama.RANKS, timeout=900) as ranks:
                     results = ranks.run(measure, way, name, dtype, folder)
                 losses |= {loss for loss, _ in results}
                 peaks[way] = {key: max(own[key] / own["shard"] for _, own in results) for key in ("load", "save")}
             if len(losses) > 1:
-                raise SystemExit(f"{case}: the two ways of loading give the losses {sorted(losses)}")
-            figures = (peaks[SHARDED]["load"], peaks[FULL]["load"], peaks[SHARDED]["save"])
+                raise SystemExit(f"{case}: the ways of loading give the losses {sorted(losses)}")
+            figures = (*(peak["load"] for peak in peaks.values()), peaks[SHARDED]["save"])
             rows.append([case, f"{results[0][1]['shard'] / 1e6:.0f} MB", *(f"{figure:.2f}" for figure in figures)])
             verdicts.append(verdict(f"the peak of loading {case}", figures[0], BOUND))
 
     print(f"Peak resident memory above the bare imports, in multiples of the shard of one rank of {llama.RANKS}.\n")
-    print_table(["", "shard", SHARDED, FULL, "codegen.save_pretrained"], rows)
+    print_table(["", "shard", SHARDED, DRY_RUN, FULL, "codegen.save_pretrained"], rows)
     print("\n".join(verdicts))
 
 

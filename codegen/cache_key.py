@@ -21,7 +21,7 @@ from codegen.runtime.install.model_checks import config_settings
 from codegen.runtime.sharding.modules import named_tensors
 
 # Freeze tries both modes, and the others say where a model came from.
-_IGNORED_ATTRIBUTES = {*vars(nn.Module()), "name_or_path", "_name_or_path", "_commit_hash", "_internal_dict"}
+_IGNORED_ATTRIBUTES = {*vars(nn.Module()), "name_or_path", "_internal_dict"}
 # The code of these is known by its version, and takes its settings from the model.
 _LIBRARIES = {*sys.stdlib_module_names, "codegen", "diffusers", "numpy", "peft", "torch", "transformers"}
 _PLAIN = int | float | str | bytes | range | slice | EllipsisType | enum.Enum | torch.dtype | Path | None
@@ -88,7 +88,10 @@ class _Values:
         elif isinstance(value, nn.Module) or inspect.ismodule(value) or inspect.isroutine(value):
             return
         elif hasattr(value, "__dict__"):
-            yield from [("__class__", type(value)), *vars(value).items()]
+            # transformers' configs keep hashes and paths to themselves.
+            is_config = hasattr(value, "to_json_string")
+            yield "__class__", type(value)
+            yield from ((name, each) for name, each in vars(value).items() if not (is_config and name[0] == "_"))
         elif not isinstance(value, torch.device | torch.Generator) and not inspect.isdatadescriptor(value):
             self.are_complete = False
 

@@ -17,6 +17,7 @@ from plain_models import Gpt
 
 import codegen
 from codegen import api
+from codegen.cache_key import cache_key
 
 
 def start(model, cache, **options):
@@ -124,3 +125,14 @@ def _loads(folder):
 
 def test_a_checkpoint_loads_with_its_own_class_or_a_chosen_one(ranks, tmp_path):
     ranks(2).run(_loads, tmp_path)
+
+
+def _key(folder):
+    import transformers
+
+    return cache_key(transformers.AutoModelForCausalLM.from_pretrained(folder), {})
+
+
+def test_another_process_finds_the_same_key(ranks, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    assert set(ranks(2).run(_key, tmp_path)) == {(_key(tmp_path)[0], True)}
