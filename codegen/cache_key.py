@@ -35,8 +35,7 @@ def cache_key(model: nn.Module, options: Mapping[str, Any]) -> tuple[str, bool]:
     facts = [
         _own_source(),
         sorted(versions("torch", *{cls.__module__.partition(".")[0] for cls in classes}).items()),
-        [(_name(cls), describe(cls.__module__, cls.__qualname__), _script_of(cls)) for cls in classes],
-        [values.of(cls) for cls in classes],
+        [(values.of(cls), _source_of(cls)) for cls in classes],
         config_settings(model),
         [(path, _name(type(module)), values.of_members(vars(module))) for path, module in model.named_modules()],
         [(name, t.shape, t.dtype, first_names.setdefault(t, name)) for name, _, _, t in named_tensors(model)],
@@ -124,11 +123,11 @@ def _is_of_a_file(cls: type) -> bool:
     return Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "").is_file()
 
 
-def _script_of(cls: type) -> str:
-    """The text of a class's file, where it has no fingerprint."""
-    if not _is_of_a_file(cls) or describe(cls.__module__, cls.__qualname__):
-        return ""
-    return hashlib.sha256(Path(inspect.getfile(cls)).read_bytes()).hexdigest()
+def _source_of(cls: type) -> object:
+    """A fingerprint follows the class into other files, and takes long for a library's."""
+    if not _is_of_a_library(cls) and (record := describe(cls.__module__, cls.__qualname__)):
+        return record
+    return hashlib.sha256(Path(inspect.getfile(cls)).read_bytes()).hexdigest() if _is_of_a_file(cls) else ""
 
 
 def _name(item: Any) -> str:
