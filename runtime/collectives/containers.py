@@ -19,8 +19,16 @@ def items_of(value: Any) -> dict[Any, Any] | None:
     if value is None or isinstance(value, Tensor) or not has_fields(value):
         return None
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        return {field.name: _field(value, field.name) for field in dataclasses.fields(value)}
     return dict(value)
+
+
+def _field(value: Any, name: str) -> Any:
+    """A field may be unset, or refuse to be read, as one of a transformers config does if it varies by layer."""
+    try:
+        return getattr(value, name)
+    except Exception:
+        return None
 
 
 def with_items(container: Any, items: Mapping[Any, Any]) -> Any:
