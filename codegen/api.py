@@ -78,7 +78,7 @@ def freeze(
     if overrides and (findings := unsound(plan)):
         raise UnsoundPlanError("\n".join(["the overrides make the plan unsound:", *map(str, findings)]))
     options = {"model": name, "model_class": model_class, "cp_attention": cp_attention, "decode_merge": decode_merge}
-    return with_call(plan, built, [example_inputs, *more_examples], overrides or {}, **options)
+    return with_call(plan, built, more_examples, overrides or {}, gave_inputs=example_inputs is not None, **options)
 
 
 def freeze_again(plan: Plan, path: Path, overrides: Mapping[str, Any], changes: Mapping[str, Any]) -> Plan:
@@ -119,7 +119,6 @@ def install(
     cache. `expert_mesh` holds the ranks that share one set of experts, where the mesh has no `ep` axis.
     The two switches default to the environment's CODEGEN_SHARED_MEMORY (on) and CODEGEN_DEBUG (off).
     """
-    from codegen.cache import cached_folder
     from codegen.check.dry_run import dry_run
     from codegen.check.live import preflight
     from codegen.parallelize import install
@@ -127,6 +126,8 @@ def install(
 
     mesh = _checked_arguments(folder, mesh, freeze_options)
     if folder is None:
+        from codegen.cache import cached_folder
+
         folder = cached_folder(model, mesh, expert_mesh, freeze, freeze_options)
     return install(model, Path(folder), mesh, Checks(preflight, dry_run), expert_mesh, shared_memory, debug)
 

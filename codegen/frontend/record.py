@@ -19,14 +19,12 @@ from codegen.plan.records import AXES, Example, FreezeCall, Override
 from codegen.plan.versions import versions
 
 
-def with_call(plan: Plan, built: Built, given: Sequence[Any], overrides: Mapping[str, Any], **options: Any) -> Plan:
-    """`given` has the first example, which is None unless the user gave it, and then the others."""
+def with_call(plan: Plan, built: Built, more: Sequence[Any], overrides: Mapping[str, Any], **options: Any) -> Plan:
+    """`more` are the examples after the first, which the plan's source has already."""
     file = config_file(options["model"]) if options["model"] and not built.factory else None
-    described = [examples.describe(examples.named(each), built.model) for each in given if each is not None]
     call = FreezeCall(
         **options,
-        gave_inputs=given[0] is not None,
-        more_examples=tuple(described[given[0] is not None :]),
+        more_examples=tuple(examples.describe(examples.named(each), built.model) for each in more if each is not None),
         overrides=tuple(Override(pattern, unstructure(wish)) for pattern, wish in overrides.items()),
         versions=versions("torch", (plan.source.module_name or "").partition(".")[0]),
         config_digest=config_digest(read_config(file)) if file else None,
@@ -59,9 +57,7 @@ def recorded_call(plan: Plan, path: Path, changes: Mapping[str, Any]) -> dict[st
         raise PlanError(f"{path} does not say how to build its model; name the model too, or call codegen.freeze again")
     with torch.device("meta"):
         built = build_recorded(attrs.evolve(source, architecture=changes.get("model_class", source.architecture)))
-    if "model_class" not in changes and type(built.model).__name__ != (
-        source.architecture or type(built.model).__name__
-    ):
+    if "model_class" not in changes and source.architecture and type(built.model).__name__ != source.architecture:
         raise PlanError(f"{path} is for a {source.architecture} of your own; call codegen.freeze on that again")
     return {**arguments, **changes, "model": built.model, "model_class": None}
 

@@ -38,7 +38,7 @@ class Deferred(Tensor):
             return _equal(*args)
         if func._schema.is_mutable and getattr(getattr(args[0], "source", None), "func", None) is _computed:
             # A new tensor, as a weight norm makes for each use. transformers initialises that, to no effect.
-            args[0].source = functools.partial(fetch, func(*tree_map_only(cls, _full, args), **kwargs))
+            args[0].source = functools.partial(fetch, func(*tree_map_only(cls, fetched_in_full, args), **kwargs))
             return args[0]
         if func._schema.is_mutable:
             raise CheckpointError(f"{func} changes a weight before it is read; load the full model, then install")
@@ -143,13 +143,13 @@ def _computed(call: Any, index: int, box: Box, out: Tensor) -> None:
 @functools.lru_cache(maxsize=1)
 def _results(call: Any, send_only: bool) -> list[Tensor]:
     def full(tensor: Tensor) -> Tensor:
-        return fetched(tensor, boxes.everything(tensor.shape), send_only)
+        return fetched_in_full(tensor, send_only)
 
     return tree_leaves(call.func(*tree_map_only(Tensor, full, call.args), **tree_map_only(Tensor, full, call.keywords)))
 
 
-def _full(tensor: Tensor) -> Tensor:
-    return fetched(tensor, boxes.everything(tensor.shape))
+def fetched_in_full(tensor: Tensor, send_only: bool = False) -> Tensor:
+    return fetched(tensor, boxes.everything(tensor.shape), send_only)
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

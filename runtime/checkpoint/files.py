@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers.modeling_utils import str_to_torch_dtype
 
 from codegen.plan.errors import CheckpointError, first_line
-from codegen.runtime.checkpoint.deferred import Deferred, fetch, fetched
+from codegen.runtime.checkpoint.deferred import Deferred, fetch, fetched, fetched_in_full
 from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.boxes import Box
 
@@ -33,7 +33,7 @@ def stored_tensors(path: str) -> dict[str, Tensor]:
         found = _File(path).tensors() if path.endswith(".safetensors") else _pickled(path)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, struct.error, pickle.UnpicklingError) as error:
         raise CheckpointError(f"cannot read {path}: {first_line(error)}") from None
-    return {name: t if t.dim() > 1 else fetched(t, boxes.everything(t.shape)) for name, t in found.items()}
+    return {name: t if t.dim() > 1 else fetched_in_full(t) for name, t in found.items()}
 
 
 def _pickled(path: str) -> dict[str, Tensor]:

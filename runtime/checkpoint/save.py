@@ -20,7 +20,6 @@ from codegen.runtime.checkpoint import deferred, draft, files
 from codegen.runtime.checkpoint.collect import collect
 from codegen.runtime.checkpoint.local_shard import LocalShard, to_held
 from codegen.runtime.checkpoint.models import FullState, group_of, is_peft_model, outline
-from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.mesh_group import MeshGroup, job_lock
 from codegen.runtime.sharding.modules import is_diffusers_model, is_transformer, original_name, unwrapped
 from codegen.runtime.sharding.parameters import held_state
@@ -171,7 +170,7 @@ def _adapters(model: Any, full_tensors: dict[str, Tensor], **options: Any) -> Wr
 
     def write(begun: Path | None) -> tuple[None, draft.Naming]:
         state = {
-            name: deferred.fetched(tensor, boxes.everything(tensor.shape), send_only=begun is None)
+            name: deferred.fetched_in_full(tensor, send_only=begun is None)
             for name, tensor in full_tensors.items()
             if id(tensor) in wanted
         }

@@ -103,8 +103,7 @@ def has_own_code(model: nn.Module) -> bool:
     """Whether the script has put hooks or forwards on the modules, which freeze may not have seen."""
     inner = (module for module in model.modules() if module is not model)
     return any(
-        is_replacement(module, vars(module).get("forward")) or not all(_is_trusted(hook) for _, hook in _hooks(module))
-        for module in inner
+        has_replaced_forward(module) or not all(_is_trusted(hook) for _, hook in _hooks(module)) for module in inner
     )
 
 
@@ -125,7 +124,7 @@ def _change(record: InstalledModule, watched: Watched, hooks_all: bool) -> str:
     if module._modules != watched.children and (cause := _swapped(record, module._modules, watched.children)):
         return cause
     forward: Any = vars(module).get("forward")
-    if forward is watched.forward or not is_replacement(module, forward):
+    if forward is watched.forward or not has_replaced_forward(module):
         return ""
     if module._modules or record.specs:
         return _replaced(record)
@@ -137,8 +136,9 @@ def _replaced(record: InstalledModule) -> str:
     return f"the forward of {paths.shown(record.path)} was replaced"
 
 
-def is_replacement(module: nn.Module, forward: Any) -> bool:
+def has_replaced_forward(module: nn.Module) -> bool:
     """Libraries undo a replacement by setting the class's own forward on the module."""
+    forward = vars(module).get("forward")
     is_own = getattr(forward, "__func__", None) is type(module).forward
     return forward is not None and not is_own and not isinstance(forward, KnownForward)
 

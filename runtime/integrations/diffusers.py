@@ -4,19 +4,17 @@ A cache that measures them gets the full tensors, and so skips the steps that it
 """
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from codegen.plan.contracts import Placements
-from codegen.plan.placement import Partial, R, RangeShard, Shard
-from codegen.runtime.collectives.containers import map_tensors
+from codegen.plan.placement import Partial, R
 from codegen.runtime.collectives.engine import Engine
 from codegen.runtime.collectives.ports import Outputs, by_key, call_with, ports_by_key
-from codegen.runtime.install.changes import KnownForward, is_replacement
+from codegen.runtime.install.changes import KnownForward, has_replaced_forward
 from codegen.runtime.sharding.installation import InstalledModule, installed
 from codegen.runtime.sharding.modules import overridden
 
@@ -34,7 +32,7 @@ def block_metadata(original: Callable[..., Any], model_class: type) -> Any:
 def register_hook(original: Callable[..., None], registry: Any, hook: Any, name: str) -> None:
     module = registry._module_ref
     record, kind = installed(module), type(hook).__module__.removeprefix("diffusers.hooks.")
-    if not (record and record.watched) or is_replacement(module, vars(module).get("forward")):
+    if not (record and record.watched) or has_replaced_forward(module):
         return original(registry, hook, name)
     if kind in _ELEMENTWISE:
         original(registry, hook, name)
@@ -65,9 +63,8 @@ class _Moves:
 
     def __init__(self, record: InstalledModule) -> None:
         assert record.own_site
-        self._contract, self._collectives = record.own_site.contract, record.collectives
+        self._contract, self._engine = record.own_site.contract, Engine(record.collectives)
         self._inputs = ports_by_key(record.module, self._contract.inputs)
-        self._ranges: dict[tuple[str, int], RangeShard] = {}
         self.are_full = False
 
     def on_full_tensors(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -79,31 +76,15 @@ class _Moves:
     def _run(self, wants_full: bool, forward: Callable[..., Any], values: dict[Any, Any]) -> Any:
         if wants_full == self.are_full:
             return call_with(forward, values)
-        there, back = (self._gather, self._shard)[:: 1 if wants_full else -1]
         for key in [key for key in values if key in self._inputs]:
-            port = self._inputs[key]
-            values[key] = map_tensors(functools.partial(there, port.name, port.src), values[key])
+            values[key] = self._moved(values[key], self._inputs[key].src, to_full=wants_full)
         with overridden([(self, "are_full", wants_full)]):
             outputs = Outputs(call_with(forward, values), *(port.name for port in self._contract.outputs))
         for port in self._contract.outputs:
-            outputs[port.name] = map_tensors(functools.partial(back, port.name, port.dst), outputs[port.name])
+            outputs[port.name] = self._moved(outputs[port.name], port.dst, to_full=not wants_full)
         return outputs.pack()
 
-    def _gather(self, name: str, placements: Placements, shard: Tensor) -> Tensor:
-        for axis, placement in self._sharded(placements)[::-1]:
-            if isinstance(placement, Shard):  # it follows its weight's shards, which may be uneven
-                stops = [*itertools.accumulate(self._collectives[axis].exchange_sizes(shard, placement.dim))]
-                ranges = tuple(((start, stop),) * (start < stop) for start, stop in itertools.pairwise([0, *stops]))
-                placement = self._ranges[name, stops[-1]] = RangeShard(placement.dim, ranges)
-            shard = Engine(self._collectives).redistribute(shard, **{axis: (str(placement), "R")})
-        return shard
-
-    def _shard(self, name: str, placements: Placements, full: Tensor) -> Tensor:
-        for axis, placement in self._sharded(placements):
-            if isinstance(placement, Shard):
-                placement = self._ranges.get((name, full.shape[placement.dim]), placement)
-            full = Engine(self._collectives).redistribute(full, **{axis: ("R", str(placement))})
-        return full
-
-    def _sharded(self, placements: Placements) -> Sequence[tuple[str, Any]]:
-        return [(axis, each) for axis, each in zip(self._contract.axes, placements, strict=True) if each != R]
+    def _moved(self, value: Any, placements: Placements, to_full: bool) -> Any:
+        sharded = {axis: str(each) for axis, each in zip(self._contract.axes, placements, strict=True) if each != R}
+        moves = {axis: (shard, "R") if to_full else ("R", shard) for axis, shard in sharded.items()}
+        return self._engine.redistribute(value, **moves)

@@ -18,9 +18,14 @@ pytestmark = pytest.mark.slow
 MODELS = ["flux", "sd3", "wan"]
 
 
-def installed(name, **axes):
+def installed(name, sequence_parallel=False, **axes):
     model, batch = build(name)
-    codegen.install(parallel := copy.deepcopy(model), mesh=mesh_of(**axes), example_inputs=batch)
+    codegen.install(
+        parallel := copy.deepcopy(model),
+        mesh=mesh_of(**axes),
+        example_inputs=batch,
+        sequence_parallel=sequence_parallel,
+    )
     return parallel, model, batch
 
 
@@ -143,3 +148,8 @@ def _cached(name, kind, axes):
 @pytest.mark.parametrize("name", ["flux", "wan"])
 def test_step_caches(ranks, name, kind, axes):
     ranks(math.prod(axes.values())).run(_cached, name, kind, axes)
+
+
+@pytest.mark.parametrize("axes", [{"tp": 4}, {"cp": 2, "tp": 2}], ids=str)
+def test_a_measuring_cache_under_sequence_parallelism(ranks, axes):
+    ranks(4).run(_cached, "wan", "first block", {**axes, "sequence_parallel": True})
