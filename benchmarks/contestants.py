@@ -19,12 +19,13 @@ from transformers.distributed.configuration_utils import DistributedConfig
 
 import codegen
 from benchmarks import bounds, llama
+from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.rounds import Contestant
 
 
 @attrs.frozen
 class Inputs:
-    """`folder` holds the model's checkpoint and its `generated/`."""
+    """`folder` holds the model's checkpoint, its `generated/`, and the same with loss parallelism in `loss/`."""
 
     folder: Path
     model: str
@@ -51,9 +52,18 @@ def _single(inputs: Inputs) -> Any:
     return inputs.build() if dist.get_rank() == 0 else None
 
 
-def _codegen(inputs: Inputs, shared_memory: bool) -> Any:
+def _all_cores(inputs: Inputs) -> Any:
+    torch.set_num_threads(llama.RANKS)
+    return _single(inputs)
+
+
+def _llama_cpp(inputs: Inputs) -> Any:
+    return LlamaCpp(inputs.build(), inputs.folder / "model.gguf", llama.RANKS) if dist.get_rank() == 0 else None
+
+
+def _codegen(inputs: Inputs, shared_memory: bool, folder: str = "generated") -> Any:
     model = inputs.build()
-    report = codegen.install(model, inputs.folder / "generated", tp_mesh(), shared_memory=shared_memory)
+    report = codegen.install(model, inputs.folder / folder, tp_mesh(), shared_memory=shared_memory)
     transports = {route.transport for boundary in report.boundaries for _, route in boundary.forward}
     if ("shared_memory" in transports) != shared_memory:
         raise RuntimeError(f"asked for shared_memory={shared_memory}, and got:\n{report}")
@@ -118,20 +128,23 @@ def _peer(title: str, build: Callable[[Inputs], Any], **options: Any) -> Contest
     return Contestant(title, build, may_fail=True, **options)
 
 
-_DECODE = ("decode",)
+_DECODE = ("decode", "long_decode")
 CONTESTANTS = {
     "limit": Contestant("no communication (the limit)", _limit, same_model=False),
     "matmuls": Contestant("its matmuls alone", _limit, same_model=False, instead=bounds.matmuls),
     "memory": Contestant("reading its weights", _limit, _DECODE, same_model=False, instead=bounds.memory),
     "codegen": Contestant("codegen", functools.partial(_codegen, shared_memory=True)),
     "codegen-compiled": Contestant("codegen, compiled", _codegen_compiled, _DECODE),
+    "codegen-loss": Contestant(
+        "codegen, loss parallel", functools.partial(_codegen, shared_memory=True, folder="loss"), ("train",)
+    ),
     # It changes how gloo's threads are scheduled, which must not reach the peers.
     "codegen-gloo": Contestant("codegen, gloo", functools.partial(_codegen, shared_memory=False), processes="gloo"),
     "codegen-gloo-compiled": Contestant(
         "codegen, gloo, compiled", functools.partial(_codegen_compiled, shared_memory=False), _DECODE, processes="gloo"
     ),
     # Its inference engine has no backward pass, and it patches torch.distributed for the whole process.
-    "deepspeed": _peer("DeepSpeed AutoTP", _deepspeed, workloads=("decode", "prefill"), processes="deepspeed"),
+    "deepspeed": _peer("DeepSpeed AutoTP", _deepspeed, workloads=(*_DECODE, "prefill"), processes="deepspeed"),
     "deepspeed-compiled": _peer(
         "DeepSpeed AutoTP, compiled", functools.partial(_compiled, _deepspeed), workloads=_DECODE, processes="deepspeed"
     ),
@@ -141,4 +154,6 @@ CONTESTANTS = {
     ),
     "dtensor": _peer("DTensor `parallelize_module`", _dtensor),
     "single": Contestant("one process, one thread", _single),
+    "all-cores": Contestant("one process, all cores", _all_cores, processes="threads"),
+    "llama.cpp": _peer("llama.cpp, all cores", _llama_cpp, workloads=_DECODE, tokens_only=True, processes="llama.cpp"),
 }

@@ -1,6 +1,7 @@
 """Time codegen beside its peers and the no-communication limit, on 2 ranks of one thread."""
 
 import argparse
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from transformers.utils.logging import disable_progress_bar
 import codegen
 from benchmarks import llama, rounds
 from benchmarks.contestants import CONTESTANTS, Inputs
+from benchmarks.llama_cpp import SERVER
 from benchmarks.reporting import positive, print_table, save_json, verdict
 from benchmarks.workloads import PEER_WORKLOADS, WORKLOADS
 from codegen.runtime.transport.profile.hardware import processor
@@ -26,10 +28,13 @@ TARGETS = (
     ("decode", "codegen", "deepspeed", 1.0, False),
     ("decode", "deepspeed", "codegen-compiled", 1.5, True),
     ("decode", "deepspeed-compiled", "codegen-compiled", 1.5, True),
+    ("decode", "llama.cpp", "codegen-compiled", 1.35, True),
+    ("long_decode", "llama.cpp", "codegen-compiled", 1.35, True),
     ("decode", "transformers", "codegen-gloo", 1.4, True),
     ("prefill", "codegen", "limit", 1.15, False),
     ("prefill", "codegen", "deepspeed", 1.0, False),
     ("train", "codegen", "limit", 1.10, False),
+    ("train", "codegen-loss", "limit", 1.05, False),
     ("train", "transformers", "codegen", 1.5, True),
 )
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}  # of the largest value
@@ -42,6 +47,7 @@ def write_inputs(inputs: Inputs, workloads: list[str]) -> rounds.Expected:
     with redirect_stdout(sys.stderr):  # keep other libraries' logs out of the table
         model.save_pretrained(inputs.folder)
     codegen.emit(codegen.freeze(model, tp=llama.RANKS), inputs.folder / "generated")
+    codegen.emit(codegen.freeze(model, tp=llama.RANKS, loss_parallel=True), inputs.folder / "loss")
     return rounds.expected_of(model, workloads)
 
 
@@ -74,6 +80,8 @@ def main() -> None:
     deepspeed = any(name.startswith("deepspeed") for name in contestants)
     if deepspeed and not find_spec("deepspeed"):
         parser.error("DeepSpeed is missing: run `make bench`, or leave it out with --only")
+    if "llama.cpp" in contestants and not (shutil.which(SERVER) and find_spec("gguf")):
+        parser.error(f"llama.cpp needs {SERVER} on PATH (see docs/benchmarks.md); or leave it out with --only")
 
     with tempfile.TemporaryDirectory() as folder:
         inputs = Inputs(Path(folder), args.model, getattr(torch, args.dtype))

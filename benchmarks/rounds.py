@@ -34,6 +34,7 @@ class Contestant:
     same_model: bool = True
     processes: str = ""  # contestants with the same name here share their ranks
     may_fail: bool = False
+    tokens_only: bool = False  # it gives no logits to compare
     instead: Callable[[Any, Workload], Callable[[], object]] | None = None  # the work of a bound, which is no model
 
 
@@ -101,9 +102,11 @@ def _check(name: str, expected: Expected, tolerance: float) -> float:
         return 0.0
     for workload in (key for key in expected if key in contestant.workloads):
         work = WORKLOADS[workload]
-        outputs = work.outputs(model, token_ids(model.train(work.trains), work.length))
+        ids = token_ids(model.train(work.trains), work.length)
+        outputs = work.run(model, ids) if contestant.tokens_only else work.outputs(model, ids)
         model.zero_grad()
-        for key, want in expected[workload].items():
+        for key in outputs if contestant.tokens_only else expected[workload]:
+            want = expected[workload][key]
             got = outputs[key].full_tensor() if isinstance(outputs[key], DTensor) else outputs[key]
             slack = tolerance * want.abs().max().item() if want.is_floating_point() else 0
             complaint = f"{name} disagrees with one process on {key}"

@@ -8,8 +8,6 @@ import attrs
 import torch
 from torch import Tensor
 
-NEW_TOKENS = 16
-
 
 @attrs.frozen
 class Workload:
@@ -35,20 +33,25 @@ class Workload:
 
 
 @torch.no_grad()
-def _generate(model: Any, ids: Tensor, **options: Any) -> Any:
+def _generate(count: int, model: Any, ids: Tensor, **options: Any) -> Any:
     mask = torch.ones_like(ids)
-    return model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
+    return model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=count, do_sample=False, **options)
 
 
-def _decode(model: Any, ids: Tensor) -> dict[str, Tensor]:
-    return {"tokens": _generate(model, ids)}
+def _decode(count: int, model: Any, ids: Tensor) -> dict[str, Tensor]:
+    return {"tokens": _generate(count, model, ids)}
 
 
-def _forced_decode(model: Any, ids: Tensor) -> dict[str, Tensor]:
+def _forced_decode(count: int, model: Any, ids: Tensor) -> dict[str, Tensor]:
     """In half precision a near tie may fall either way, so all are made to write one text."""
     options = {"prefix_allowed_tokens_fn": lambda _, text: [len(text)], "return_dict_in_generate": True}
-    logits = {"logits": torch.stack(_generate(model, ids, output_logits=True, **options).logits)}
-    return logits | _decode(model, ids) if model.dtype == torch.float32 else logits
+    logits = {"logits": torch.stack(_generate(count, model, ids, output_logits=True, **options).logits)}
+    return logits | _decode(count, model, ids) if model.dtype == torch.float32 else logits
+
+
+def _decoding(count: int) -> Workload:
+    run, inspect = functools.partial(_decode, count), functools.partial(_forced_decode, count)
+    return Workload(f"{count} tokens of `generate`", (8, *[1] * (count - 1)), run, inspect=inspect)
 
 
 @torch.no_grad()
@@ -86,13 +89,13 @@ def _update(model: Any, ids: Tensor) -> dict[str, Tensor]:
 
 
 WORKLOADS = {
-    "decode": Workload(
-        f"{NEW_TOKENS} tokens of `generate`", (8, *[1] * (NEW_TOKENS - 1)), _decode, inspect=_forced_decode
-    ),
+    "decode": _decoding(16),
+    "long_decode": _decoding(64),
     "prefill": Workload("prefill, 256", (256,), _prefill),
     "train": Workload("training step, 256", (256,), _train, trains=True),
     "update": Workload(
         "clipping and AdamW's step", (256,), _update, trains=True, inspect=_largest_gradient, prepare=_fresh_gradients
     ),
 }
-PEER_WORKLOADS = ("decode", "prefill", "train")  # the limit and the bounds say nothing about an update
+# The limit and the bounds say nothing about an update.
+PEER_WORKLOADS = ("decode", "long_decode", "prefill", "train")

@@ -183,14 +183,15 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def compile_decode(model: nn.Module) -> list[Any]:
-    """Make an installed model's `generate()` run each new token as one compiled call, over a static cache.
+    """Make an installed model's `generate()` run a compiled step for each token after the prompt.
 
     Every rank must call this. The first token compiles; the list then gains a record of the time that it took.
     """
-    from codegen.runtime.integrations.patches import DECODE_OVERRIDES, override_methods
+    from codegen.runtime.integrations.patches import DECODE_LOOP, DECODE_OVERRIDES, apply_once, override_methods
     from codegen.runtime.serving.compiled_step import compile_decode
 
     compilations = compile_decode(model)
+    apply_once(DECODE_LOOP)
     override_methods(model, DECODE_OVERRIDES)
     return compilations
 

@@ -14,6 +14,7 @@ from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.boxes import Box
 from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.spec import ShardSpec, local_part
+from codegen.runtime.transport.process_group import message_device
 
 
 def collect(held: Mapping[str, tuple[Tensor, ShardSpec]], group: MeshGroup) -> tuple[int, dict[str, Tensor]]:
@@ -34,7 +35,7 @@ def collect(held: Mapping[str, tuple[Tensor, ShardSpec]], group: MeshGroup) -> t
                 holders.setdefault(box, rank)
         if sum(math.prod(boxes.sizes(box)) for box in holders) != math.prod(spec.shape):
             raise CheckpointError(f"the shards of {name} on ranks {list(offers)} do not make up the full tensor")
-        source = functools.partial(_fetch, local_part(tensor), own[name], holders, receiver, group.device_type)
+        source = functools.partial(_fetch, local_part(tensor), own[name], holders, receiver, message_device())
         full_tensors[name] = Deferred(spec.shape, spec.dtype, source)
     return receiver, full_tensors
 

@@ -2,10 +2,8 @@
 dropped or reordered."""
 
 import itertools
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,12 +19,13 @@ from codegen.runtime.transport.tensors import resized
 _communicators: "weakref.WeakValueDictionary[int, Communicator]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
 _library = torch.library.Library("codegen", "FRAGMENT")
-_thread = threading.local()
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # what each operator runs
 
 
 class Communicator:
     def __init__(self, axis: Axis, boundary: str) -> None:
         self.axis, self.boundary, self.rank, self.size = axis, boundary, axis.rank, axis.size
+        self._on_host = not axis.can_be_captured
         self._register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -42,12 +41,13 @@ class Communicator:
         if not is_compiling():
             return self.axis.run(name, self.boundary, tensor, *args)
         if name == "all_reduce":
-            return _ALL_REDUCE(tensor.detach(), self._key)
+            return _ALL_REDUCE[self._on_host](tensor.detach(), self._key)
         if name == "all_to_all":
             dim, sizes, extent = 0, [n for row in args[0] for n in row], sum([row[self.rank] for row in args[0]])
         else:
             dim, sizes, extent = args[0], list(args[1]), sum(args[1]) if name == "all_gather" else args[1][self.rank]
-        return _COLLECTIVE(tensor.detach(), self._key, name, dim, sizes, list(resized(tensor.shape, dim, extent)))
+        shape = list(resized(tensor.shape, dim, extent))
+        return _COLLECTIVE[self._on_host](tensor.detach(), self._key, name, dim, sizes, shape)
 
     def note(self, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
         """Local work, for the op log."""
@@ -58,43 +58,27 @@ class Communicator:
         """Raise on every rank unless all hold these values. A compiled graph does so when it runs."""
         if is_compiling():
             _EXPECT_EQUAL(tensor.detach(), self._key, complaint)
-        elif (self.axis.from_each_rank(tensor) != tensor).any():
+        elif not self.axis.is_capturing() and (self.axis.from_each_rank(tensor) != tensor).any():
             raise RanksDiffer(f"{self.boundary}: {complaint}")
 
-
-@contextmanager
-def original_errors() -> Iterator[None]:
-    """Inductor's C++ wrapper turns whatever an operator raises into "API call failed"."""
-    errors: list[BaseException] = []
-    _thread.errors = errors
-    try:
-        yield
-    except RuntimeError as error:
-        if errors:
-            raise errors[0] from None
-        if 'call_dispatcher("codegen::' in str(error):  # it failed on entry, where Python handles a waiting signal
-            raise KeyboardInterrupt from error
-        raise
-    finally:
-        del _thread.errors
+    def expect_equal_sizes(self, sizes: Sequence[int], complaint: str) -> None:
+        """For a compiled graph."""
+        EXPECT_EQUAL_SIZES(list(sizes), self._key, complaint)
 
 
-def _operator(function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """`torch.library.custom_op` would add layers of Python that cost as much as a small sum does."""
+def operator(function: Callable[..., Any], fake: Callable[..., Any], on_host: bool = True) -> Any:
+    """A CUDA graph replays only kernels, so torch.compile keeps an operator that works `on_host` out of it.
 
-    def run(*args: Any) -> Any:
-        try:
-            return function(*args)
-        except BaseException as error:
-            getattr(_thread, "errors", []).append(error)
-            raise
-
-    name = function.__name__.lstrip("_")
-    _library.define(name + torch.library.infer_schema(function, mutates_args=()))
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    `torch.library.custom_op` would add layers of Python that cost as much as a small sum does.
+    """
+    name = function.__name__.lstrip("_") + "_on_device" * (not on_host)
+    tags = (torch.Tag.cudagraph_unsafe,) if on_host else ()
+    _library.define(name + torch.library.infer_schema(function, mutates_args=()), tags=tags)
+    _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"codegen::{name}", fake, lib=_library)
     _library._register_effectful_op(f"codegen::{name}", EffectType.ORDERED)
-    return getattr(torch.ops.codegen, name).default
+    FUNCTIONS[defined := getattr(torch.ops.codegen, name).default] = function
+    return defined
 
 
 def _runner(axis: Axis) -> Callable[..., Tensor]:
@@ -120,6 +104,16 @@ def _expect_equal(tensor: Tensor, key: int, complaint: str) -> None:
     _communicators[key].expect_equal(tensor, complaint)
 
 
-_ALL_REDUCE = _operator(_all_reduce, lambda tensor, key: tensor.new_empty(tensor.shape))
-_COLLECTIVE = _operator(_collective, lambda tensor, key, name, dim, sizes, shape: tensor.new_empty(shape))
-_EXPECT_EQUAL = _operator(_expect_equal, lambda tensor, key, complaint: None)
+def _expect_equal_sizes(sizes: list[int], key: int, complaint: str) -> None:
+    _communicators[key].expect_equal(torch.tensor(sizes, device="cpu"), complaint)
+
+
+_ALL_REDUCE, _COLLECTIVE = (
+    {on_host: operator(function, fake, on_host) for on_host in (False, True)}
+    for function, fake in (
+        (_all_reduce, lambda tensor, key: tensor.new_empty(tensor.shape)),
+        (_collective, lambda tensor, key, name, dim, sizes, shape: tensor.new_empty(shape)),
+    )
+)
+_EXPECT_EQUAL = operator(_expect_equal, lambda *_: None)
+EXPECT_EQUAL_SIZES = operator(_expect_equal_sizes, lambda *_: None)

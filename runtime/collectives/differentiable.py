@@ -143,7 +143,7 @@ class Collectives(Communicator):
             shards = chunk_sizes(shape[dim], self.size)
             sizes = shards if shards[self.rank] == tensor.shape[dim] else sizes
         complaint = "torch.compile cannot foresee these uneven shards; use a size that the ranks divide"
-        self.expect_equal(torch.tensor(sizes, device=tensor.device), complaint)
+        self.expect_equal_sizes(sizes, complaint)
         return sizes
 
     def scatter(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:

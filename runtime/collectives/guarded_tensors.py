@@ -42,9 +42,8 @@ _MANAGERS = ("codegen.runtime.", *(f"torch.{name}." for name in _TORCH_MANAGERS)
 _DISPATCHERS = frozenset(
     f"torch.{name}" for name in "overrides _tensor functional nn.functional _ops _jit_internal".split()
 )
-_TRACED = frozenset(
-    (Tensor.dtype.__get__, Tensor.device.__get__, Tensor.shape.__get__, Tensor.requires_grad.__get__, Tensor.size)  # type: ignore[attr-defined]
-)
+_PROPERTIES: Any = Tensor.dtype, Tensor.device, Tensor.shape, Tensor.requires_grad
+_TRACED = frozenset((*(each.__get__ for each in _PROPERTIES), Tensor.size, Tensor.is_floating_point))
 # On a module's tensor: whether code outside its boundary has used it in a place that the backward pass runs again.
 REACHED = "_reached_from_outside"
 # Set where a backward pass starts with the guards switched off. It has to switch them on again.

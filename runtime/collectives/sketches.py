@@ -15,6 +15,7 @@ from codegen.runtime.collectives.containers import named_leaves
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.lockstep import Lockstep
 from codegen.runtime.sharding.spec import local_part
+from codegen.runtime.transport.cuda_graphs import to_host
 
 _WIDTH, _ROWS = 61, 4099  # primes, so that no period of the data matches them
 
@@ -33,7 +34,7 @@ class Sketch:
 
         On a device the comparison ends in `settle`, so that the host does not wait here.
         """
-        if not (self._tensors and axes):
+        if not (self._tensors and axes) or axes[0].is_capturing():
             return None
         if axes[0].device_type == "cpu" and all(map(_is_exact, self._tensors.values())):
             return self._expect_same_bytes(axes, complaint)
@@ -45,12 +46,7 @@ class Sketch:
             sketches = sketches.view(-1, len(rows), _WIDTH)
             distances = torch.stack([(sketches - sketches[0]).norm(dim=2).amax(0), sketches[0].norm(dim=1)], 1)
         limits = {name: _tolerance(tensor.dtype, tolerance) for name, tensor in self._tensors.items()}
-        arrived = None
-        if not distances.is_cpu:
-            distances, arrived = (
-                distances.to("cpu", non_blocking=True),
-                torch.accelerator.current_stream().record_event(),
-            )
+        distances, arrived = (distances, None) if distances.is_cpu else to_host(distances)
         assert axes[0].lockstep is not None
         axes[0].lockstep.late_checks.append((arrived, distances, limits, complaint))
         return settle(axes[0].lockstep, wait=False)

@@ -74,6 +74,12 @@ _TORCH = (
         "a custom autograd function, such as a chunked loss, would take a shard's size for the vocabulary's",
         {"torch.autograd:Function.apply": "unwrap_dead_wrappers"},
     ),
+    Patch(
+        "torch.distributed:ProcessGroup.shutdown",
+        torch_modules.shut_down,
+        "destroy_process_group() would wait for good on the CUDA graphs that torch.compile keeps",
+        {"torch.distributed:destroy_process_group": "shutdown"},
+    ),
     Patch("torch.nn:Module._apply(self, fn)", torch_modules.apply_to_tensors, "to_empty would leave shards unguarded"),
     Hook(
         "torch.nn.modules.module:register_module_parameter_registration_hook",
@@ -363,8 +369,8 @@ DECODE_OVERRIDES = (
     Override(
         "transformers:GenerationMixin._prepare_cache_for_generation"
         "(self, generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)",
-        transformers.prepare_static_cache,
-        "compile_decode could not give generate() a static cache",
+        transformers.prepare_cache,
+        "compile_decode could not choose the cache for generate()",
         applies=lambda module: record_of(module).decode_step,
     ),
     Override(
@@ -373,6 +379,14 @@ DECODE_OVERRIDES = (
         "generate() would not run the compiled step",
         applies=lambda module: record_of(module).decode_step,
     ),
+)
+
+DECODE_LOOP = Patch(
+    "transformers:GenerationMixin._sample"
+    "(self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)",
+    transformers.sample,
+    "generate() would not run compile_decode's loop",
+    {"transformers:GenerationMixin": "_prefill _update_model_kwargs_for_generation"},
 )
 
 _undo: dict[Patch, Callable[[], None]] = {}
@@ -393,8 +407,12 @@ def _patch_library(module: Any) -> None:
     for override in OVERRIDES if module.__name__ == _MODELING else ():
         override.check()
     for patch in PATCHES[module.__name__]:
-        if patch not in _undo:
-            _undo[patch] = patch.apply()
+        apply_once(patch)
+
+
+def apply_once(patch: Patch) -> None:
+    if patch not in _undo:
+        _undo[patch] = patch.apply()
 
 
 def remove_patches() -> None:

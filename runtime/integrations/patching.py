@@ -62,8 +62,8 @@ class Patch:
                 return
             known = _names_in(found.__code__) if hasattr(found, "__code__") else dir(found)
             yield from ((target, f"no longer has {name}") for name in names.split() if name not in known)
-        parameters = list(inspect.signature(resolve(self.target)).parameters)
         expected = re.findall(r"\w+", self.signature.partition("(")[2])
+        parameters = list(inspect.signature(resolve(self.target)).parameters) if expected else []
         if "args" in parameters:  # another library's wrapper hides the rest
             expected = expected[: parameters.index("args")]
         if parameters[: len(expected)] != expected:

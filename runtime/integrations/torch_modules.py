@@ -18,6 +18,7 @@ from codegen.runtime.sharding.lockstep import backward_as_call
 from codegen.runtime.sharding.modules import setting
 from codegen.runtime.sharding.parameters import shard_in_place
 from codegen.runtime.sharding.spec import ShardSpec
+from codegen.runtime.transport.cuda_graphs import release_compiled_graphs
 
 
 def apply_to_tensors(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +65,11 @@ def _call_compiled(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or record.installation.lockstep.is_inside():
         return work()
     return call(record, "calls", work, args, kwargs)
+
+
+def shut_down(original: Callable[..., None], group: Any) -> None:
+    release_compiled_graphs()
+    original(group)
 
 
 def function_arguments(original: Callable[..., Any], args: tuple[Any, ...]) -> Any:

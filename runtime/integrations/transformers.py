@@ -84,11 +84,29 @@ def unknown_cache_shape(*_: object) -> None:
     """The config counts the heads of all ranks, so a static cache has to wait for this rank's first keys."""
 
 
-def prepare_static_cache(
+def prepare_cache(
     original: Callable[..., Any], model: nn.Module, config: Any, inputs: Any, mode: Any, batch: int, length: int
+) -> None:
+    prepare = functools.partial(original, model, config, inputs, mode, batch)
+    record_of(model).decode_step.prepare_cache(prepare, config, inputs, mode, length)
+
+
+def sample(
+    original: Callable[..., Any],
+    model: nn.Module,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **inputs: Any,
 ) -> Any:
-    length = record_of(model).decode_step.prepare_cache(config, inputs, mode, length)
-    return original(model, config, inputs, mode, batch, length)
+    settings = input_ids, logits_processor, stopping_criteria
+    is_ours = vars(generation_config).pop("_runs_own_loop", False)
+    if is_ours and not synced_gpus and input_ids.device == model.device:
+        return record_of(model).decode_step.loop(generation_config, streamer).run(*settings, inputs)
+    return original(model, *settings, generation_config, synced_gpus, streamer, **inputs)
 
 
 def get_compiled_call(_: object, model: nn.Module, config: object) -> Any:

@@ -1,4 +1,8 @@
-"""`generate()` over a static cache, with one compiled call for each token after the prompt."""
+"""`compile_decode`: `generate()` with a compiled step for each token after the prompt.
+
+Greedy search and sampling run in our own loop. Whatever that loop does not cover runs in transformers', over a static
+cache.
+"""
 
 import functools
 import logging
@@ -10,20 +14,22 @@ import attrs
 import torch
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
+from transformers import CompileConfig, GenerationMixin
 
 from codegen.plan.errors import InstallError
-from codegen.runtime.collectives.communicator import original_errors
-from codegen.runtime.kernels.decode import OPTIONS, compile_for_cpu
-from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.serving.fixed_cache import ALIGNMENT, can_fix
+from codegen.runtime.serving.generation import cache_name
+from codegen.runtime.serving.segments import OPTIONS, compile_in_segments
+from codegen.runtime.serving.token_loop import TokenLoop, step
 from codegen.runtime.sharding.installation import installed, record_of, require_installation
 from codegen.runtime.sharding.modules import generates
 
 logger = logging.getLogger("codegen")
 
-_CACHE_NAMES = ("cache", "past_key_values")
-_ONE_TOKEN_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
-_COUNTERS = ".*cumulative_length_int,.*max_cache_len"  # of a sliding window; each value would get a graph
-_LENGTH_STEP = 64  # a CUDA graph is recorded for each length
+_OWN_MODES = ("greedy_search", "sample")
+_ONE_TOKEN_MODES = (*_OWN_MODES, "beam_search", "beam_sample")
+_BETWEEN_TOKENS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_sample")
+_COUNTERS = ".*cumulative_length_int,.*max_cache_len"  # of a static sliding window; each value would get a graph
 
 
 @attrs.frozen
@@ -43,8 +49,6 @@ def compile_decode(model: nn.Module) -> list[Compilation]:
     installation = require_installation(model)
     if "cp" in installation.axes:
         raise InstallError("a compiled decode step needs a static cache, and under cp the ranks share a growing one")
-    if installation.plan.parallel_dims.sequence_parallel:
-        raise InstallError("a compiled decode step has one token, which it cannot shard; leave out sequence_parallel")
     generators = [module for module in model.modules() if generates(module) and installed(module)]
     if not generators:
         raise InstallError(f"{type(model).__name__} has no transformers' generate(); use torch.compile on it")
@@ -53,41 +57,60 @@ def compile_decode(model: nn.Module) -> list[Compilation]:
             raise InstallError(f"transformers does not support compiling {type(module).__name__} over a static cache")
     compilations: list[Compilation] = []
     for module in generators:
-        record_of(module).decode_step = _Decoder(module, installation.all_axes, compilations)
+        record_of(module).decode_step = _Decoder(module, compilations)
     return compilations
 
 
 class _Decoder:
-    def __init__(self, model: Any, axes: list[Axis], compilations: list[Compilation]) -> None:
-        self._model, self._axes, self._compilations = model, axes, compilations
+    def __init__(self, model: Any, compilations: list[Compilation]) -> None:
+        self._model, self._compilations = model, compilations
 
-    def prepare_cache(self, config: Any, inputs: dict[str, Any], mode: Any, length: int) -> int:
-        """Changes `config`, which is this call's own copy. Returns the length for the cache."""
-        from transformers import CompileConfig
-
-        given = [inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None]
+    def prepare_cache(
+        self, prepare: Callable[[int], Any], config: Any, inputs: dict[str, Any], mode: Any, length: int
+    ) -> None:
+        """Chooses the loop. It changes `config`, which is this call's own copy."""
+        given = inputs.get(cache_name(inputs))
         wanted = mode in _ONE_TOKEN_MODES and config.use_cache and not config.disable_compile
-        if wanted and not given and config.cache_implementation is None:
-            config.cache_implementation = "static"
-            length += -length % _LENGTH_STEP
-            vars(self._model).pop("_previous_max_cache_length", None)  # or one long request slows all later ones
-        static = config.cache_implementation == "static" or any(cache.is_compileable for cache in given)
-        if wanted and static:
+        if wanted and config.cache_implementation is None:
+            prepare(length)
+            if mode in _OWN_MODES and self._is_plain(config) and can_fix(inputs.get(cache_name(inputs))):
+                config._runs_own_loop = True
+                return
+            if given is None:
+                inputs.pop(cache_name(inputs), None)
+                config.cache_implementation = "static"
+                length += -length % ALIGNMENT  # a CUDA graph is recorded for each length
+                vars(self._model).pop("_previous_max_cache_length", None)  # or one long request slows all later ones
+        if wanted and (config.cache_implementation == "static" or (given is not None and given.is_compileable)):
             config.compile_config = CompileConfig()
             config.compile_config._compile_all_devices = True
-        return length
+        prepare(length)
+
+    def loop(self, config: Any, streamer: Any) -> TokenLoop:
+        return TokenLoop(self._model, functools.partial(self._timed, _compiled(step, False)), config, streamer)
 
     def compiled_call(self) -> Callable[..., Any]:
-        routes = [route for axis in self._axes for route in axis.transport.routes]
-        # A CUDA graph replays only kernels, so it would skip a collective that passes through the host.
-        replayable = all(route.transport == "nccl" for route in routes)
-        return functools.partial(self._step, _compiled(self._model.device.type, replayable))
+        """For transformers' loop."""
+        compiled = _compiled(_call, self._model.device.type == "cuda")
 
-    def _step(self, compiled: Callable[..., Any], **inputs: Any) -> Any:
-        _free_length(inputs)
+        def call(**inputs: Any) -> Any:
+            _free_length(inputs)
+            with torch.compiler.config.patch(dynamic_sources=_COUNTERS):  # type: ignore[attr-defined]
+                return self._timed(compiled, self._model, inputs)
+
+        return call
+
+    def _is_plain(self, config: Any) -> bool:
+        """Whether nothing happens between two tokens that our loop does not know of."""
+        methods = ((getattr(self._model, name), getattr(GenerationMixin, name)) for name in _BETWEEN_TOKENS)
+        reports = config.return_dict_in_generate and (config.output_attentions or config.output_hidden_states)
+        usual = all(getattr(own, "__func__", None) is theirs for own, theirs in methods)
+        return usual and not (reports or config.is_assistant)
+
+    def _timed(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
         (graphs, built), start = _counts(), time.perf_counter()
-        with torch.compiler.config.patch(dynamic_sources=_COUNTERS), original_errors():  # type: ignore[attr-defined]
-            result = compiled(self._model, inputs)
+        with torch._dynamo.config.patch(specialize_float=True):
+            result = compiled(*arguments)
         if (now := _counts())[0] > graphs:
             self._compilations.append(Compilation(time.perf_counter() - start, now[0] - graphs, now[1] == built))
             logger.info("%s", self._compilations[-1])
@@ -99,10 +122,10 @@ def _call(model: nn.Module, inputs: dict[str, Any]) -> Any:
 
 
 @functools.cache
-def _compiled(device_type: str, replayable: bool) -> Callable[..., Any]:
-    if device_type == "cpu":
-        return torch.compile(_call, backend=compile_for_cpu)
-    return torch.compile(_call, options={**OPTIONS, "triton.cudagraphs": replayable})
+def _compiled(function: Callable[..., Any], with_cuda_graphs: bool) -> Callable[..., Any]:
+    if with_cuda_graphs:
+        return torch.compile(function, options={**OPTIONS, "triton.cudagraphs": True})
+    return torch.compile(function, backend=compile_in_segments)
 
 
 def _counts() -> tuple[int, int]:
@@ -116,10 +139,10 @@ def _free_length(inputs: dict[str, Any]) -> None:
     for tensor in mask.values() if isinstance(mask, dict) else [mask]:
         if isinstance(tensor, Tensor):
             torch._dynamo.maybe_mark_dynamic(tensor, tensor.dim() - 1)
-    for cache in filter(None, map(inputs.get, _CACHE_NAMES)):
-        if not vars(cache).get("_length_is_free"):
-            cache._length_is_free = True
-            for layer in cache.layers:
-                for tensor in (getattr(layer, "keys", None), getattr(layer, "values", None)):
-                    if isinstance(tensor, Tensor) and tensor.dim() == 4:
-                        torch._dynamo.maybe_mark_dynamic(tensor, 2)
+    cache = inputs.get(cache_name(inputs))
+    if cache is not None and not vars(cache).get("_length_is_free"):
+        cache._length_is_free = True
+        for layer in getattr(cache, "self_attention_cache", cache).layers:
+            for tensor in (getattr(layer, "keys", None), getattr(layer, "values", None)):
+                if isinstance(tensor, Tensor) and tensor.dim() == 4:
+                    torch._dynamo.maybe_mark_dynamic(tensor, 2)

@@ -1,6 +1,6 @@
 """In `generate()` the ranks choose the same tokens and stop together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,16 @@ from codegen.runtime.sharding.axis import Axis
 _SAFE_CRITERIA = ("MaxLengthCriteria", "EosTokenCriteria", "StopStringCriteria", "ConfidenceCriteria", "_Agreed")
 
 
+def cache_name(inputs: Mapping[str, Any]) -> str:
+    """Of the argument that holds a cache, which depends on the version of transformers. Empty if there is none."""
+    return next((name for name in ("cache", "past_key_values") if inputs.get(name) is not None), "")
+
+
 def start_together(axes: Sequence[Axis], device: torch.device, criteria: Sequence[Any]) -> list[Any] | None:
     """Gives all ranks one random state. Returns the stopping criteria to use, or None where these will do."""
     share_generator(axes, device)
     unsafe = [criterion for criterion in criteria if type(criterion).__name__ not in _SAFE_CRITERIA]
-    if not _any_rank(axes, torch.tensor([bool(unsafe)])).item():
+    if not any_rank(axes, torch.tensor([bool(unsafe)])).item():
         return None
     return [*(criterion for criterion in criteria if criterion not in unsafe), _Agreed(unsafe, axes)]
 
@@ -32,10 +37,10 @@ class _Agreed:
         done = input_ids.new_zeros(len(input_ids), dtype=torch.bool)
         for criterion in self._criteria:
             done = done | criterion(input_ids, scores, **kwargs)
-        return _any_rank(self._axes, done)
+        return any_rank(self._axes, done)
 
 
-def _any_rank(axes: Sequence[Axis], flags: Tensor) -> Tensor:
+def any_rank(axes: Sequence[Axis], flags: Tensor) -> Tensor:
     counts = flags.int()
     for axis in axes:
         counts = axis.exchange("all_reduce", counts)

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from codegen.plan.errors import TransportError
 from codegen.plan.placement import Shard, chunk_sizes
 from codegen.runtime.sharding.lockstep import Lockstep
 from codegen.runtime.sharding.recomputation import outside_selective_checkpoint
-from codegen.runtime.transport import Route, Transport
+from codegen.runtime.transport import Route, Transport, cuda_graphs
 
 
 class Watcher:
@@ -63,27 +64,46 @@ class Axis:
                 routes[f"dtensor_{kind}"] = attrs.evolve(inner, algorithm=f"{inner.algorithm}:{issued}")
         return routes
 
+    @functools.cached_property
+    def can_be_captured(self) -> bool:
+        """A CUDA graph replays only kernels, so it would skip a collective that passes through the host."""
+        return all(route.transport in cuda_graphs.TRANSPORTS for route in self.transport.routes)
+
+    def is_capturing(self) -> bool:
+        return cuda_graphs.is_capturing(self.device_type)
+
     def run(self, name: str, boundary: str, tensor: Tensor, *args: Any) -> Tensor:
         return self._communicate(name, self._announced(name, boundary, tensor, args), boundary, tensor, args)
 
     def run_directly(self, name: str, boundary: str, tensor: Tensor, *args: Any) -> Tensor:
         """For a collective that `in_call` already covers, or that a compiled graph runs outside any call."""
+        self._is_captured(boundary)
         return self._announced(name, boundary, tensor, args)(tensor, *args)
 
     def exchange(self, name: str, tensor: Tensor, *args: Any) -> Tensor:
         """For bookkeeping, which no watcher sees. The ranks are in the order of the process group."""
         run = getattr(self.transport, name).run
-        return self._communicate(name, run, "its bookkeeping", tensor.to(self.device_type), args).to(tensor.device)
+        return self._communicate(name, run, "its bookkeeping", tensor, args)
 
     def in_call(self, boundary: str, stand_in: Callable[..., object], description: Any, work: Callable[[], Any]) -> Any:
         """Runs `work`, which communicates, as a part of the current call or else as a call of its own."""
-        if (lockstep := self.lockstep) is None:
+        if self._is_captured(boundary) or (lockstep := self.lockstep) is None:
             return work()
         with outside_selective_checkpoint():
             if lockstep.is_inside():
                 return lockstep.run(self._number, stand_in, description, work)
             with lockstep.call(f"communicates for {boundary}"):
                 return lockstep.run(self._number, stand_in, description, work)
+
+    def _is_captured(self, boundary: str) -> bool:
+        """If so, the collective does not run yet, and no other rank waits for it."""
+        if not self.is_capturing():
+            return False
+        if not self.can_be_captured:
+            backend = self.transport.all_reduce.transport
+            raise TransportError(f"{boundary}: a CUDA graph cannot hold a collective over {backend}; use NCCL")
+        cuda_graphs.note_collective()
+        return True
 
     def _announced(self, name: str, boundary: str, tensor: Tensor, args: tuple[Any, ...]) -> Callable[..., Tensor]:
         route = self.routes[name]
@@ -92,6 +112,8 @@ class Axis:
         return route.run
 
     def _communicate(self, name: str, run: Any, boundary: str, tensor: Tensor, args: tuple[Any, ...]) -> Any:
+        if tensor.is_cpu and self.device_type != "cpu":  # as of a model that has not moved to the device yet
+            return self._communicate(name, run, boundary, tensor.to(self.device_type), args).cpu()
         description = name, tensor.shape, tensor.dtype, args
         return self.in_call(boundary, _with_zeros, description, functools.partial(run, tensor, *args))
 

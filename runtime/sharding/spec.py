@@ -90,7 +90,9 @@ class ShardSpec:
 
     def gather(self, held: Any, name: str = "a parameter") -> Tensor:
         """The full tensor, outside autograd. All ranks must call this."""
-        tensor = held.full_tensor() if is_distributed(held) else held
+        tensor = held
+        if is_distributed(held):  # FSDP may have offloaded it to the host
+            tensor = held.to(held.device_mesh.device_type).full_tensor().to(held.device)
         with call_on(self.axes, f"gathers {name}"):
             for axis, split in reversed(self.splits):
                 tensor = split.assemble(axis.run("all_gather", name, tensor.detach(), split.dim, split.sizes))

@@ -54,7 +54,7 @@ class DataRanks:
     def gather(self, tensor: Tensor) -> Tensor:
         """The replicas' tensors, end to end."""
         tensor = torch.atleast_1d(tensor)
-        parts = [tensor] if self.size == 1 else stack_from_group(self.group, tensor.device.type, tensor)
+        parts = [tensor] if self.size == 1 else stack_from_group(self.group, tensor)
         return torch.cat(self._in_order(parts))
 
     def gather_objects(self, value: Any) -> list[Any]:

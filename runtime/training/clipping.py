@@ -69,7 +69,7 @@ def _total_norm(tensors: Sequence[Owned], axes: list[Axis], order: float) -> Ten
         spec = owner.planned.like(tensor) if owner and owner.planned else ShardSpec.of(tensor)
         parts.append(spec.without_copies(local_part(tensor)))
         sharded_over.append({*spec.fsdp_groups, *(axis.group for axis in spec.axes)})
-        gathers |= {g: functools.partial(stack_from_group, g, spec.dtensor.mesh.device_type) for g in spec.fsdp_groups}
+        gathers |= {g: functools.partial(stack_from_group, g) for g in spec.fsdp_groups}
     gathers |= {axis.group: axis.from_each_rank for axis in axes}
     # Tensors that are sharded over the same groups share a slot, so a gradient may be missing on some ranks.
     # Only order 0 keeps them apart, as torch then counts the tensors that are not all zero.

@@ -37,9 +37,15 @@ def all_gather_object(group: ProcessGroup, value: T) -> list[T]:
     return values
 
 
-def stack_from_group(group: ProcessGroup, device_type: str, values: Tensor) -> Tensor:
+def message_device(group: ProcessGroup | None = None) -> str:
+    """NCCL takes only device tensors, and gloo sends only from the host. The host, where the group has the choice."""
+    return dist.distributed_c10d._get_object_coll_device(group)
+
+
+def stack_from_group(group: ProcessGroup, values: Tensor) -> Tensor:
     """Each rank's values, for a process group that is no axis of a plan."""
-    return torch.stack(_padded_gather(group, values.to(device_type), [values.shape] * group.size())).to(values.device)
+    sent = values.to(message_device(group)) if values.is_cpu else values
+    return torch.stack(_padded_gather(group, sent, [values.shape] * group.size())).to(values.device)
 
 
 def timeout_of(group: ProcessGroup) -> float:
