@@ -52,6 +52,7 @@ class Collectives(Communicator):
     def __init__(self, axis: Axis, boundary: str, module: Any = None) -> None:
         super().__init__(axis, boundary)
         self._module = module
+        self._last_sizes: dict[int, list[int]] = {}  # by dimension
         # Set by install where they apply.
         self.output_widths: Sequence[int] | None = None
         self.row_of_token: Tensor | None = None
@@ -123,7 +124,8 @@ class Collectives(Communicator):
         if torch.compiler.is_compiling():
             return self._expected_sizes(tensor, dim)
         mine = torch.tensor([tensor.shape[dim]], device="cpu" if tensor.is_meta else tensor.device)
-        return self.run("all_gather", mine, 0, [1] * self.size).tolist()
+        self._last_sizes[dim] = sizes = self.run("all_gather", mine, 0, [1] * self.size).tolist()
+        return list(sizes)
 
     def gather(self, tensor: Tensor, dim: int, sizes: Sequence[int], sum_grad: bool = False) -> Tensor:
         def back(gradient: Tensor) -> Tensor:
@@ -137,11 +139,11 @@ class Collectives(Communicator):
         return split.assemble(self.gather(shard, split.dim, split.sizes, sum_grad))
 
     def _expected_sizes(self, tensor: Tensor, dim: int) -> list[int]:
-        """A graph cannot wait for its shapes. Shards are taken to be those of the model's input, or else equal."""
-        sizes = [tensor.shape[dim]] * self.size
-        if dim < len(shape := self.model_input.shape):
-            shards = chunk_sizes(shape[dim], self.size)
-            sizes = shards if shards[self.rank] == tensor.shape[dim] else sizes
+        """A graph cannot wait for its shapes. Shards are taken to be those of the model's input, or those of the last
+        eager call, or else equal."""
+        shape, own = self.model_input.shape, tensor.shape[dim]
+        sizes = chunk_sizes(shape[dim], self.size) if dim < len(shape) else self._last_sizes.get(dim)
+        sizes = sizes if sizes and sizes[self.rank] == own else [own] * self.size
         complaint = "torch.compile cannot foresee these uneven shards; use a size that the ranks divide"
         self.expect_equal_sizes(sizes, complaint)
         return sizes

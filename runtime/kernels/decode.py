@@ -58,6 +58,11 @@ def is_plain(result: Tensor, *operands: Tensor) -> bool:
     return alike and result.dtype in _FLOATS and not result.requires_grad
 
 
+def _has_own_loops(result: Tensor) -> bool:
+    """A GPU's libraries reach its bandwidth as they are."""
+    return result.is_cpu
+
+
 def _example(proxy: Any) -> Tensor:
     value: Tensor = proxy.node.meta[EXAMPLE]
     return value
@@ -74,7 +79,7 @@ def _stored(tensor: Any, width: int) -> Any:
 
 def _linear(result: Tensor, input: Any, weight: Any, bias: Any = None) -> Any:
     matrix = _example(weight)
-    if not (result.is_cpu and is_plain(result, _example(input), matrix)) or matrix.dim() != 2:
+    if not (_has_own_loops(result) and is_plain(result, _example(input), matrix)) or matrix.dim() != 2:
         return None
     if not _fixed(*matrix.shape) or not 0 < math.prod(result.shape[:-1]) <= _MOST_ROWS or not matrix.is_contiguous():
         return None
@@ -124,13 +129,17 @@ def _attention(
     if not _is_one_query(result, query, key, value) or dropout_p != 0 or is_causal is not False:
         return None
     width, mask = _example(query).shape[-1], None if attn_mask is None else _example(attn_mask)
+    # Comparing them tells the compiler that all layers have one length, which lets them share their code.
+    length = _example(key).shape[2]
+    if length != _example(value).shape[2] or (mask is not None and length != mask.shape[-1]):
+        return None
     (key, groups), (value, value_groups) = _unrepeated(key), _unrepeated(value)
     if not _fixed(width, groups) or groups != value_groups or (mask is not None and mask.dim() != 4):
         return None
     query = _as_rows(query, groups)
     if mask is not None and mask.shape[1] > 1:
         attn_mask = _as_rows(attn_mask, groups)
-    if not result.is_cpu:
+    if not _has_own_loops(result):
         output = functional.scaled_dot_product_attention(query, key, value, attn_mask, scale=scale)
         return output.flatten(1, 2).unsqueeze(2)
     query = _stored(query.float(), width).view_as(query)

@@ -109,7 +109,7 @@ class _Decoder:
 
     def _timed(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
         (graphs, built), start = _counts(), time.perf_counter()
-        with torch._dynamo.config.patch(specialize_float=True):
+        with torch._dynamo.config.patch(specialize_float=True, skip_nnmodule_hook_guards=False):
             result = compiled(*arguments)
         if (now := _counts())[0] > graphs:
             self._compilations.append(Compilation(time.perf_counter() - start, now[0] - graphs, now[1] == built))

@@ -7,6 +7,8 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
+from codegen.plan.errors import InstallError
+
 ALIGNMENT = 64  # of lengths; attention kernels are compiled anew for one that is not aligned
 _GROWING = (DynamicLayer, DynamicSlidingWindowLayer)
 
@@ -70,7 +72,8 @@ class _FixedLayer(StaticLayer):
             growing.keys = growing.values = None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        torch._check(self.written + key_states.shape[2] == 1, lambda: "a decode step adds one token to each layer")
+        if self.written + key_states.shape[2] != 1:
+            raise InstallError("compile_decode expects a step to add one token to each layer of the cache")
         place = (self._cache.position - self.get_mask_sizes(1)[1])[None]
         self.written = 1
         return self.keys.index_copy_(2, place, key_states), self.values.index_copy_(2, place, value_states)
@@ -79,9 +82,10 @@ class _FixedLayer(StaticLayer):
         end = self._cache.mask.shape[1]
         if self.keys is None:
             return end, 0
-        if not self.is_sliding:
-            torch._check(self.keys.shape[2] == end)
-        return self.keys.shape[2], end - self.keys.shape[2]
+        places = self.keys.shape[2]
+        if places != self.values.shape[2] or not (self.is_sliding or places == end):  # the compiler learns from this
+            raise InstallError("the model has changed the length of its cache's keys or values")
+        return places, end - places
 
     def get_seq_length(self) -> Tensor:
         return self._cache.position + self.written

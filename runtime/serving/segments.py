@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import SymInt, Tensor, fx
 from torch._guards import TracingContext
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
 from codegen.runtime.collectives.communicator import EXPECT_EQUAL_SIZES, FUNCTIONS
 from codegen.runtime.kernels.decode import EXAMPLE, rewrite_for_one_token
@@ -45,7 +45,7 @@ class Program:
     host_waits: list[str] | None = None  # on a device, once known
 
     def __call__(self, *arguments: Any) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableAutocast():
             complete = (*arguments, *(joined([arguments[at] for at in parts]) for parts in self.joins))
             results = self.first(*complete)
         if (runs := _runs.get()) is not None:
@@ -67,7 +67,7 @@ class Run:
         return self.program is other.program and all(a is b or (type(a) is int and a == b) for a, b in pairs)
 
     def again(self) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableAutocast():
             return self.program.again(*self.complete)
 
 
@@ -142,6 +142,44 @@ class _Segment:
     outputs: Sequence[Any]
     calls: list[fx.Node] = attrs.field(factory=list)
 
+    def compile(self) -> Callable[..., Any]:
+        on_cpu = all(each.is_cpu for each in (*self.inputs, *self.outputs) if isinstance(each, Tensor))
+        only_tensors = all(isinstance(each, Tensor) for each in self.outputs)
+        # C++ would turn a collective's error into "API call failed".
+        if on_cpu and only_tensors and not any(node.target in FUNCTIONS for node in self.module.graph.nodes):
+            return self._in_cpp()
+        return functools.partial(compile_fx(self.module, self.inputs, config_patches=OPTIONS))  # type: ignore[arg-type]
+
+    def _in_cpp(self) -> Callable[..., Any]:
+        """Without torch's layers of Python around it, which take a tenth of a token, where they have nothing to do."""
+        inner: list[Any] = []
+
+        def compile_inner(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+            counts = len(inputs), len(module.graph.output_node().args[0])  # type: ignore[arg-type]
+            compiled = compile_fx_inner(module, inputs, **options)
+            inner.extend([compiled] * (counts == (len(self.inputs), len(self.outputs))))
+            return compiled
+
+        with torch._functorch.config.patch(enable_autograd_cache=False):  # a hit there would skip `compile_inner`
+            outer: Any = compile_fx(self.module, self.inputs, compile_inner, {**OPTIONS, "cpp_wrapper": True})
+        if not inner:
+            return functools.partial(outer)
+        run, sizes = inner[0].current_callable, [at for at, each in enumerate(self.inputs) if isinstance(each, SymInt)]
+
+        def call(*arguments: Any) -> Any:
+            given = list(arguments)
+            for at in sizes:
+                given[at] = _as_tensor(given[at])
+            return run(given)
+
+        return call
+
+
+@functools.lru_cache(maxsize=64)
+def _as_tensor(size: int) -> Tensor:
+    """The C++ code takes sizes in this form, and would otherwise get a new one for each call."""
+    return torch.tensor(size, device="cpu")
+
 
 class _Builder:
     """Builds the graph that calls segments and collectives in turn."""
@@ -180,7 +218,7 @@ class _Builder:
         segments = list(self.segments.values())
         first = dist.get_rank() % 2 * len(segments) // 2
         for segment in segments[first:] + segments[:first]:
-            compiled: Any = functools.partial(compile_fx(segment.module, segment.inputs, config_patches=OPTIONS))
+            compiled: Any = segment.compile()
             compiled.__name__, compiled.__module__ = "segment", __name__  # by which the graph's code calls it
             for call in segment.calls:
                 call.target = compiled

@@ -107,7 +107,7 @@ class TokenLoop:
 
     def _stretch(self, held: int) -> int:
         """Its tokens. Attention reads its places from the start, and a longer cache takes longer to copy."""
-        sampler, most = self._sampler, max(_CAPTURED_STRETCH if self._captures else ALIGNMENT, held // 16)
+        sampler, most = self._sampler, max(_CAPTURED_STRETCH if self._captures else 1, held // 16)
         stops = [sampler.limit, *(sampler.thresholds if self._captures else ())]
         return min(most + -(held + most) % ALIGNMENT, *(at - sampler.length for at in stops if at > sampler.length))
 

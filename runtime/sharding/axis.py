@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any
 
 import attrs
@@ -73,6 +74,11 @@ class Axis:
         return cuda_graphs.is_capturing(self.device_type)
 
     def run(self, name: str, boundary: str, tensor: Tensor, *args: Any) -> Tensor:
+        lockstep, is_watched = self.lockstep, self.watchers or torch._C._len_torch_dispatch_stack()
+        if self.device_type == "cpu" and lockstep and lockstep.owner == get_ident() and not is_watched:
+            # The usual case, spelled out: between two matmuls the caches are cold, and each call takes microseconds.
+            work = functools.partial(self.routes[name].run, tensor, *args)
+            return lockstep.run(self._number, _with_zeros, (name, tensor.shape, tensor.dtype, args), work)
         return self._communicate(name, self._announced(name, boundary, tensor, args), boundary, tensor, args)
 
     def run_directly(self, name: str, boundary: str, tensor: Tensor, *args: Any) -> Tensor:

@@ -49,7 +49,7 @@ class Lockstep:
         self._store: Any = dist.PrefixStore(f"codegen/{name}", default.clone())
         self._control = Control(self._store, self.ranks.index(self._rank), len(ranks))
         self._turn, self._state = threading.Lock(), threading.RLock()
-        self._owner: int | None = None
+        self.owner: int | None = None  # the thread that is in a call
         self._what, self._call, self._failures = "", 0, 0
         self._posted = self._began = time.monotonic()
         self._axes: list[tuple[Callable[[], Any], Collection[int]]] = []
@@ -70,16 +70,16 @@ class Lockstep:
     def is_inside(self) -> bool:
         """Whether this thread is in a call. A backward pass becomes one here, when it first needs the other ranks."""
         thread = threading.get_ident()
-        if self._owner == thread:
+        if self.owner == thread:
             return True
         if thread not in _backward_passes:
             helps = thread in _backward_workers or torch._C._current_graph_task_id() != -1
             if not (helps and _backward_passes):
                 return False
-            thread = self._owner if self._owner in _backward_passes else next(reversed(_backward_passes))
-        if self._owner != thread:
+            thread = self.owner if self.owner in _backward_passes else next(reversed(_backward_passes))
+        if self.owner != thread:
             self.begin(_BACKWARD)
-            self._owner = thread
+            self.owner = thread
             _backward_passes[thread].append(self)
         return True
 
@@ -125,7 +125,7 @@ class Lockstep:
             raise
         self._baseline = watchdog.collectives_so_far()
         self._what, self._call, self._began = what, self._control.rounds, time.monotonic()
-        self._owner = threading.get_ident()
+        self.owner = threading.get_ident()
         return {rank: message[1] for rank, message in messages.items()}
 
     def run(
@@ -169,7 +169,7 @@ class Lockstep:
         finally:
             with self._state:
                 self._failures += bool(self.failure)
-                self._owner, self.failure = None, ""
+                self.owner, self.failure = None, ""
                 self._issued.clear()
                 self._counts.clear()
             self._turn.release()
@@ -280,12 +280,12 @@ class Lockstep:
     def _watch(self) -> None:
         """Runs on the watchdog's thread. It leaves the store alone unless something takes long."""
         with self._state:
-            if self._owner is not None and not self.failure and time.monotonic() > self._began + watchdog.TICK_SECONDS:
+            if self.owner is not None and not self.failure and time.monotonic() > self._began + watchdog.TICK_SECONDS:
                 if self._store.check([f"failed/{self._call}"]):
                     self._fail(self._store.get(f"failed/{self._call}").decode())
                 elif self._issued and (rank := self._left_early(self._issued[-1][0])) is not None:
                     self._fail(f"rank {self._rank} still {self._what}, but rank {rank} took another path and is done")
-        frame = None if self._owner is not None or self.broken else watchdog.waiting_in()
+        frame = None if self.owner is not None or self.broken else watchdog.waiting_in()
         if frame is not None and id(frame) == self._seen_in:
             note = self._call, frame.f_code.co_name, self._collectives_since_call()
             self._store.set(f"waits/{self._rank}", json.dumps(note))
@@ -339,7 +339,7 @@ def _needed_by(outputs: Sequence[Any]) -> set[Lockstep]:
         seen |= earlier
         nodes += earlier
     marked = (node.metadata[MARK] for node in seen if node and MARK in node.metadata)
-    return {lockstep for lockstep in marked if lockstep._owner != threading.get_ident()}
+    return {lockstep for lockstep in marked if lockstep.owner != threading.get_ident()}
 
 
 def serve_backward_passes() -> None:
@@ -348,13 +348,13 @@ def serve_backward_passes() -> None:
 
 
 def in_any_call() -> bool:
-    return any(lockstep._owner is not None for lockstep in _all)
+    return any(lockstep.owner is not None for lockstep in _all)
 
 
 def _forked() -> None:
     for lockstep in _all:
         lockstep.broken = "this process was forked from a rank, and cannot use its model; use it in the rank itself"
-        lockstep._owner = None
+        lockstep.owner = None
         lockstep._control.keep_forever()
 
 

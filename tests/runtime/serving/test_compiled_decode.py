@@ -1,126 +1,210 @@
 import contextlib
-import math
 from unittest import mock
 
 import attrs
 import pytest
 import torch
-from equality import assert_same_outputs, installed, tiny, tokens
+import torch.distributed as dist
+from compiled import assert_same_text, decoding, without_building
+from cuda_graphs_on_cpu import graphs_on_cpu
+from equality import assert_same_outputs, installed, perturbed, tiny, tokens
 from torch import nn
-from torch.nn import functional
 
 import codegen
-from codegen.runtime.kernels import decode as kernels
+from codegen.runtime.serving import segments
 from codegen.runtime.sharding.installation import installation_of
-from codegen.runtime.transport import TransportError
+from codegen.runtime.transport import TransportError, cuda_graphs
 
 
-def spelled_out(function):
-    """Returns the function as the backend rewrites it, and the operations that are left in it."""
-    left = []
-
-    def backend(module, inputs):
-        left.extend(node.target for node in kernels.spell_out(module).graph.nodes)
-        return module
-
-    torch.compiler.reset()
-    return torch.no_grad()(torch.compile(function, backend=backend, fullgraph=True)), left
-
-
-@pytest.mark.parametrize(
-    ("rows", "height", "dtype", "rewritten"),
-    [
-        ((1, 1), 13, torch.float32, True),
-        ((3, 1), 2, torch.bfloat16, True),
-        ((), 5, torch.float32, True),
-        ((2, 9), 13, torch.float32, False),
-        ((1, 1), 0, torch.float32, False),
-        ((1, 1), 13, torch.float64, False),
-    ],
-)
-def test_products_of_few_rows_become_sums(rows, height, dtype, rewritten):
-    torch.manual_seed(0)
-    operands = [torch.randn(shape).to(dtype) for shape in ((*rows, 7), (height, 7), (height,))]
-    run, left = spelled_out(lambda x, weight, bias: functional.linear(x, weight, bias=bias))
-    torch.testing.assert_close(run(*operands), functional.linear(*operands))
-    assert (functional.linear not in left) == rewritten
-
-
-@pytest.mark.parametrize(
-    ("queries", "mask", "options", "rewritten"),
-    [
-        (1, None, {}, True),
-        (1, "boolean", {"scale": 0.7}, True),
-        (1, "additive", {}, True),
-        (1, None, {"is_causal": True}, False),
-        (2, "boolean", {}, False),
-    ],
-)
-def test_attention_of_one_query_becomes_sums(queries, mask, options, rewritten):
-    torch.manual_seed(0)
-    seen = torch.rand(2, 1, queries, 9) > 0.4
-    seen[0] = False  # as for a sequence that is all padding
-    masks = {None: None, "boolean": seen, "additive": torch.randn(seen.shape).masked_fill(~seen, -math.inf)}
-    operands = torch.randn(2, 3, queries, 6), torch.randn(2, 3, 9, 6), torch.randn(2, 3, 9, 4), masks[mask]
-
-    def attend(query, key, value, mask):
-        return functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, **options)
-
-    run, left = spelled_out(attend)
-    torch.testing.assert_close(run(*operands), attend(*operands))
-    assert (functional.scaled_dot_product_attention not in left) == rewritten
-
-
-def assert_same_text(parallel, model, batch=2, length=5, **options):
-    prompt = tokens(batch, length)
-    mask = torch.ones_like(prompt)
-    mask[0, :2] = 0
-    options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, **options}
-    results = []
-    for side in (model, parallel):
-        torch.manual_seed(0)
-        result = side.generate(prompt, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **options)
-        results.append((result.sequences, result.logits))
-    assert_same_outputs(results[1], results[0])
-
-
-def without_building():
-    """All but inductor's part, which takes a minute."""
-    return mock.patch.object(kernels, "compile_fx", lambda module, inputs, config_patches: module)
-
-
-def decodes(name, folder, build=False, **plan):
-    torch.compiler.reset()
-    model = tiny(name)
-    parallel = installed(model, folder, **plan)
-    compilations = codegen.compile_decode(parallel)
-    with contextlib.nullcontext() if build else without_building():
-        assert_same_text(parallel, model)
-        assert compilations and all(compilation.graphs == 1 for compilation in compilations)
-        assert_same_text(parallel, model, length=70)
-        assert_same_text(parallel, model, do_sample=True)
-    return model, parallel, compilations
+@contextlib.contextmanager
+def steps():
+    """Counts the steps that pass dynamo's guards, and those that are replayed."""
+    with (
+        mock.patch.object(
+            segments.Program, "__call__", autospec=True, side_effect=segments.Program.__call__
+        ) as guarded,
+        mock.patch.object(segments.Run, "again", autospec=True, side_effect=segments.Run.again) as replayed,
+    ):
+        yield guarded, replayed
 
 
 def decodes_as_asked(folder):
-    model, parallel, compilations = decodes("qwen2", folder)
-    assert len(compilations) == 1, "one graph serves all lengths"
+    model, parallel, compilations = decoding(tiny("qwen2", num_hidden_layers=4, layer_types=["full_attention"] * 4), folder)
     with without_building():
-        assert_same_text(parallel, model, batch=1, num_beams=2)
+        assert_same_text(parallel, model)
+        with steps() as (guarded, replayed):
+            assert_same_text(parallel, model, length=60, tokens=12)
+        assert (guarded.call_count, replayed.call_count) == (2, 9), "one check for each length of the cache"
+        program = guarded.call_args.args[0]
+        assert program.segments <= 6 and len(program.joins) == 2 * 4
+        assert_same_text(parallel, model, do_sample=True, top_k=9, repetition_penalty=1.5, output_scores=True)
+        assert_same_text(parallel, model, no_repeat_ngram_size=1, max_time=60)
+        assert_same_text(parallel, model, tokens=1)
+        assert [each.graphs for each in compilations] == [1], "one graph serves all lengths"
+
+        continues(parallel, model)
         with torch.no_grad():
             for side in (model, parallel):
-                side.model.layers[0].mlp.down_proj.weight.mul_(2)
+                side.model.layers[0].mlp.up_proj.weight.mul_(2)
+                side.model.layers[1].self_attn.k_proj.weight.data = (
+                    2 * side.model.layers[1].self_attn.k_proj.weight.data
+                )
         assert_same_text(parallel, model)
-    with mock.patch.object(parallel, "get_compiled_call", None):
+        assert_same_outputs(codegen.full_state_dict(parallel), dict(model.state_dict()))
+    with steps() as (guarded, _):
         assert_same_text(parallel, model, disable_compile=True)
         assert_same_text(parallel, model, cache_implementation="dynamic")
         assert_same_text(parallel, model, use_cache=False)
         assert_same_text(parallel, model, batch=1, prompt_lookup_num_tokens=2)
-    assert parallel.generation_config == model.generation_config
+    assert not guarded.called and parallel.generation_config == model.generation_config
+
+
+def continues(parallel, model):
+    texts = []
+    for side in (model, parallel):
+        options = {"max_new_tokens": 5, "min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+        first = side.generate(tokens(2, 6), **options)
+        name = "cache" if "cache" in first else "past_key_values"
+        texts.append(
+            side.generate(torch.cat([first.sequences, tokens(2, 3)], 1), **options, **{name: first[name]}).logits
+        )
+    assert_same_outputs(*texts)
 
 
 def test_generate_gives_the_same_tokens_and_logits(ranks, tmp_path):
     ranks(2).run(decodes_as_asked, tmp_path)
+
+
+def follows_changes(folder):
+    model, parallel, _ = decoding(tiny("llama", num_hidden_layers=1), folder)
+    with without_building():
+        assert_same_text(parallel, model, batch=1, num_beams=2)
+        assert_same_text(parallel, model)
+        for side in (model, parallel):
+            side.model.layers[0].self_attn.scaling *= 3
+        assert_same_text(parallel, model)
+        seen = {side: [] for side in (model, parallel)}
+        for side, outputs in seen.items():
+            side.model.norm.register_forward_hook(lambda _, args, output, outputs=outputs: outputs.append(output))
+        assert_same_text(parallel, model, tokens=5)
+    assert len(seen[parallel]) == 5
+    assert_same_outputs(seen[parallel], seen[model])
+
+
+def test_a_changed_model_and_its_hooks_run(ranks, tmp_path):
+    ranks(2).run(follows_changes, tmp_path)
+
+
+def t5():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 251, "d_model": 24, "d_kv": 8, "d_ff": 37, "num_layers": 2, "num_heads": 3}
+    return perturbed(T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0)))
+
+
+KINDS = {
+    "sequence parallel": (lambda: tiny("llama"), {"sequence_parallel": True, "loss_parallel": True}),
+    "windows": (lambda: tiny("gemma2", sliding_window=7), {}),
+    "encoder and decoder": (t5, {}),
+    "experts": (lambda: tiny("qwen3_moe"), {"ep": 2}),
+}
+
+
+def replays(kind, folder):
+    build, plan = KINDS[kind]
+    model, parallel, compilations = decoding(build(), folder, **plan)
+    with without_building():
+        with steps() as (guarded, replayed):
+            assert_same_text(parallel, model, length=58, tokens=14)
+        assert guarded.call_count <= 3 and guarded.call_count + replayed.call_count == 13
+        with graphs_on_cpu(parallel) as device:
+            assert_same_text(parallel, model, length=75, tokens=9)
+        assert device.counts["replay"] == 6
+        assert len(compilations) == 1
+        if kind == "windows":
+            continues(parallel, model)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_steps_are_replayed(ranks, kind, tmp_path):
+    ranks(2).run(replays, kind, tmp_path)
+
+
+class Streamer(list):
+    def put(self, value):
+        if len(self) == getattr(self, "fails_at", None):
+            raise ConnectionError("the client has left")
+        self.append(value.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+def in_cuda_graphs(folder):
+    model, parallel, _ = decoding(tiny("llama", num_hidden_layers=1), folder)
+    sampling = {"do_sample": True, "top_p": 0.9, "temperature": 0.7, "repetition_penalty": 1.3, "output_scores": True}
+    with without_building(), graphs_on_cpu(parallel) as device:
+        text = assert_same_text(parallel, model, tokens=20, min_new_tokens=0, **sampling)
+        device.events.clear()
+        assert_same_text(parallel, model, tokens=8, **sampling)
+        assert device.events == ["capture", "replay", *["replay", "wait"] * 5, "wait", "release"]
+
+        # Both sequences end early, so a step too many has been queued.
+        ends = {"eos_token_id": [int(text[0, 12]), int(text[1, 15])], "pad_token_id": 1, **sampling}
+        assert assert_same_text(parallel, model, tokens=20, min_new_tokens=0, **ends).shape[1] <= 16
+        assert_same_text(parallel, model, tokens=20, min_new_tokens=9, **ends)
+        device.events.clear()
+        assert_same_text(parallel, model, tokens=8, no_repeat_ngram_size=1)
+        assert device.counts == {"capture": 1, "replay": 6, "release": 1}
+
+        streamers = Streamer(), Streamer()
+        for side, streamer in zip((model, parallel), streamers, strict=True):
+            torch.manual_seed(0)
+            side.generate(tokens(2, 5), max_new_tokens=20, streamer=streamer, **ends)
+        assert streamers[0] == streamers[1]
+        (leaving := Streamer()).fails_at = 5
+        with pytest.raises(codegen.RankFailed if dist.get_rank() else ConnectionError):
+            parallel.generate(tokens(2, 5), max_new_tokens=40, streamer=None if dist.get_rank() else leaving)
+        assert_same_text(parallel, model, tokens=8)
+        assert device.counts["capture"] == device.counts["release"], "a graph would keep NCCL from ending"
+
+        parallel.model.norm.register_forward_hook(lambda _, args, output: output + 0 * torch.tensor([1.0]))
+        device.events.clear()
+        assert_same_text(parallel, model, tokens=9)
+        assert not device.events, "a step that needs the host cannot be captured"
+
+
+def test_tokens_follow_each_other_in_one_graph(ranks, tmp_path):
+    ranks(2).run(in_cuda_graphs, tmp_path)
+
+
+def captured_by_others(folder):
+    parallel = installed(tiny("llama", num_hidden_layers=1), folder)
+    tp = parallel.lm_head.tp
+    with mock.patch.object(cuda_graphs, "is_capturing", lambda _: True):
+        tp.expect_equal(torch.tensor([dist.get_rank()]), "this would wait for the host")
+        with pytest.raises(TransportError, match="a CUDA graph cannot hold a collective over"):
+            tp.axis.run_directly("all_reduce", "lm_head", torch.ones(2))
+
+    def backend(module, inputs):
+        operators.extend(node.target for node in module.graph.nodes if "codegen" in str(node.target))
+        return module
+
+    operators = []
+    torch.compiler.reset()
+    torch.no_grad()(torch.compile(parallel, backend=backend, fullgraph=True))(tokens(2, 5), use_cache=False)
+    assert operators and all(torch.Tag.cudagraph_unsafe in operator.tags for operator in operators)
+
+    group = dist.new_group()
+    with mock.patch.object(torch.compiler, "reset") as release:
+        cuda_graphs.note_collective()
+        dist.destroy_process_group(group)
+    assert release.call_count == 1
+
+
+def test_graphs_of_others_hold_no_host_work_and_end_with_the_group(ranks, tmp_path):
+    ranks(2).run(captured_by_others, tmp_path)
 
 
 def refusals(folder):
@@ -128,8 +212,6 @@ def refusals(folder):
         codegen.compile_decode(nn.Linear(2, 2))
     with pytest.raises(codegen.InstallError, match=r"Qwen2Model has no transformers' generate"):
         codegen.compile_decode(installed(tiny("qwen2").model, folder))
-    with pytest.raises(codegen.InstallError, match="leave out sequence_parallel"):
-        codegen.compile_decode(installed(tiny("qwen2"), folder, sequence_parallel=True))
 
 
 def test_refusals_name_the_cause(ranks, tmp_path):
@@ -137,12 +219,19 @@ def test_refusals_name_the_cause(ranks, tmp_path):
 
 
 def builds_once(name, folder):
-    model, parallel, _ = decodes(name, folder, build=True)
-    torch.compiler.reset()
-    again = codegen.compile_decode(parallel)
-    assert_same_text(parallel, model)
-    assert again[0].cached
-    keeps_errors(parallel)
+    build, plan = KINDS.get(name, (lambda: tiny(name), {}))
+    model, parallel, compilations = decoding(build(), folder, **plan)
+    with mock.patch.dict(segments.OPTIONS, size_asserts=True):
+        assert_same_text(parallel, model, length=58, tokens=14)
+        assert_same_text(parallel, model, length=70, do_sample=True)
+        assert len(compilations) == 1
+        torch.compiler.reset()
+        again = codegen.compile_decode(parallel)
+        assert_same_text(parallel, model, length=58, tokens=14)
+        assert again[0].cached
+        if name == "qwen2":
+            assert_same_text(parallel, model, batch=1, num_beams=3)
+            keeps_errors(parallel)
 
 
 def keeps_errors(parallel):
@@ -162,7 +251,7 @@ def keeps_errors(parallel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "size"), [("qwen2", 3), ("gemma2", 2), ("gpt2", 2)])
+@pytest.mark.parametrize(("name", "size"), [("qwen2", 3), ("gpt2", 2), *((kind, 2) for kind in KINDS)])
 def test_the_built_kernels_agree_and_are_cached(name, size, tmp_path):
     from codegen.harness.ranks import LocalRanks
 
