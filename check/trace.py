@@ -18,7 +18,7 @@ from codegen.check.verify.subject import emit_unchecked, weightless
 from codegen.check.workload import Workload
 from codegen.harness import examples
 from codegen.harness.models import without_warnings
-from codegen.harness.simulation import simulate, twin
+from codegen.harness.simulation import simulate, twin, with_ep_on_tp
 from codegen.harness.steps import meta_inputs, prefill, training_inputs, without_numbers
 from codegen.parallelize import parallelize
 from codegen.plan import files, paths
@@ -89,7 +89,7 @@ def trace(
     loaded, built = weightless(files.load(plan), model)
     if findings := find_unsound(loaded, live_inventory(built.model, loaded)):
         raise UnsoundPlanError("\n".join(["the plan is unsound, so it has no run to trace:", *map(str, findings)]))
-    sizes = loaded.axis_sizes
+    sizes = loaded.own_axis_sizes
     run = closest_run(runs, _dtype_of(built.model), max(sizes.values(), default=1)) if runs else None
     alone = run is not None and math.prod(sizes.values()) > _LISTED_RANKS
     with tempfile.TemporaryDirectory(prefix="codegen-trace-") as folder:
@@ -119,6 +119,8 @@ def trace(
             logs = [] if alone else simulate(built.model, prepared, step)
             if run:
                 first, axes = twin(built.model), {name: workload.axis(name, size) for name, size in sizes.items()}
+                if loaded.parallel_dims.tp_on_ep:
+                    axes = with_ep_on_tp(axes["tp"], workload.axis("ep", sizes["tp"]))
                 parallelize(first, prepared, axes)
                 first.register_forward_pre_hook(workload.model_input, with_kwargs=True)
                 own = step(first, workload.counted)

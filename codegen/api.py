@@ -28,7 +28,7 @@ _FREEZE_OPTIONS = (
 def freeze(
     model: nn.Module | str | os.PathLike[str],
     *,
-    tp: int = 1,
+    tp: int | None = None,
     cp: int = 1,
     ep: int = 1,
     sequence_parallel: bool = False,
@@ -48,7 +48,10 @@ def freeze(
     path pattern to "replicate", or to the keys of an entry or an injection that replace the derived ones.
     `cp_attention` and `decode_merge` replace freeze's choices of how attention spans the `cp` ranks.
     `model_class` names the class to build for a name, such as one with a task's head.
+    With `ep` alone, the ranks of an `ep` axis also share the dense layers, unless `tp` is given as 1.
     """
+    is_ep_alone = tp is None and cp == 1 and not (sequence_parallel or loss_parallel or overrides)
+    tp = 1 if tp is None else tp
     if any(type(size) is not int for size in (tp, cp, ep)):
         raise PlanError(f"tp, cp and ep must be whole numbers, not {tp!r}, {cp!r} and {ep!r}")
     dims = ParallelDims(tp, cp, ep, bool(sequence_parallel), bool(loss_parallel))
@@ -56,7 +59,7 @@ def freeze(
     import torch
 
     from codegen.check.soundness import find_unsound
-    from codegen.frontend.freeze import freeze
+    from codegen.frontend.freeze import freeze, with_tp_on_ep
     from codegen.frontend.record import with_call
     from codegen.harness.models import Built, build_named
     from codegen.runtime.integrations.peft import without_adapters
@@ -71,10 +74,13 @@ def freeze(
     def unsound(plan: Plan) -> list[Any]:
         return find_unsound(plan, signatures={name: record.signature for name, record in plan.source.classes.items()})
 
-    with without_adapters(built.model) as base:
-        plan = freeze(
-            base, dims, inputs, overrides or {}, unsound, built.factory, cp_attention, decode_merge, more_examples
-        )
+    def derive(dims: ParallelDims) -> Plan:
+        with without_adapters(built.model) as base:
+            return freeze(
+                base, dims, inputs, overrides or {}, unsound, built.factory, cp_attention, decode_merge, more_examples
+            )
+
+    plan = with_tp_on_ep(derive, ep) if is_ep_alone and ep > 1 else derive(dims)
     if overrides and (findings := unsound(plan)):
         raise UnsoundPlanError("\n".join(["the overrides make the plan unsound:", *map(str, findings)]))
     options = {"model": name, "model_class": model_class, "cp_attention": cp_attention, "decode_merge": decode_merge}

@@ -62,7 +62,7 @@ def cached_folder(
 
 def _layout(mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> dict[str, int]:
     sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
-    layout: dict[str, int] = {EP: len(members_of(expert_mesh))} if expert_mesh is not None else {}
+    layout: dict[str, int] = {EP: len(members_of(expert_mesh)), "tp": 1} if expert_mesh is not None else {}
     layout.update((axis, sizes[axis]) for axis in AXES if axis in sizes)
     if not layout:
         raise InstallError(

@@ -46,8 +46,8 @@ def install(
         return install(other, folder, mesh, checks, expert_mesh, shared_memory, debug)
 
     with peft.set_aside(model) as base:
-        prepared = validate(base, folder, mesh, expert_mesh, checks, debug)
-        axes = open_axes(prepared.generated.plan, mesh, shared_memory, expert_mesh)
+        prepared, renamed = validate(base, folder, mesh, expert_mesh, checks, debug)
+        axes = open_axes(prepared.generated.plan, renamed, shared_memory, expert_mesh)
         installation = parallelize(base, prepared, axes, MeshGroup.of(mesh), again)
         return report(base, installation, prepared.dry_run)
 

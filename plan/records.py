@@ -110,11 +110,14 @@ class ParallelDims:
     loss_parallel: bool = attrs.field(default=False, metadata=ALWAYS)
     dp_size: int = 1
     pp_size: int = 1
+    tp_on_ep: bool = False  # tp has the ranks of the mesh's ep axis, and is off if the mesh has none
 
     def __attrs_post_init__(self) -> None:
         for axis in AXES:
             if not 1 <= self.size(axis) <= MAX_RANKS:
                 raise PlanError(f"{axis}_size must be from 1 to {MAX_RANKS}, not {self.size(axis)}")
+        if self.tp_on_ep and not (self.tp_size == self.ep_size > self.cp_size == 1):
+            raise PlanError("tp_on_ep needs a tp_size that equals ep_size and is above 1, and a cp_size of 1")
 
     def size(self, axis: str) -> int:
         size: int = getattr(self, f"{axis}_size")
@@ -275,3 +278,8 @@ class Plan:
     @property
     def axis_sizes(self) -> dict[str, int]:
         return {axis: self.parallel_dims.size(axis) for axis in self.mesh_dim_names}
+
+    @property
+    def own_axis_sizes(self) -> dict[str, int]:
+        """Without an axis that is known to share another's ranks."""
+        return {TP: self.parallel_dims.tp_size} if self.parallel_dims.tp_on_ep else self.axis_sizes

@@ -114,7 +114,7 @@ def build_report(plan: Plan) -> Report:
     source = plan.source
     return Report(
         model=source.architecture or source.model_type or source.factory or source.modules.get(Pattern("")),
-        mesh=plan.axis_sizes,
+        mesh={"ep": plan.parallel_dims.ep_size} if plan.parallel_dims.tp_on_ep else plan.axis_sizes,
         dtype=sizes.dtype_of(subject),
         boundaries=groups,
         parameter_bytes_outside_boundaries=by_site[None] if held else None,

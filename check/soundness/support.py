@@ -10,6 +10,7 @@ from codegen.plan.findings import Finding
 from codegen.plan.forms import Form
 from codegen.plan.placement import P, Partial
 from codegen.plan.records import AXES, Plan, placement_on
+from codegen.plan.tp_on_ep import tangled
 
 
 def find(subject: Subject) -> Iterator[Finding]:
@@ -25,6 +26,11 @@ def _features(plan: Plan) -> Iterator[Finding]:
         cause = "loss_parallel and an entry's holds_logits go together, and the plan has only one of them"
         fix = "mark the head's entry with holds_logits and leave its output S(-1), or drop both"
         yield Finding("unsupported", "$.parallel_dims.loss_parallel", cause, fix)
+    if dims.tp_on_ep and set(plan.mesh_dim_names) != {EP, "tp"}:
+        yield Finding("unsupported", "$.parallel_dims.tp_on_ep", "it needs the axes ep and tp", "set it to false")
+    elif dims.tp_on_ep and (found := tangled(plan)):
+        cause = f"tp_on_ep lets install leave tp out, but the experts at {found[0]} need it"
+        yield Finding("unsupported", "$.parallel_dims.tp_on_ep", cause, "set it to false, and give the mesh a tp axis")
     if dims.pp_size > 1:
         cause = f"pp_size is {dims.pp_size}, but pipeline parallelism is not supported"
         yield Finding("unsupported", "$.parallel_dims.pp_size", cause, "set pp_size to 1")

@@ -23,7 +23,9 @@ def options(plan: Plan) -> list[Row]:
     found: dict[str, list[str]] = defaultdict(list)
     found["mesh"] = [f"{axis}={size}" for axis, size in plan.axis_sizes.items()] or ["no axis"]
     for name, value in attrs.asdict(plan.parallel_dims).items():
-        if isinstance(value, bool):
+        if name == "tp_on_ep":
+            found |= {name: ["on: tp runs on the ep ranks, and is off on a mesh without that axis"]} if value else {}
+        elif isinstance(value, bool):
             found[name].append("on" if value else "off")
         elif value != 1 and name.removesuffix("_size") not in plan.mesh_dim_names:
             found[name].append(str(value))

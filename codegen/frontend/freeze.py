@@ -28,6 +28,7 @@ from codegen.plan import paths
 from codegen.plan.errors import PlanError
 from codegen.plan.findings import Finding
 from codegen.plan.records import Entry, Example, ParallelDims, Plan, Source
+from codegen.plan.tp_on_ep import experts_only, tangled
 from codegen.runtime.sharding.installation import installation_of
 
 
@@ -87,6 +88,14 @@ def freeze(
     if overrides.keys:
         plan = assemble(model, dims, outcome, overrides, called)
     return attrs.evolve(plan, source=attrs.evolve(plan.source, unreached=by_pattern(review.unreached())))
+
+
+def with_tp_on_ep(derive: Callable[[ParallelDims], Plan], ranks: int) -> Plan:
+    """The ranks of an ep axis take the same batch, so without tp each would repeat the others' dense work."""
+    plan = derive(ParallelDims(tp_size=ranks, ep_size=ranks))
+    if tangled(plan) or len(experts_only(plan).param_plan) in (0, len(plan.param_plan)):
+        return derive(ParallelDims(ep_size=ranks))
+    return attrs.evolve(plan, parallel_dims=attrs.evolve(plan.parallel_dims, tp_on_ep=True))
 
 
 def _shard_weights(

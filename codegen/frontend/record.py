@@ -41,7 +41,7 @@ def recorded_call(plan: Plan, path: Path, changes: Mapping[str, Any]) -> dict[st
         raise PlanError(f"{path} was frozen on inputs that a plan cannot record; call codegen.freeze with them again")
     inputs = [examples.make(example.inputs) | example.arguments for example in given]
     arguments = {
-        **{axis: dims.size(axis) for axis in AXES},
+        **{axis: dims.size(axis) for axis in AXES if not (axis == "tp" and dims.tp_on_ep)},
         "sequence_parallel": dims.sequence_parallel,
         "loss_parallel": dims.loss_parallel,
         "model_class": call.model_class,

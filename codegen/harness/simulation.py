@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import attrs
 import torch
 from torch import Tensor, nn
 
@@ -16,10 +17,13 @@ from codegen.parallelize import parallelize
 from codegen.plan import paths
 from codegen.plan.builtins import builtin_axis
 from codegen.plan.contracts import Site
+from codegen.plan.experts import EP
 from codegen.plan.placement import P, Placement, Shard, chunk_sizes
+from codegen.plan.records import TP
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.install.model_checks import ENGINE
 from codegen.runtime.install.validation import Prepared
+from codegen.runtime.parallel.experts.folding import Fold
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.installation import Installation
 from codegen.runtime.sharding.modules import named_tensors
@@ -43,7 +47,8 @@ def twin(model: nn.Module, on_meta: bool = False) -> nn.Module:
 
 def simulate(model: nn.Module, prepared: Prepared, step: Callable[[nn.Module], T]) -> list[T]:
     """The result of `step` on each rank. The first exception stops all of them, and is raised."""
-    sizes = prepared.generated.plan.axis_sizes
+    plan = prepared.generated.plan
+    sizes = plan.own_axis_sizes
     places = list(itertools.product(*map(range, sizes.values())))
     world = _World(len(places))
     results: dict[int, T] = {}
@@ -64,6 +69,8 @@ def simulate(model: nn.Module, prepared: Prepared, step: Callable[[nn.Module], T
             name: world.axis(name, (name, place[:at], place[at + 1 :]), place[at], size)
             for at, (name, size) in enumerate(sizes.items())
         }
+        if plan.parallel_dims.tp_on_ep:
+            axes = with_ep_on_tp(axes[TP], world.axis(EP, EP, rank, len(places)))
         local = twin(model)
         parallelize(local, prepared, axes)
         threads.append(threading.Thread(target=work, args=(rank, local), daemon=True))
@@ -74,6 +81,11 @@ def simulate(model: nn.Module, prepared: Prepared, step: Callable[[nn.Module], T
     if world.errors:
         raise world.errors[0]
     return [results[rank] for rank in range(len(places))]
+
+
+def with_ep_on_tp(tp: Axis, ep: Axis) -> dict[str, Axis]:
+    fold = Fold({TP: tp.size}, {TP: tp.size}, tuple(range(tp.size)), (tp.rank,))
+    return {EP: attrs.evolve(ep, folded=True, fold=fold), TP: tp}
 
 
 def with_own_functions(prepared: Prepared) -> dict[str, Site]:

@@ -16,38 +16,43 @@ from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.transport.tensors import resized
 
 # An operator takes numbers, and no objects.
-_communicators: "weakref.WeakValueDictionary[int, Communicator]" = weakref.WeakValueDictionary()
+registered: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
 _library = torch.library.Library("codegen", "FRAGMENT")
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # what each operator runs
 
 
-class Communicator:
-    def __init__(self, axis: Axis, boundary: str) -> None:
-        self.axis, self.boundary, self.rank, self.size = axis, boundary, axis.rank, axis.size
-        self._on_host = not axis.can_be_captured
-        self._register()
+class Registered:
+    """An operator finds it by its `key`. A copy gets a key of its own."""
+
+    key: int
+
+    def __init__(self) -> None:
+        self.__setstate__({})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._register()
+        vars(self).update(state, key=next(_keys))
+        registered[self.key] = self
 
-    def _register(self) -> None:
-        self._key = next(_keys)
-        _communicators[self._key] = self
+
+class Communicator(Registered):
+    def __init__(self, axis: Axis, boundary: str) -> None:
+        super().__init__()
+        self.axis, self.boundary, self.rank, self.size = axis, boundary, axis.rank, axis.size
+        self._on_host = not axis.can_be_captured
 
     def run(self, name: str, tensor: Tensor, *args: Any) -> Tensor:
         """One collective, outside autograd. The arguments are those of the transport."""
         if not is_compiling():
             return self.axis.run(name, self.boundary, tensor, *args)
         if name == "all_reduce":
-            return _ALL_REDUCE[self._on_host](tensor.detach(), self._key)
+            return _ALL_REDUCE[self._on_host](tensor.detach(), self.key)
         if name == "all_to_all":
             dim, sizes, extent = 0, [n for row in args[0] for n in row], sum([row[self.rank] for row in args[0]])
         else:
             dim, sizes, extent = args[0], list(args[1]), sum(args[1]) if name == "all_gather" else args[1][self.rank]
         shape = list(resized(tensor.shape, dim, extent))
-        return _COLLECTIVE[self._on_host](tensor.detach(), self._key, name, dim, sizes, shape)
+        return _COLLECTIVE[self._on_host](tensor.detach(), self.key, name, dim, sizes, shape)
 
     def note(self, kind: str, name: str, tensor: Tensor, **details: Any) -> None:
         """Local work, for the op log."""
@@ -57,13 +62,13 @@ class Communicator:
     def expect_equal(self, tensor: Tensor, complaint: str) -> None:
         """Raise on every rank unless all hold these values. A compiled graph does so when it runs."""
         if is_compiling():
-            _EXPECT_EQUAL(tensor.detach(), self._key, complaint)
+            _EXPECT_EQUAL(tensor.detach(), self.key, complaint)
         elif not self.axis.is_capturing() and (self.axis.from_each_rank(tensor) != tensor).any():
             raise RanksDiffer(f"{self.boundary}: {complaint}")
 
     def expect_equal_sizes(self, sizes: Sequence[int], complaint: str) -> None:
         """For a compiled graph."""
-        EXPECT_EQUAL_SIZES(list(sizes), self._key, complaint)
+        EXPECT_EQUAL_SIZES(list(sizes), self.key, complaint)
 
 
 def operator(function: Callable[..., Any], fake: Callable[..., Any], on_host: bool = True) -> Any:
@@ -88,12 +93,12 @@ def _runner(axis: Axis) -> Callable[..., Tensor]:
 
 def _all_reduce(tensor: Tensor, key: int) -> Tensor:
     """On its own, as it is by far the most frequent, and each argument takes time to convert."""
-    caller = _communicators[key]
+    caller = registered[key]
     return _runner(caller.axis)("all_reduce", caller.boundary, tensor)
 
 
 def _collective(tensor: Tensor, key: int, name: str, dim: int, sizes: list[int], shape: list[int]) -> Tensor:
-    caller = _communicators[key]
+    caller = registered[key]
     if name == "all_to_all":
         counts = [sizes[at : at + caller.size] for at in range(0, len(sizes), caller.size)]
         return _runner(caller.axis)(name, caller.boundary, tensor, counts)
@@ -101,11 +106,11 @@ def _collective(tensor: Tensor, key: int, name: str, dim: int, sizes: list[int],
 
 
 def _expect_equal(tensor: Tensor, key: int, complaint: str) -> None:
-    _communicators[key].expect_equal(tensor, complaint)
+    registered[key].expect_equal(tensor, complaint)
 
 
 def _expect_equal_sizes(sizes: list[int], key: int, complaint: str) -> None:
-    _communicators[key].expect_equal(torch.tensor(sizes, device="cpu"), complaint)
+    registered[key].expect_equal(torch.tensor(sizes, device="cpu"), complaint)
 
 
 _ALL_REDUCE, _COLLECTIVE = (

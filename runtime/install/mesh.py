@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import attrs
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from codegen.plan import Plan
 from codegen.plan.errors import InstallError
 from codegen.plan.experts import EP
-from codegen.plan.records import AXES
+from codegen.plan.records import AXES, TP
+from codegen.plan.tp_on_ep import experts_only
 from codegen.runtime.collectives.engine import dtensor_redistribute
 from codegen.runtime.parallel.experts import folding
 from codegen.runtime.sharding.axis import Axis
@@ -23,6 +25,18 @@ from codegen.runtime.transport import Route, backend_of, open_transport
 from codegen.runtime.transport.process_group import gathered_over, timeout_of
 
 _locksteps: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Lockstep]]" = weakref.WeakKeyDictionary()  # by job
+
+
+def layout_on(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> tuple[Plan, DeviceMesh]:
+    """What runs of a plan with `tp_on_ep`: the experts folded over tp, or the experts alone."""
+    sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
+    if not plan.parallel_dims.tp_on_ep or sizes.get(TP, 1) > 1:
+        return plan, mesh
+    if sizes.get(EP) != plan.parallel_dims.ep_size or expert_mesh is not None:
+        return experts_only(plan), mesh
+    names = tuple({EP: TP, TP: "unused tp"}.get(name, name) for name in sizes)  # type: ignore[call-overload]
+    with torch.device("cpu"):
+        return plan, DeviceMesh.from_group(mesh.get_all_groups(), mesh.device_type, mesh.mesh, mesh_dim_names=names)
 
 
 def mesh_mismatches(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None = None) -> Iterator[str]:

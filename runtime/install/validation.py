@@ -16,7 +16,7 @@ from codegen.plan.findings import FREEZE_AGAIN
 from codegen.plan.paths import PathTable
 from codegen.runtime.collectives.debug import content_digest
 from codegen.runtime.install.generated import Generated
-from codegen.runtime.install.mesh import mesh_mismatches, replica_of
+from codegen.runtime.install.mesh import layout_on, mesh_mismatches, replica_of
 from codegen.runtime.install.model_checks import config_settings, live_inventory, model_mismatches, site_mismatches
 from codegen.runtime.install.optional_outputs import FLAGS
 from codegen.runtime.sharding.installation import installation_of
@@ -82,17 +82,21 @@ def prepare(model: nn.Module, generated: Generated, checks: Checks | None = None
 
 def validate(
     model: nn.Module, folder: Path, mesh: DeviceMesh, expert_mesh: DeviceMesh | None, checks: Checks, debug: bool | None
-) -> Prepared:
-    """If any rank objects, all raise the same error."""
+) -> tuple[Prepared, DeviceMesh]:
+    """If any rank objects, all raise the same error. Also returns the mesh, under the plan's names."""
     group, cause = MeshGroup.of(mesh), None
     try:
         generated = Generated.read(folder)
-        _refuse(mesh_mismatches(generated.plan, mesh, expert_mesh))
+        plan, mesh = layout_on(generated.plan, mesh, expert_mesh)
+        _refuse(mesh_mismatches(plan, mesh, expert_mesh))
         _refuse(_device_mismatches(model, mesh))
         prepared = prepare(model, generated, checks)
+        if plan is not generated.plan:
+            sites = resolve(plan, live_inventory(model, plan))
+            prepared = attrs.evolve(prepared, generated=attrs.evolve(generated, plan=plan), sites=sites)
         vote = _Vote(
             folder=digest(repr(sorted(generated.manifest.files.items())))[:12],
-            replica=replica_of(generated.plan, mesh),
+            replica=replica_of(plan, mesh),
             weights=_weight_checksums(model),
             debug=os.environ.get("CODEGEN_DEBUG", "0") not in ("", "0") if debug is None else debug,
             refused_flags=prepared.dry_run.refused_flags,
@@ -104,7 +108,7 @@ def validate(
         raise InstallError(refusal) from (None if isinstance(cause, InstallError) else cause)
     flags = tuple(sorted({flag for vote in votes.values() for flag in vote.refused_flags}))
     dry_run = attrs.evolve(prepared.dry_run, refused_flags=flags)
-    return attrs.evolve(prepared, dry_run=dry_run, debug=any(vote.debug for vote in votes.values()))
+    return attrs.evolve(prepared, dry_run=dry_run, debug=any(vote.debug for vote in votes.values())), mesh
 
 
 def _refuse(problems: Iterable[str], advice: str = "") -> None:

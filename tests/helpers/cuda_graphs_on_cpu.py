@@ -57,11 +57,14 @@ class _Watch(TorchDispatchMode):
 class _Graph(_Watch):
     def capture_begin(self, pool, capture_error_mode):
         self.steps, self.random_state, self.device.capturing = [], torch.get_rng_state(), self
+        self.overwritten = []
         self.__enter__()
 
     def capture_end(self):
         self.__exit__(None, None, None)
         torch.set_rng_state(self.random_state)
+        for target, values in reversed(self.overwritten):
+            target.copy_(values)
         self.device.capturing = None
         self.device.events.append("capture")
 
@@ -69,7 +72,8 @@ class _Graph(_Watch):
         schema = getattr(func, "_schema", None)
         if schema and schema.is_mutable:
             self.steps.append((func, args, kwargs, None))
-            return kwargs.get("out", args[0])
+            self.overwritten.append((target := kwargs.get("out", args[0]), target.clone()))
+            return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if not (schema and func.is_view):
             self.steps.append((func, args, kwargs, result))

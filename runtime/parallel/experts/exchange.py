@@ -1,10 +1,11 @@
-"""The two ways in which rows reach their experts' ranks, and results come back.
+"""The ways in which rows reach their experts' ranks, and results come back.
 
 A token goes to the experts that its row of `index` names. A *pair* is one token with one of its experts. An id that
 names no expert, as that of a dropped token or of an expert that computes nothing, goes to the first or the last rank,
 where the model's own code handles it.
 """
 
+import functools
 from collections.abc import Sequence
 
 import attrs
@@ -34,7 +35,7 @@ class Ranks:
 
 @attrs.frozen
 class Pairs:
-    """What this rank's experts have to do, sorted by expert. Ids count from the rank's first expert."""
+    """What this rank's experts have to do. Ids count from the rank's first expert."""
 
     rows: Tensor
     ids: Tensor
@@ -65,23 +66,43 @@ class InPlace:
         return self._group.all_reduce(_summed(results, self._rows, self._tokens))
 
 
+class Masked(InPlace):
+    """The same on a device, with shapes that do not follow the routing, so that the host never waits.
+
+    A rank runs all pairs. It gives the others' to an expert whose weights it reads anyway, and drops their results.
+    """
+
+    def __init__(self, ranks: Ranks, index: Tensor) -> None:
+        self._group, own, flat = ranks.group, ranks.own, index.flatten().long()
+        self._tokens, slots = index.shape
+        self.asked, self.flags, self.loads = (), (), [len(flat)] * bool(own)
+        self._slots = torch.arange(sum(self.loads), device=index.device)
+        self._rows, flat = self._slots // slots, flat[: len(self._slots)] - own.start
+        clamped = flat.clamp(-own.start, ranks.experts - 1 - own.start)
+        self._is_own = (clamped >= 0) & (clamped < len(own))
+        self._ids = flat.where(self._is_own, clamped.where(self._is_own, 0).amax()) if len(flat) else flat
+
+    def combine(self, results: Tensor) -> Tensor:
+        return super().combine(results.where(self._is_own[:, None], 0))
+
+
 class AllToAll:
     """A token travels once to each rank that holds any of its experts, and one sum comes back from there.
 
     `asked` says which experts the model called, with rows or without. Each of `flags` ends up set if any rank set it.
+    The host waits once, for the counts. With `sorts`, the pairs are sorted by expert.
     """
 
-    def __init__(self, ranks: Ranks, index: Tensor, asked: Sequence[bool] = (), flags: Sequence[bool] = ()) -> None:
-        self._ranks, group, own, device = ranks, ranks.group, ranks.own, index.device
+    def __init__(self, ranks: Ranks, index: Tensor, asked: Sequence[bool], flags: Sequence[bool], sorts: bool) -> None:
+        self._ranks, self._sorts, group, own = ranks, sorts, ranks.group, ranks.own
         self._sizes = chunk_sizes(len(index), ranks.batch_group.size) if ranks.batch_group else [len(index)]
         self._index = self._own_tokens(index)
         ids = self._own_tokens(_with_values(index, ranks.experts)).long().clamp(0, ranks.experts - 1)
-        owners = torch.bucketize(ids.contiguous(), ids.new_tensor([share.stop for share in ranks.shares]), right=True)
-        goes = ids.new_zeros(group.size, len(ids)).scatter_(0, owners.T, 1)
-        self._sent = goes.nonzero()[:, 1].to(device)
-        notes = ids.new_tensor([*asked, *flags])
-        mine = torch.cat([goes.sum(1), ids.flatten().bincount(minlength=ranks.experts), notes])
-        table = group.gather(mine[None], 0, [1] * group.size).tolist()
+        goes = ids.new_zeros(group.size, len(ids)).scatter_(0, _owners(tuple(ranks.shares), ids.device)[ids].T, 1)
+        loads = ids.new_zeros(ranks.experts).scatter_add_(0, ids.flatten(), ids.new_ones(()).expand(ids.numel()))
+        notes = [ids.new_tensor([*asked, *flags])] if asked or flags else []
+        table = group.gather(torch.cat([goes.sum(1), loads, *notes])[None], 0, [1] * group.size).tolist()
+        self._sent = goes.nonzero_static(size=sum(table[group.rank][: group.size]))[:, 1].to(index.device)
         self._counts = [row[: group.size] for row in table]
         totals = [sum(column) for column in zip(*table, strict=True)][group.size :]
         self.loads = totals[own.start : own.stop]
@@ -98,8 +119,11 @@ class AllToAll:
             both = self._send(torch.cat([self._own_tokens(weights).to(dtype), self._index.to(dtype)], 1))
             weights, ids = both[:, :slots].to(weights.dtype), both[:, slots:].long()
         ids = ids.flatten()
-        from_first = ids.clamp(0, ranks.experts - 1) - ranks.own.start
-        order = (from_first % ranks.experts).argsort(stable=True)[: sum(self.loads)]  # other ranks' pairs come last
+        from_first = (ids.clamp(0, ranks.experts - 1) - ranks.own.start) % ranks.experts  # other ranks' come last
+        if self._sorts:
+            order = from_first.argsort(stable=True)[: sum(self.loads)]
+        else:
+            order = (from_first < len(ranks.own)).nonzero_static(size=sum(self.loads))[:, 0]
         self._rows, self._received = order // slots, len(rows)
         weights = None if weights is None else weights.flatten().index_select(0, order)
         return Pairs(rows.index_select(0, self._rows), ids[order] - ranks.own.start, weights)
@@ -121,6 +145,12 @@ class AllToAll:
         return paired(
             tensor, lambda full: full.narrow(0, start, count), lambda shard: batch_group.gather(shard, 0, sizes)
         )
+
+
+@functools.cache
+def _owners(shares: tuple[range, ...], device: torch.device) -> Tensor:
+    """Each expert's rank. It is kept, since the host would wait for each copy to the device."""
+    return torch.tensor([rank for rank, share in enumerate(shares) for _ in share], device=device)
 
 
 def _summed(rows: Tensor, targets: Tensor, count: int) -> Tensor:

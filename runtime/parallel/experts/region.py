@@ -11,15 +11,19 @@ from torch import Tensor, nn
 
 from codegen.plan.experts import DENSE, LISTED, PICKED, ROUTED, SORTED, Settings
 from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.collectives.eager import Eager
 from codegen.runtime.collectives.generators import dropout_rates, generator_for
-from codegen.runtime.parallel.experts.exchange import AllToAll, InPlace, Pairs, Ranks
+from codegen.runtime.collectives.ports import Values, by_key, call_with
+from codegen.runtime.parallel.experts.exchange import AllToAll, InPlace, Masked, Pairs, Ranks
 from codegen.runtime.parallel.experts.fsdp import cast_as_fsdp_would
 from codegen.runtime.parallel.experts.gradients import Sums, tied
 from codegen.runtime.parallel.experts.two_passes import TwoPasses, expert_modules
+from codegen.runtime.sharding.installation import record_of
 from codegen.runtime.sharding.modules import overridden, owner_of
+from codegen.runtime.transport import cuda_graphs
 
 REGION = "parallel_experts"
-# Shapes follow the routing, so torch.compile would make a new graph for each batch.
+# A list of experts is called by the block's own loop, whose shapes follow the routing.
 _eager = torch._disable_dynamo
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -30,6 +34,7 @@ class Region:
         local = dict.fromkeys(settings.counters, len(ranks.own)) | dict.fromkeys(settings.slots, 1)
         self.local_values = [(*owner_of(module, name), value) for name, value in local.items()]
         self.around: Sequence[nn.Module] = ()  # nearest first, where the experts are hidden from FSDP
+        self.as_operator = Eager(self._from_operator)
 
     @property
     def experts(self) -> list[nn.Module]:
@@ -38,15 +43,66 @@ class Region:
             return [self.module]
         return list(expert_modules(self.module.get_submodule(self.settings.container)).values())
 
-    @_eager
-    def route(self, /, *arguments: Any, **keywords: Any) -> "Routing":
-        return _ROUTINGS[self.kind](self, *arguments, **keywords)
+    def route(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return _ROUTINGS[self.kind](self, *arguments, **keywords)
+        if self.kind != LISTED and all(isinstance(each, Tensor) for each in arguments):
+            return _Traced(self, arguments)
+        return _eager(_ROUTINGS[self.kind])(self, *arguments, **keywords)
+
+    def in_one_go(self, places: Sequence[Any], routed: int, forward: Callable[..., Tensor], values: Values) -> Tensor:
+        """The generated forward's steps. `places` are the keys of what is dispatched, first the route's."""
+        given = [values[place] for place in places]
+        route: Any = _ROUTINGS[self.kind](self, *given[:routed])
+        arrived = route.dispatch(given[0], *given[routed:])
+        values = values | dict(zip(places, arrived if len(places) > 1 else [arrived], strict=True))
+        combined: Tensor = route.combine(call_with(functools.partial(route.local_experts, forward), values))
+        return combined
+
+    def parameter_places(self) -> list[tuple[nn.Module, str]]:
+        owners = self.module.modules()
+        return [(owner, name) for owner in owners for name in owner._parameters if getattr(owner, name) is not None]
+
+    def _from_operator(self, tensors: list[Tensor], numbers: list[float], names: str) -> Tensor:
+        keys = [int(name) if name.isdecimal() else name for name in names.split()]
+        routed, *places = map(int, numbers)
+        parameters = zip(self.parameter_places(), tensors[len(keys) :], strict=True)
+        forward = super(record_of(self.module).generated_class, self.module).forward  # type: ignore[misc, arg-type]
+        with overridden([(*place, parameter) for place, parameter in parameters]):
+            return self.in_one_go([keys[at] for at in places], routed, forward, dict(zip(keys, tensors, strict=False)))
+
+
+class _Traced:
+    """Under torch.compile, where no shape may follow the routing, all steps run as one operator."""
+
+    def __init__(self, region: Region, routed: Sequence[Tensor]) -> None:
+        self._region, self._routed, self._dispatched = region, len(routed), list(routed)
+
+    def dispatch(self, rows: Tensor, *others: Tensor) -> Any:
+        self._dispatched = [tensor.view_as(tensor) for tensor in (*self._dispatched, *others)]  # each its own object
+        return tuple(self._dispatched) if len(self._dispatched) > 1 else self._dispatched[0]
+
+    def local_experts(self, forward: Callable[..., Tensor], /, *arguments: Any, **keywords: Any) -> Tensor:
+        region, values, rows = self._region, by_key(arguments, keywords), self._dispatched[0]
+        keys, tensors = list(values), list(values.values())
+        places = [next(at for at, value in enumerate(tensors) if value is each) for each in self._dispatched]
+        if not all(isinstance(value, Tensor) for value in tensors):
+            return _eager(region.in_one_go)([keys[at] for at in places], self._routed, forward, values)
+        width, dtype = _result_form(region.settings, rows)
+        shape = self._dispatched[1].shape if region.kind == PICKED else rows.shape[:-1]
+        tensors += [getattr(owner, name) for owner, name in region.parameter_places()]
+        numbers, names = [float(n) for n in (self._routed, *places)], " ".join([str(key) for key in keys])
+        return region.as_operator(tensors, numbers, names, (*shape, width), dtype)
+
+    def combine(self, results: Tensor) -> Tensor:
+        return results
 
 
 class Routing:
     """Subclasses translate between the model's arguments and a list of pairs."""
 
     _pairs: Pairs
+    takes_any_order = False  # the experts are told each row's expert, and sort the rows themselves
 
     def __init__(
         self,
@@ -59,7 +115,14 @@ class Routing:
     ) -> None:
         ranks, settings = region.ranks, region.settings
         few = ranks.batch_group is ranks.group and tokens <= settings.few_tokens
-        self._region, self._exchange = region, (InPlace if few else AllToAll)(ranks, index, asked, flags)
+        self._region = region
+        self._exchange: InPlace | AllToAll
+        if not few:
+            self._exchange = AllToAll(ranks, index, asked, flags, sorts=not self.takes_any_order)
+        elif self.takes_any_order and cuda_graphs.has_graphs(index.device) and not ranks.group.axis.watchers:
+            self._exchange = Masked(ranks, index)
+        else:
+            self._exchange = InPlace(ranks, index, asked, flags)
         self._shape = rows.shape
         # A rank that gets no token has to know the form of a result too.
         self._width, self._dtype = _result_form(settings, rows)
@@ -103,6 +166,8 @@ class Routing:
 class _Routed(Routing):
     """forward(rows, index, weights) gives each token's weighted sum. Here it gets pairs, as tokens of one expert."""
 
+    takes_any_order = True
+
     def __init__(self, region: Region, rows: Tensor, index: Tensor) -> None:
         self._index = index
         by_token = _matrix(index)
@@ -118,6 +183,8 @@ class _Routed(Routing):
 
 class _Picked(Routing):
     """forward(rows, index) gives one result for each pair."""
+
+    takes_any_order = True
 
     def __init__(self, region: Region, rows: Tensor, index: Tensor) -> None:
         self._index = index

@@ -29,7 +29,9 @@ def steps():
 
 
 def decodes_as_asked(folder):
-    model, parallel, compilations = decoding(tiny("qwen2", num_hidden_layers=4, layer_types=["full_attention"] * 4), folder)
+    model, parallel, compilations = decoding(
+        tiny("qwen2", num_hidden_layers=4, layer_types=["full_attention"] * 4), folder
+    )
     with without_building():
         assert_same_text(parallel, model)
         with steps() as (guarded, replayed):

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from unittest import mock
 
 import expert_models as plain
 import pytest
@@ -17,13 +18,17 @@ from equality import (
     tiny,
     tokens,
 )
-from expert_parallel import emitted, spread
+from expert_parallel import emitted, mesh_of, spread
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import codegen
 from codegen.cli import main
 from codegen.plan.errors import CodegenError
+from codegen.runtime.collectives import eager
+from codegen.runtime.parallel.experts import region
 from codegen.runtime.sharding.parameters import full_gradients
+from codegen.runtime.transport import cuda_graphs
 
 KINDS = {
     plain.Routed: "routed_experts",
@@ -89,18 +94,59 @@ def test_an_idle_rank_under_checkpointing_autocast_and_frozen_weights(ranks, tmp
     ranks(2).run(modes, block, tmp_path)
 
 
-def compiled(block, folder):
+def compiled(block, backend, folder):
     model = plain.network(block)
     parallel, _ = spread(model, emitted(model, folder, ep=2))
-    parallel.compile(backend="aot_eager")
+    torch.compiler.reset()
+    parallel.compile(backend=backend, fullgraph=block not in (plain.Listed, plain.Sorted))
     for seed in range(2):
         assert_same_step(parallel, model, plain.rows(3, 7, seed=seed))
+        assert not eager._graphs, "the kept autograd graphs end with the step"
+    with torch.no_grad():
+        assert_same_outputs(parallel(plain.rows(3, 7)), model(plain.rows(3, 7)))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("block", [plain.Routed, plain.Listed])
-def test_compiled(ranks, tmp_path, block):
-    ranks(2).run(compiled, block, tmp_path)
+@pytest.mark.parametrize(
+    ("block", "backend"),
+    [
+        (plain.Routed, "aot_eager"),
+        *(pytest.param(block, "inductor", marks=pytest.mark.slow) for block in list(KINDS)[:5]),
+    ],
+)
+def test_compiled(ranks, tmp_path, block, backend):
+    ranks(2).run(compiled, block, backend, tmp_path)
+
+
+def without_waiting(block, count, folder):
+    model = plain.network(block, count, slots=min(count, 2))
+    parallel, _ = spread(model, emitted(model, folder, ep=2))
+    for x in (plain.rows(1, 1), plain.rows(2, 3)):
+        with mock.patch.object(cuda_graphs, "has_graphs", lambda _: True), mock.patch.object(region, "InPlace", None):
+            assert_same_step(parallel, model, x)
+
+
+@pytest.mark.parametrize(("block", "count"), [(plain.Routed, 5), (plain.Picked, 3), (plain.Routed, 2)])
+def test_a_devices_way_with_few_tokens(ranks, tmp_path, block, count):
+    ranks(2).run(without_waiting, block, count, tmp_path)
+
+
+def dense_work(folder):
+    model = tiny("qwen2_moe", num_hidden_layers=1, layer_types=["full_attention"])
+    work = {}
+    for name, options in {"shared": {}, "repeated": {"tp": 1}}.items():
+        parallel, _ = spread(model, emitted(model, folder / name, ep=2, **options))
+        assert_same_step(parallel, model, input_ids=tokens(2, 9), use_cache=False)
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            parallel(tokens(2, 9), use_cache=False)
+        work[name] = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    assert work["shared"] < 0.55 * work["repeated"]
+    folded, _ = spread(model, folder / "shared", mesh_of(dp=2))
+    assert folded.lm_head.weight.shape == model.lm_head.weight.shape and share(folded, model) < 0.9
+    assert_same_step(folded, model, input_ids=tokens(2, 9), use_cache=False)
+
+
+def test_the_ranks_of_an_ep_axis_share_the_dense_work(ranks, tmp_path):
+    ranks(2).run(dense_work, tmp_path)
 
 
 def randomness(folder):
