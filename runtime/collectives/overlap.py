@@ -8,27 +8,28 @@ import functools
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.collectives.containers import map_tensors, tensors_in
 from codegen.runtime.collectives.differentiable import Collectives, paired
 from codegen.runtime.collectives.gradient_sums import is_summed
 from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
 from codegen.runtime.sharding.installation import InstalledModule, Usage, after_forward, before_forward
-from codegen.runtime.sharding.lockstep import serve_backward_passes
+from codegen.runtime.sharding.lockstep import serve_calls
 from codegen.runtime.transport import Transport
 from codegen.runtime.transport.profile.decisions import size_text
 
-_worker = ThreadPoolExecutor(1, "codegen-overlap", serve_backward_passes)  # starts its thread on first use
-_side_stream = functools.cache(torch.cuda.Stream)
+T = TypeVar("T")
+_worker = ThreadPoolExecutor(1, "codegen-overlap", serve_calls)  # starts its thread on first use
+_side_stream = functools.cache(functools.partial(torch.cuda.Stream, priority=-1))  # or a long kernel would hold it up
 
 
-def alongside(communicate: Callable[[], Tensor], compute: Callable[[], object], device: torch.device) -> Tensor:
+def alongside(communicate: Callable[[], T], compute: Callable[[], object], device: torch.device) -> T:
     """Run both at once, and return when both are done."""
     if device.type != "cuda":
         pending = _worker.submit(communicate)
@@ -43,7 +44,8 @@ def alongside(communicate: Callable[[], Tensor], compute: Callable[[], object], 
     with torch.cuda.stream(side):
         result = communicate()
     main.wait_stream(side)
-    result.record_stream(main)
+    for _, tensor in tensors_in(result):
+        tensor.record_stream(main)
     return result
 
 

@@ -32,7 +32,7 @@ _LOGGED = 8192  # collectives; more than a device's queue lets a host run ahead
 
 # For each thread that is running a backward pass, the calls that the pass has begun.
 _backward_passes: dict[int, list["Lockstep"]] = {}
-_backward_workers: set[int] = set()
+_workers: set[int] = set()
 _all: "weakref.WeakSet[Lockstep]" = weakref.WeakSet()
 
 
@@ -70,10 +70,10 @@ class Lockstep:
     def is_inside(self) -> bool:
         """Whether this thread is in a call. A backward pass becomes one here, when it first needs the other ranks."""
         thread = threading.get_ident()
-        if self.owner == thread:
+        if self.owner == thread or (thread in _workers and self.owner is not None):
             return True
         if thread not in _backward_passes:
-            helps = thread in _backward_workers or torch._C._current_graph_task_id() != -1
+            helps = thread in _workers or torch._C._current_graph_task_id() != -1
             if not (helps and _backward_passes):
                 return False
             thread = self.owner if self.owner in _backward_passes else next(reversed(_backward_passes))
@@ -342,9 +342,9 @@ def _needed_by(outputs: Sequence[Any]) -> set[Lockstep]:
     return {lockstep for lockstep in marked if lockstep.owner != threading.get_ident()}
 
 
-def serve_backward_passes() -> None:
-    """For a thread that runs collectives on behalf of a backward pass."""
-    _backward_workers.add(threading.get_ident())
+def serve_calls() -> None:
+    """For a thread that runs collectives on behalf of the thread that is in a call."""
+    _workers.add(threading.get_ident())
 
 
 def in_any_call() -> bool:

@@ -4,8 +4,9 @@ Each takes this rank's query, key and value as [batch, heads, tokens, width], an
 """
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -14,13 +15,14 @@ from torch.nn import functional
 
 from codegen.plan.placement import Spans
 from codegen.runtime.collectives.differentiable import Collectives
+from codegen.runtime.collectives.overlap import alongside
 from codegen.runtime.parallel.context.tiles import Backward, Forward, Terms
 from codegen.runtime.sharding.recomputation import outside_selective_checkpoint
 from codegen.runtime.sharding.split import Split
 
-# Adds to its last argument the gradient of one block of keys and values.
-Visit = Callable[[Tensor, Spans, Tensor], None]
-Exchange = Callable[[Tensor, Tensor, Tensor, Terms, Split, Collectives], Tensor]
+T = TypeVar("T")
+Visit = Callable[[Tensor, Spans], None]  # is shown one block of keys and values
+Differentiate = Callable[[Tensor, Spans, Tensor], None]  # adds such a block's gradient to its last argument
 
 
 def all_gather(query: Tensor, key: Tensor, value: Tensor, terms: Terms, split: Split, on_axis: Collectives) -> Tensor:
@@ -53,7 +55,7 @@ def ulysses(query: Tensor, key: Tensor, value: Tensor, terms: Terms, split: Spli
     heads = slice(size * sum(groups[:rank]), size * sum(groups[: rank + 1]))
     mask = terms.mask[:, heads] if terms.mask is not None and terms.mask.shape[1] > 1 else terms.mask
     sinks = None if terms.sinks is None else terms.sinks.flatten()[heads]
-    output = alone(query, key, value, attrs.evolve(terms, mask=mask, sinks=sinks))
+    output = alone(query, key, value, terms._replace(mask=mask, sinks=sinks))
 
     width = value.shape[3]
     rows = output.reshape(batch, split.extent, groups[rank], size * width).permute(1, 2, 0, 3)
@@ -81,51 +83,69 @@ class _Blocks:
 
     own: Spans
 
-    def forward(self, block: Tensor) -> Iterator[tuple[Tensor, Spans]]:
-        yield block, self.own
+    def forward(self, block: Tensor, visit: Visit) -> None:
+        visit(block, self.own)
 
-    def backward(self, block: Tensor, visit: Visit) -> Tensor:
+    def backward(self, block: Tensor, differentiate: Differentiate) -> Tensor:
         """Returns the complete gradient of this rank's block."""
         gradient = _zeros_for(block)
-        visit(block, self.own, gradient)
+        differentiate(block, self.own, gradient)
         return gradient
 
 
 @attrs.frozen
-class _Gathered(_Blocks):
-    """Backward gathers again, so that only one layer at a time holds all keys."""
-
+class _Shared(_Blocks):
     split: Split
     on_axis: Collectives
 
-    def forward(self, block: Tensor) -> Iterator[tuple[Tensor, Spans]]:
-        yield self.on_axis.gather(block, 0, self.split.sizes), tuple(span for own in self.split.spans for span in own)
+    def _while(self, compute: Callable[[], object], block: Tensor, communicate: Callable[[], T]) -> T:
+        """A device has the means to do both at once. CPUs do where a profile has found that it pays."""
+        nbytes = block[0].nbytes * self.split.extent // self.on_axis.size  # the same on all ranks
+        if block.is_cuda or (block.is_cpu and self.on_axis.axis.transport.overlap(block.dtype, nbytes).pays):
+            return alongside(communicate, compute, block.device)
+        compute()
+        return communicate()
 
-    def backward(self, block: Tensor, visit: Visit) -> Tensor:
-        ((blocks, spans),) = self.forward(block)
-        gradient = _zeros_for(blocks)
-        visit(blocks, spans, gradient)
+
+class _Gathered(_Shared):
+    """Backward gathers again, so that only one layer at a time holds all keys."""
+
+    def forward(self, block: Tensor, visit: Visit) -> None:
+        sizes = self.split.sizes
+        blocks = self._while(lambda: visit(block, self.own), block, lambda: self.on_axis.gather(block, 0, sizes))
+        for theirs, spans in zip(blocks.split(sizes), self.split.spans, strict=True):
+            if spans != self.own:
+                visit(theirs, spans)
+
+    def backward(self, block: Tensor, differentiate: Differentiate) -> Tensor:
+        gradient = _zeros_for(block[:1].expand(self.split.extent, -1, -1, -1))
+        parts = dict(zip(self.split.spans, gradient.split(self.split.sizes), strict=True))
+        self.forward(block, lambda theirs, spans: differentiate(theirs, spans, parts[spans]))
         return self.on_axis.scatter(gradient, 0, self.split.sizes)
 
 
-@attrs.frozen
-class _Ring(_Blocks):
-    """A block's gradient travels with it, and takes one more step to get home."""
+class _Ring(_Shared):
+    """Each block moves on while it is worked on. Its gradient follows a turn later, and so gets home last."""
 
-    split: Split
-    on_axis: Collectives
+    def forward(self, block: Tensor, visit: Visit) -> None:
+        last, spans, rank = self.on_axis.size - 1, self.split.spans, self.on_axis.rank
+        for turn in range(last):
+            block = self._while(partial(visit, block, spans[rank - turn]), block, partial(self._pass_on, block, turn))
+        visit(block, spans[rank - last])
 
-    def forward(self, block: Tensor) -> Iterator[tuple[Tensor, Spans]]:
-        for turn in range(self.on_axis.size):
-            block = self._pass_on(block, turn - 1) if turn else block
-            yield block, self.split.spans[self.on_axis.rank - turn]
+    def backward(self, block: Tensor, differentiate: Differentiate) -> Tensor:
+        last, earlier = self.on_axis.size - 1, None
 
-    def backward(self, block: Tensor, visit: Visit) -> Tensor:
-        gradient = _zeros_for(block)
-        for turn, (visitor, spans) in enumerate(self.forward(block)):
-            visit(visitor, spans, gradient)
-            gradient = self._pass_on(gradient, turn)
-        return gradient
+        def shift(block: Tensor, gradient: Tensor | None, turn: int) -> tuple[Tensor, Tensor | None]:
+            following = self._pass_on(block, turn) if turn < last else block
+            return following, None if gradient is None else self._pass_on(gradient, turn - 1)
+
+        for turn in range(last + 1):
+            gradient = _zeros_for(block)
+            work = partial(differentiate, block, self.split.spans[self.on_axis.rank - turn], gradient)
+            block, arrived = self._while(work, block, partial(shift, block, earlier, turn))
+            earlier = gradient if arrived is None else gradient.add_(arrived)
+        return self._pass_on(gradient, last)
 
     def _pass_on(self, block: Tensor, turn: int) -> Tensor:
         ranks, sizes = range(self.on_axis.size), self.split.sizes
@@ -148,26 +168,25 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         ctx.seed = int(torch.randint(2**62, (), device=query.device)) if terms.dropout and not query.is_meta else 0
         running = Forward(query, blocks.own, terms, ctx.seed, value.shape[3])
-        for block, spans in blocks.forward(_packed(key, value)):
-            running.add(*_unpacked(block, key.shape[3]), spans)
+        blocks.forward(_packed(key, value), lambda block, spans: running.add(*_unpacked(block, key.shape[3]), spans))
         output = running.finish().transpose(1, 2).to(query.dtype).contiguous().detach()
         ctx.save_for_backward(query, key, value, mask, sinks, output, running.maximum, running.total)
-        ctx.terms, ctx.blocks = attrs.evolve(terms, mask=None, sinks=None), blocks
+        ctx.terms, ctx.blocks = terms._replace(mask=None, sinks=None), blocks
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, mask, sinks, output, *sums = ctx.saved_tensors
-        terms, width = attrs.evolve(ctx.terms, mask=mask, sinks=sinks), key.shape[3]
+        terms, width = ctx.terms._replace(mask=mask, sinks=sinks), key.shape[3]
 
-        def visit(block: Tensor, spans: Spans, grad_block: Tensor) -> None:
+        def differentiate(block: Tensor, spans: Spans, grad_block: Tensor) -> None:
             running.add(*_unpacked(block, width), spans, *_unpacked(grad_block, width))
 
         with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False):
             results = output.transpose(1, 2), *sums
             running = Backward(query, ctx.blocks.own, terms, ctx.seed, results, gradient.transpose(1, 2))
-            grad_block = ctx.blocks.backward(_packed(key, value), visit)
+            grad_block = ctx.blocks.backward(_packed(key, value), differentiate)
         return running.grad_query, *_unpacked(grad_block, width), running.grad_mask, running.grad_sinks, None, None
 
 

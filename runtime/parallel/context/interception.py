@@ -79,13 +79,18 @@ def interface_terms(
     return Terms(query.shape[-1] ** -0.5 if scaling is None else scaling, causal, _in_4d(mask), softcap, s_aux, dropout)
 
 
-def _interface_calls(module: Any, attend: Attend) -> contextlib.AbstractContextManager[None]:
-    """Only this module sees another implementation, so the model builds its masks as ever."""
+def register() -> None:
     from transformers import AttentionInterface
 
     AttentionInterface.register(_REGISTERED, _interface)
-    view = LocalView(module.config)
-    vars(view).update(_attn_implementation=_REGISTERED, taken_over=(implementation_of(module), attend))
+
+
+def _interface_calls(module: Any, attend: Attend) -> contextlib.AbstractContextManager[None]:
+    """Only this module sees another implementation, so the model builds its masks as ever."""
+    if not torch.compiler.is_compiling():
+        register()
+    view: Any = LocalView(module.config)
+    view._attn_implementation, view.taken_over = _REGISTERED, (implementation_of(module), attend)
     return overridden([(module, "config", view)])
 
 

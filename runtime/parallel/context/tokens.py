@@ -1,6 +1,6 @@
 """Which tokens each rank holds, and the moves between a full sequence and its `Z` shards."""
 
-import functools
+import operator
 from collections.abc import Sequence
 
 import attrs
@@ -12,14 +12,15 @@ from codegen.runtime.collectives.differentiable import Collectives, checked_dim,
 from codegen.runtime.sharding.recomputation import outside_selective_checkpoint
 from codegen.runtime.sharding.split import Split
 
+_ZIGZAG = Zigzag(0)
 
-@functools.lru_cache(maxsize=256)
+
 def zigzag(length: int, ranks: int) -> Split:
-    """If the sequence is too short to shard, the ranks hold copies of it."""
-    return Split(0, length, Zigzag(0).spans(length, ranks))
+    """If the sequence is too short to shard, the ranks hold copies of it. A compiled graph is for one length."""
+    length = operator.index(length)
+    return Split(0, length, _ZIGZAG.spans(length, ranks))
 
 
-@functools.lru_cache(maxsize=256)
 def part_split(lengths: tuple[int, ...], part: int, ranks: int) -> Split:
     """Each rank's tokens of the joined sequence that lie in this part. It may have none."""
     offset, extent = sum(lengths[:part]), lengths[part]
@@ -103,7 +104,7 @@ class Tokens:
 
 def recomputing() -> bool:
     """Whether this forward code runs inside a backward pass, as under activation checkpointing."""
-    return torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
 def _split_with(sizes: Sequence[int]) -> Split:

@@ -12,15 +12,23 @@ from codegen.plan.context import CALLS, CP, SDPA
 from codegen.plan.contracts import Contract, Site
 from codegen.plan.placement import Zigzag
 from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.collectives.eager import Eager
 from codegen.runtime.collectives.ports import Outputs, Values, by_key, call_with, ports_by_key
 from codegen.runtime.parallel.context import exchange
 from codegen.runtime.parallel.context.decode.view import CacheView
-from codegen.runtime.parallel.context.interception import IMPLEMENTATIONS, Attend, implementation_of, intercepted
+from codegen.runtime.parallel.context.interception import (
+    IMPLEMENTATIONS,
+    Attend,
+    implementation_of,
+    intercepted,
+    register,
+)
 from codegen.runtime.parallel.context.tiles import Terms
-from codegen.runtime.parallel.context.tokens import Tokens, recomputing
+from codegen.runtime.parallel.context.tokens import Tokens, recomputing, zigzag
 from codegen.runtime.sharding.split import Split
 
 Forward = Callable[..., Any]
+_EXCHANGES = {"all_gather": exchange.all_gather, "ulysses": exchange.ulysses, "ring": exchange.ring}
 
 
 def is_cache(value: object) -> bool:
@@ -35,21 +43,24 @@ class ShardedAttention:
         self._calls = contract.injection.inner_wrapper.keywords.get(CALLS)
         self._outputs = {port.name: port.src[at] for port in contract.outputs}
         self._inputs = sharded_inputs(module, contract)
+        if self._calls != SDPA:
+            register()  # now, as a compiled forward cannot
+        self._as_operator = Eager(self._from_operator)
 
     def all_gather(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
-        return self._run(exchange.all_gather, decode_merge, forward, by_key(args, kwargs))
+        return self._run("all_gather", decode_merge, forward, by_key(args, kwargs))
 
     def ulysses(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
-        return self._run(exchange.ulysses, decode_merge, forward, by_key(args, kwargs))
+        return self._run("ulysses", decode_merge, forward, by_key(args, kwargs))
 
     def ring(self, forward: Forward, /, *args: Any, decode_merge: Any = None, **kwargs: Any) -> Any:
-        return self._run(exchange.ring, decode_merge, forward, by_key(args, kwargs))
+        return self._run("ring", decode_merge, forward, by_key(args, kwargs))
 
-    def _run(self, route: exchange.Exchange, merge: Any, forward: Forward, values: Values) -> Any:
-        if torch.compiler.is_compiling():  # its work depends on the masks' contents and on the cache
+    def _run(self, route: str, merge: Any, forward: Forward, values: Values) -> Any:
+        holder = next(iter([key for key, value in values.items() if is_cache(value)]), None)
+        if holder is not None and torch.compiler.is_compiling():  # a sharded cache's shapes follow its contents
             return torch.compiler.disable(self._run)(route, merge, forward, values)
         split = self._split_of(values)
-        holder = next((key for key, value in values.items() if is_cache(value)), None)
         cache, current = values.get(holder), self._tokens.current
         reports = current.reported_with_grad if recomputing() else current.reports_attentions
 
@@ -66,9 +77,24 @@ class ShardedAttention:
 
         def attend(query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
             self._require_fit(query, key, terms.mask, split)
-            return route(query, key, value, terms, split, self._cp)
+            if not torch.compiler.is_compiling():
+                return _EXCHANGES[route](query, key, value, terms, split, self._cp)
+            # Its work follows the mask's contents.
+            given = [(name, each) for name, each in (("mask", terms.mask), ("sinks", terms.sinks)) if each is not None]
+            tensors = [query, key, value, query.new_empty(split.extent, 0), *[each for _, each in given]]
+            numbers = [float(n) for n in (terms.scale, terms.causal, terms.softcap or 0, terms.dropout)]
+            shape = len(query), query.shape[2], query.shape[1], value.shape[3]
+            return self._as_operator(tensors, numbers, " ".join([route, *[n for n, _ in given]]), shape, query.dtype)
 
         return self._with(attend, forward, values)
+
+    def _from_operator(self, tensors: list[Tensor], numbers: list[float], text: str) -> Tensor:
+        (query, key, value, tokens, *given), (scale, causal, softcap, dropout) = tensors, numbers
+        route, *names = text.split()
+        terms = Terms(
+            scale, bool(causal), softcap=softcap or None, dropout=dropout, **dict(zip(names, given, strict=True))
+        )
+        return _EXCHANGES[route](query, key, value, terms, zigzag(len(tokens), self._cp.size), self._cp)
 
     def _split_of(self, values: Values) -> Split:
         given = {
