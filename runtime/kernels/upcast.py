@@ -4,6 +4,7 @@ torch then multiplies matrices as rows of dot products, several times slower tha
 Both ways add in fp32 and round once.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ def upcast_matmuls(model: nn.Module) -> None:
     for layer in filter(can_swap_matmul, model.modules()):
         if _is_emulated(layer.weight.dtype):
             swap_matmul(layer, upcast_linear)
+
+
+def linear_for(weight: Tensor) -> Callable[..., Tensor]:
+    return upcast_linear if weight.is_cpu and _is_emulated(weight.dtype) else functional.linear
 
 
 def upcast_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -79,12 +79,12 @@ class Axis:
             # The usual case, spelled out: between two matmuls the caches are cold, and each call takes microseconds.
             work = functools.partial(self.routes[name].run, tensor, *args)
             return lockstep.run(self._number, _with_zeros, (name, tensor.shape, tensor.dtype, args), work)
-        return self._communicate(name, self._announced(name, boundary, tensor, args), boundary, tensor, args)
+        return self._communicate(name, self.announce(name, boundary, tensor, args), boundary, tensor, args)
 
     def run_directly(self, name: str, boundary: str, tensor: Tensor, *args: Any) -> Tensor:
         """For a collective that `in_call` already covers, or that a compiled graph runs outside any call."""
         self._is_captured(boundary)
-        return self._announced(name, boundary, tensor, args)(tensor, *args)
+        return self.announce(name, boundary, tensor, args)(tensor, *args)
 
     def exchange(self, name: str, tensor: Tensor, *args: Any) -> Tensor:
         """For bookkeeping, which no watcher sees. The ranks are in the order of the process group."""
@@ -111,7 +111,8 @@ class Axis:
         cuda_graphs.note_collective()
         return True
 
-    def _announced(self, name: str, boundary: str, tensor: Tensor, args: tuple[Any, ...]) -> Callable[..., Tensor]:
+    def announce(self, name: str, boundary: str, tensor: Tensor, args: tuple[Any, ...]) -> Callable[..., Tensor]:
+        """Tells the watchers, and returns what runs the collective."""
         route = self.routes[name]
         for watcher in self.watchers:
             watcher.communicates(self, boundary, route, tensor, args)

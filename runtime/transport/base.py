@@ -49,6 +49,18 @@ class Route:
 
 
 @attrs.frozen
+class FusedMatmuls:
+    """A collective that overlaps with a matmul. The shards are equal, and `dim` is not the last.
+
+    gather_matmuls(shard, matrices, dim)  # the full tensor, and then its product with each matrix
+    matmul_scatter(rows, matrix, dim)  # this rank's shard of the sum of the ranks' products
+    """
+
+    gather_matmuls: Callable[..., list[torch.Tensor]]
+    matmul_scatter: Callable[..., torch.Tensor]
+
+
+@attrs.frozen
 class Transport:
     """Collectives over one process group, in the group's rank order and outside autograd.
 
@@ -74,6 +86,7 @@ class Transport:
     all_to_all: Route
     broadcast: Route
     send_receive: Route
+    fused: FusedMatmuls | None = attrs.field(default=None, eq=False, kw_only=True)
     note: str = ""  # why a faster transport is not in use
     profile_notes: tuple[str, ...] = ()
     overlaps: Mapping[str, BySize[Overlap]] = attrs.field(factory=dict, eq=False)  # by dtype; empty without a profile

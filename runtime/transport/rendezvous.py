@@ -34,7 +34,7 @@ class _Member(NamedTuple):
 
 def connect(group: ProcessGroup, wanted: bool | None) -> Channel:
     """The group's channel if it is sound on all ranks, else a new one. None leaves `wanted` to the environment."""
-    members = _on_all_ranks(group, lambda: _this_member(_channels.get(group), wanted))
+    members = on_all_ranks(group, lambda: _this_member(_channels.get(group), wanted))
     identities, processes, affinities, quotas, ranks_on_host, tokens = zip(*members, strict=True)
     for rank, identity in enumerate(identities):
         if identity != identities[0]:
@@ -47,13 +47,17 @@ def connect(group: ProcessGroup, wanted: bool | None) -> Channel:
     return channel
 
 
-def _this_member(previous: Channel | None, wanted: bool | None) -> _Member:
+def require_wanted(wanted: bool | None) -> None:
     if wanted is None and os.environ.get("CODEGEN_SHARED_MEMORY", "").strip().lower() in ("0", "false", "no", "off"):
         raise Unavailable("turned off by CODEGEN_SHARED_MEMORY")
     if wanted is not None and not wanted:
         raise Unavailable("turned off by shared_memory=False")
     if sys.platform != "linux":
         raise Unavailable("it needs Linux")
+
+
+def _this_member(previous: Channel | None, wanted: bool | None) -> _Member:
+    require_wanted(wanted)
     process = os.getpid(), host.start_time(os.getpid())
     token = previous.token if previous and not previous.busy else None
     return _Member(host.identity(), process, os.sched_getaffinity(0), host.cpu_quota(), host.ranks_on_host(), token)
@@ -73,12 +77,12 @@ def _new_channel(group: ProcessGroup, processes: tuple[tuple[int, int | None], .
         attached.append(Channel(segment.attach(path, token, length), token, rank, processes))
 
     with ExitStack() as cleanup:
-        path, token = _on_all_ranks(group, create)[0]
-        _on_all_ranks(group, attach)  # also keeps anyone from posting before all semaphores exist
+        path, token = on_all_ranks(group, create)[0]
+        on_all_ranks(group, attach)  # also keeps anyone from posting before all semaphores exist
     return attached[0]
 
 
-def _on_all_ranks(group: ProcessGroup, step: Callable[[], T]) -> list[T]:
+def on_all_ranks(group: ProcessGroup, step: Callable[[], T]) -> list[T]:
     """Every rank's result of `step`."""
     try:
         own: Any = step()

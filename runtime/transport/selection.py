@@ -15,6 +15,7 @@ from codegen.runtime.transport.profile.agreement import agree
 from codegen.runtime.transport.profile.decisions import Decisions
 from codegen.runtime.transport.rendezvous import Unavailable, connect
 from codegen.runtime.transport.shared_memory import shared_memory_transport
+from codegen.runtime.transport.symmetric_memory import with_symmetric_memory
 
 Build = Callable[[Mapping[str, Decisions]], Transport]  # the decisions, by dtype, must be equal on all ranks
 
@@ -32,8 +33,12 @@ def open_transport(group: ProcessGroup, device_type: str, *, shared_memory: bool
         build, note = connect_transport(group, device_type, shared_memory)
         plain, backend, gather = build({}), backend_of(group, device_type), partial(all_gather_object, group)
         decisions, notes = agree(gather, device_type, backend, plain.all_reduce.transport, plain.offers)
-    overlaps = {dtype: decided.overlap for dtype, decided in decisions.items()}
-    return attrs.evolve(build(decisions) if decisions else plain, note=note, profile_notes=notes, overlaps=overlaps)
+        overlaps = {dtype: decided.overlap for dtype, decided in decisions.items()}
+        tuned = attrs.evolve(
+            build(decisions) if decisions else plain, note=note, profile_notes=notes, overlaps=overlaps
+        )
+        has_peers = (device_type, backend) == ("cuda", "nccl") and group.size() > 1
+        return with_symmetric_memory(tuned, group, shared_memory) if has_peers else tuned
 
 
 def connect_transport(group: ProcessGroup, device_type: str, shared_memory: bool | None) -> tuple[Build, str]:

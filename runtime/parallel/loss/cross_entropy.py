@@ -1,6 +1,7 @@
 """Cross entropy on logits that are full, or sharded along the vocabulary.
 
-torch's makes three more tensors of the logits' size. This one makes only the gradient, and on the CPU works in tiles.
+torch's makes three more tensors of the logits' size. This one makes only the gradient, and works in tiles, which it
+widens to fp32 one at a time.
 """
 
 from collections.abc import Sequence
@@ -10,9 +11,11 @@ import torch
 from torch import Tensor
 
 from codegen.runtime.collectives.differentiable import Collectives
+from codegen.runtime.collectives.stand_ins import Change, Deferred, applied, is_open, real
 from codegen.runtime.transport.buffers import Recycler
 
 _TILE = 1 << 18  # elements, which stay in a core's cache
+_DEVICE_TILE = 1 << 26  # so that launching a kernel takes far less than running it
 _grad_logits = Recycler()
 
 
@@ -27,31 +30,63 @@ class Vocabulary(NamedTuple):
 
 
 def cross_entropy(
-    vocabulary: Vocabulary | None,
+    logits: Tensor, target: Tensor, *args: Any, vocabulary: Vocabulary | None = None, **options: Any
+) -> Any:
+    """Takes the arguments of torch's. None for the uses that are left to torch, which include the wrong ones."""
+    if args or not can_take(logits, target, **options):
+        return None
+    dtype = logits.dtype
+    if isinstance(logits, Deferred):
+        logits = unwidened(logits.steps, logits.rows) if is_open(logits) else real(logits)
+    return reduced(*token_losses(vocabulary, logits, target, slice(None), **options), dtype, **options)
+
+
+def can_take(
     logits: Tensor,
     target: Tensor,
     ignore_index: int = -100,
     reduction: str = "mean",
-    label_smoothing: float = 0.0,
+    label_smoothing: float = 0,
     **rare: Any,
-) -> Tensor | None:
-    """Takes the arguments of torch's. None for the uses that are left to torch, which include the wrong ones."""
+) -> bool:
     usual = logits.dim() == 2 and reduction in ("mean", "sum", "none") and 0 <= label_smoothing <= 1
-    if not usual or any(value is not None for value in rare.values()):
-        return None
-    if target.dtype != torch.int64 or target.shape != logits.shape[:1]:
-        return None
+    fits = target.dtype == torch.int64 and target.shape == logits.shape[:1]
+    return usual and fits and all(value is None for value in rare.values())
+
+
+def unwidened(steps: Sequence[Change], rows: Tensor) -> Tensor:
+    """Deferred logits, as they are before a last step to fp32."""
+    return applied(steps[:-1] if steps[-1] is Tensor.float else steps, rows)
+
+
+def token_losses(
+    vocabulary: Vocabulary | None,
+    logits: Tensor,
+    target: Tensor,
+    own: slice,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    **_: Any,
+) -> tuple[Tensor, Tensor]:
+    """`logits` are for the tokens in `own`. Returns their losses, and which of all tokens count."""
     counted, width = target != ignore_index, sum(vocabulary.sizes) if vocabulary else logits.shape[1]
-    if not target.is_meta and (counted & ((target < 0) | (target >= width))).any():
-        raise IndexError(f"a label is out of bounds: it lies outside the vocabulary of {width}")
-    losses: Tensor = _CrossEntropy.apply(logits, target, counted, label_smoothing, width, vocabulary)
+    is_outside = (counted & ((target < 0) | (target >= width))).any()
+    complaint = f"a label is out of bounds: it lies outside the vocabulary of {width}"
+    if not target.is_cpu:  # as in torch's, so that the host does not wait
+        torch._assert_async(~is_outside, complaint)
+    elif is_outside:
+        raise IndexError(complaint)
+    return _CrossEntropy.apply(logits, target[own], counted[own], label_smoothing, width, vocabulary), counted
+
+
+def reduced(losses: Tensor, counted: Tensor, dtype: torch.dtype, reduction: str = "mean", **_: Any) -> Tensor:
     losses = losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)
-    return losses if not losses.is_meta and torch.is_autocast_enabled(losses.device.type) else losses.to(logits.dtype)
+    return losses if not losses.is_meta and torch.is_autocast_enabled(losses.device.type) else losses.to(dtype)
 
 
 def _tile_rows(logits: Tensor) -> int:
-    rows = _TILE // max(1, logits.shape[1]) * torch.get_num_threads() if logits.is_cpu else len(logits)
-    return max(1, rows)
+    elements = _TILE * torch.get_num_threads() if logits.is_cpu else _DEVICE_TILE
+    return max(1, len(logits) if logits.is_meta else elements // max(1, logits.shape[1]))
 
 
 class _CrossEntropy(torch.autograd.Function):

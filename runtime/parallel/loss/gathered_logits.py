@@ -3,6 +3,7 @@
 It communicates nothing, and leaves the autograd graph as it was.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from codegen.runtime.collectives.containers import map_tensors
+from codegen.runtime.collectives.stand_ins import Deferred, Origin
 from codegen.runtime.parallel.loss.cross_entropy import cross_entropy
 from codegen.runtime.sharding.installation import after_forward
 
@@ -21,14 +23,24 @@ def tile_the_loss(model: nn.Module, head: nn.Module) -> None:
 
 
 def _mark(_: nn.Module, args: object, logits: Tensor) -> Tensor:
-    # A compiler fuses the loss by itself, and a device keeps the memory that it frees.
-    if torch.compiler.is_compiling() or not logits.requires_grad or not logits.is_cpu:
+    # A compiler fuses the loss by itself.
+    if torch.compiler.is_compiling() or isinstance(logits, Deferred) or not logits.requires_grad or logits.is_meta:
         return logits
     return _Logits.of(logits)
 
 
 def _unmark(_: nn.Module, args: object, result: Any) -> Any:
     return map_tensors(_plain, result) if torch.is_grad_enabled() and not torch.compiler.is_compiling() else None
+
+
+def in_a_loss_function() -> bool:
+    """Whether `__torch_function__` was called from one of transformers', which returns nothing but the loss."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("transformers.loss.")
+
+
+def widened(logits: Tensor) -> Tensor:
+    """In fp32, which the cross entropy makes a tile at a time."""
+    return Deferred.of(Origin([logits], {functional.cross_entropy: cross_entropy}), logits, Tensor.float)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -52,8 +64,10 @@ class _Logits(Tensor):
         followed = torch.is_grad_enabled() and bool(args) and isinstance(args[0], cls)
         args, kwargs = map_tensors(_plain, (args, kwargs or {}))
         ours = func is functional.cross_entropy and args[0].dtype == torch.float32 and args[0].numel()
-        if ours and (loss := cross_entropy(None, *args, **kwargs)) is not None:
+        if ours and (loss := cross_entropy(*args, **kwargs)) is not None:
             return loss
+        if func is Tensor.float and followed and args[0].itemsize < 4 and in_a_loss_function():
+            return widened(args[0])
         result = func(*args, **kwargs)
         alike = followed and type(result) is Tensor and result.requires_grad and result.shape[-1:] == args[0].shape[-1:]
         return cls.of(result) if alike else result

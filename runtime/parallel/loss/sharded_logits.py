@@ -13,7 +13,17 @@ from torch.nn import functional
 from codegen.plan.errors import ShardError
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.differentiable import Collectives, paired
+from codegen.runtime.collectives.stand_ins import (
+    DESCRIBING,
+    Deferred,
+    by_element,
+    by_row,
+    name_of,
+    real,
+    without_values,
+)
 from codegen.runtime.parallel.loss.cross_entropy import Vocabulary, cross_entropy
+from codegen.runtime.parallel.loss.gathered_logits import in_a_loss_function, widened
 from codegen.runtime.sharding.installation import installed
 from codegen.runtime.sharding.lockstep import call_on
 from codegen.runtime.sharding.modules import setting
@@ -22,12 +32,6 @@ logger = logging.getLogger("codegen")
 _ADVICE = "do this on every rank, or use `codegen.local(logits)` for this rank's part of the vocabulary"
 _COPY = "use the form of it that returns a new tensor"
 _gathering = ContextVar("full_logits", default=False)
-
-_ELEMENTWISE = {"float", "to", "type", "contiguous", "clone", "detach", "tanh", "neg", "mul", "div", "true_divide"}
-_ELEMENTWISE |= {"add", "sub", "__rmul__", "__mul__", "__truediv__", "__add__", "__sub__"}
-_RESHAPING = {"view", "reshape", "flatten"}
-_DESCRIBING = {"size", "dim", "numel", "is_floating_point", "__len__", "shape", "ndim", "dtype", "device", "is_cuda"}
-_DESCRIBING |= {"requires_grad", "grad_fn", "is_nested", "layout", "is_cpu", "is_meta", "is_leaf"}
 
 
 def full_logits() -> contextlib.AbstractContextManager[None]:
@@ -44,11 +48,10 @@ class ShardedLogits(Tensor):
 
     @classmethod
     def of(cls, local: Tensor, head: "ShardedHead") -> "ShardedLogits":
-        # NaN, so that code which gets past __torch_function__ cannot pass for right.
-        # A custom autograd function does, and its gradient must find the way back to the shard.
+        # A custom autograd function takes it without asking, and its gradient must find the way back to the shard.
         stand_in = paired(
             local,
-            lambda _: local.new_full((), torch.nan).expand(*local.shape[:-1], sum(head.sizes)),
+            lambda _: without_values(local, (*local.shape[:-1], sum(head.sizes))),
             lambda gradient: gradient.split(list(head.sizes), -1)[head.collectives.rank],
         ).as_subclass(cls)
         stand_in.local, stand_in.head = local, head
@@ -56,27 +59,33 @@ class ShardedLogits(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        kwargs, name = kwargs or {}, name_of(func)
         with torch._C.DisableTorchFunctionSubclass():
-            if name in _DESCRIBING:
+            if name in DESCRIBING:
                 return func(*args, **kwargs)
-            if args and isinstance(args[0], cls):
-                if func is functional.cross_entropy and (loss := args[0]._loss(*args[1:], **kwargs)) is not None:
-                    return loss
-                if (local := args[0]._on_shard(name, func, args[1:], kwargs)) is not None:
-                    return cls.of(local, args[0].head)
-                if name in ("mul_", "div_", "tanh_") and not any(isinstance(other, Tensor) for other in args[1:]):
-                    getattr(args[0].local, name)(*args[1:], **kwargs)
-                    return args[0]
-            if name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set"))):
-                raise ShardError(f"loss_parallel: cannot change the logits in place with `{name}`; {_COPY}")
-            args, kwargs = map_tensors(lambda t: t._full(name) if isinstance(t, cls) else t, (args, kwargs))
+            own = args[0] if args and isinstance(args[0], cls) else None
+            change = own is not None and (by_element(func, args[1:], kwargs) or by_row(func, own, args[1:], kwargs))
+        if own is not None:
+            if func is functional.cross_entropy and (loss := own._loss(*args[1:], **kwargs)) is not None:
+                return loss
+            if func is Tensor.float and type(own.local) is Tensor and own.dtype.itemsize < 4 and in_a_loss_function():
+                return cls.of(widened(own.local), own.head)
+            if change:
+                return cls.of(change(own.local), own.head)
+            if name in ("mul_", "div_", "tanh_") and not any(isinstance(other, Tensor) for other in args[1:]):
+                getattr(own.local, name)(*args[1:], **kwargs)
+                return own
+        if name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set"))):
+            raise ShardError(f"loss_parallel: cannot change the logits in place with `{name}`; {_COPY}")
+        args, kwargs = map_tensors(lambda t: t._full(name) if isinstance(t, cls) else t, (args, kwargs))
         return func(*args, **kwargs)
 
     def _loss(self, *args: Any, **kwargs: Any) -> Tensor | None:
         with call_on([self.head.collectives.axis], "takes a loss on the sharded logits"):
-            return cross_entropy(self.head.vocabulary, self.local, *args, **kwargs)
+            shortcuts = self.local.value.origin.shortcuts if isinstance(self.local, Deferred) else {}
+            take = shortcuts.get(functional.cross_entropy, cross_entropy)
+            loss: Tensor | None = take(self.local, *args, vocabulary=self.head.vocabulary, **kwargs)
+            return cross_entropy(self.local, *args, vocabulary=self.head.vocabulary, **kwargs) if loss is None else loss
 
     def _full(self, purpose: str) -> Tensor:
         logger.debug("loss_parallel: `%s` needs the full logits, so they are gathered", purpose)
@@ -85,23 +94,6 @@ class ShardedLogits(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._full("pickle").detach().__reduce_ex__(protocol)
-
-    def _on_shard(self, name: str, func: Any, others: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-        tensors = [other for other in (*others, *kwargs.values()) if isinstance(other, Tensor)]
-        if any(isinstance(tensor, ShardedLogits) or tensor.requires_grad for tensor in tensors):
-            return None
-        if name in _ELEMENTWISE and all(tensor.dim() == 0 for tensor in tensors):
-            result = func(self.local, *others, **kwargs)
-            return result if isinstance(result, Tensor) else None
-        if name in _RESHAPING and (shape := func(self, *others, **kwargs).shape)[-1:] == self.shape[-1:]:
-            return self.local.reshape(*shape[:-1], self.local.shape[-1])
-        if name == "__getitem__":
-            index = others[0] if isinstance(others[0], tuple) else (others[0],)
-            used = sum(i.dim() if isinstance(i, Tensor) and i.dtype == torch.bool else 1 for i in index)
-            stops_short = used < self.dim() and not any(part is ... or part is None for part in index)
-            if stops_short or index[-1] is ... or (isinstance(index[-1], slice) and index[-1] == slice(None)):
-                return self.local[others[0]] if used <= self.dim() or index[-1] is not ... else None
-        return None
 
 
 class ShardedHead:
@@ -115,7 +107,7 @@ class ShardedHead:
         )
 
     def gather(self, local: Tensor) -> Tensor:
-        return self.collectives.gather(local, local.dim() - 1, self.sizes)
+        return self.collectives.gather(real(local), local.dim() - 1, self.sizes)
 
 
 def sharded_head(model: nn.Module) -> ShardedHead | None:

@@ -49,3 +49,21 @@ def _plain(folder):
 
 def test_every_use_of_cross_entropy_equals_one_process(ranks, tmp_path):
     ranks(2).run(_plain, tmp_path / "generated")
+
+
+def _half_precision(folder, options):
+    model = tiny("llama", vocab_size=257, num_hidden_layers=1).bfloat16()
+    parallel, saved = installed(model, folder, **options), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append((t.dtype, t.shape[-1:])) or t, lambda t: t):
+        loss, logits = parallel(tokens(2, 7), labels=tokens(2, 7))[:2]
+    assert not any(dtype == torch.float32 and width in ((257,), (129,), (128,)) for dtype, width in saved)
+    want = model.loss_function(logits + 0 if options else logits, tokens(2, 7), 257)
+    torch.testing.assert_close(loss, want)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, parallel.model.norm.weight, retain_graph=True) for each in (loss, want))
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"loss_parallel": True}])
+def test_half_precision_logits_are_not_kept_in_fp32(ranks, tmp_path, options):
+    ranks(2).run(_half_precision, tmp_path, options)
