@@ -41,7 +41,7 @@ class Eager(Registered):
         if any(needs):
             return _Kept.apply(needs, settings, *tensors)
         # Detached, a sharded parameter is a plain shard, which torch's own layers hand on as it is.
-        return _RUN([tensor.detach() for tensor in tensors], *settings)  # type: ignore[no-any-return]
+        return _RUN([tensor.detach() for tensor in tensors], *settings)
 
 
 class _Kept(torch.autograd.Function):
@@ -50,7 +50,7 @@ class _Kept(torch.autograd.Function):
         result, ticket = _FORWARD([tensor.detach() for tensor in tensors], needs, *settings)
         ctx.save_for_backward(ticket, *tensors)
         ctx.needs = needs
-        return result  # type: ignore[no-any-return]
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

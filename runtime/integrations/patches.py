@@ -24,6 +24,7 @@ from codegen.runtime.integrations import (
     torch_checkpoint,
     torch_clipping,
     torch_data_parallel,
+    torch_inductor,
     torch_modules,
     torch_optim,
     transformers,
@@ -107,6 +108,13 @@ _TORCH = (
         "DistributedDataParallel would average different shards",
         {"torch.nn.parallel:DistributedDataParallel.__init__": "module parameters_to_ignore _module_parameters"},
     ),
+)
+
+_INDUCTOR = Patch(
+    "torch._inductor.scheduler:Scheduler.compute_dependencies(self)",
+    torch_inductor.keep_effects_in_order,
+    "the ranks' compiled graphs could run their collectives in different orders",
+    {"torch._inductor.scheduler:Scheduler.compute_dependencies": "additional_star_deps"},
 )
 
 _FULLY_SHARD = (
@@ -302,6 +310,7 @@ def _trl_config(kind: str) -> tuple[Patch, ...]:
 # By the module whose import they wait for: importing it for the user would cost every job seconds.
 PATCHES: dict[str, Sequence[Patch]] = {
     "torch": _TORCH,
+    "torch._inductor.scheduler": [_INDUCTOR],
     "torch.distributed.fsdp": _FULLY_SHARD,
     _GET_AND_SET: _STATE_DICT,
     _SAVER: [_TO_SAVE, _SAVE],

@@ -45,7 +45,7 @@ def kernel_for(query: Tensor, key: Tensor, value: Tensor, with_bias: bool) -> Ke
     if not on_device(query):
         return _CPU if key.is_cpu and key.shape[-1] == value.shape[-1] else None
     backend = torch._fused_sdp_choice(query, key, value, enable_gqa=query.shape[1] != key.shape[1])
-    wanted = [] if with_bias or backend not in _BY_BACKEND else [_BY_BACKEND[backend]]
+    wanted: list[Any] = [] if with_bias or backend not in _BY_BACKEND else [_BY_BACKEND[backend]]
     wanted += [_EFFICIENT] * torch.backends.cuda.mem_efficient_sdp_enabled()  # it takes a bias, and fp32
     form = Form.of(query, key, value)
     return next((kernel for kernel in wanted if _is_right(kernel, form)), None)

@@ -96,7 +96,7 @@ def _linear(result: Tensor, input: Any, weight: Any, bias: Any = None) -> Any:
 def _unrepeated(heads: Any) -> tuple[Any, int]:
     """Keys or values from before the model copied each for its query heads, and how many heads they have."""
     node, full = heads.node, _example(heads)
-    source = node.args[0].meta.get(EXAMPLE) if node.target in _RESHAPES and node.args else None
+    source: Any = node.args[0].meta.get(EXAMPLE) if node.target in _RESHAPES and node.args else None
     repeats = isinstance(source, Tensor) and source.dim() == 5 and _fixed(source.shape[2]) and source.stride(2) == 0
     if repeats and not full._version and (len(source), *source.shape[3:]) == (len(full), *full.shape[2:]):
         return heads.tracer.proxy(node.args[0])[:, :, 0], source.shape[1]

@@ -26,7 +26,8 @@ def join_linears(graph: fx.Graph, inputs: Sequence[Any]) -> list[list[int]]:
         with torch._C.DisableTorchFunctionSubclass():  # the weights are taken as the shards that they are
             if _can_join(node, positions, inputs):
                 by_input[node.args[0]].append(node)
-    tracer, groups = Tracer(graph), []
+    tracer: Any = Tracer(graph)
+    groups = []
     for source, nodes in by_input.items():
         if len(nodes) < 2:
             continue
@@ -37,7 +38,7 @@ def join_linears(graph: fx.Graph, inputs: Sequence[Any]) -> list[list[int]]:
             weight = graph.placeholder(f"joined_{len(groups)}")
         with parts[0].fake_mode, graph.inserting_before(nodes[0]):
             weight.meta[EXAMPLE] = parts[0].new_empty(sum(heights), parts[0].shape[1])
-            product = functional.linear(tracer.proxy(source), tracer.proxy(weight))
+            product: Any = functional.linear(tracer.proxy(source), tracer.proxy(weight))
             product.node.meta[EXAMPLE] = functional.linear(source.meta[EXAMPLE], weight.meta[EXAMPLE])
         for at, node in enumerate(nodes):
             with graph.inserting_before(node):

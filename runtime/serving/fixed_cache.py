@@ -61,6 +61,9 @@ class FixedCache:
 class _FixedLayer(StaticLayer):
     """Its last place is for the stretch's last token. A sliding window leaves out the tokens that it has passed."""
 
+    keys: Any
+    values: Any
+
     def __init__(self, cache: FixedCache, growing: Any, length: int) -> None:
         self._cache, self.written = cache, 0  # tokens, in the step that is running
         self.is_sliding, self.is_initialized, self.keys, self.values = growing.is_sliding, True, None, None

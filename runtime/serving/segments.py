@@ -7,6 +7,7 @@ compiler, and so keep their order on every rank.
 import contextlib
 import copy
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -129,7 +130,7 @@ def _is_awkward(node: fx.Node) -> bool:
 
 def _can_cross(live: set[fx.Node]) -> bool:
     """A segment's inputs are tensors and sizes. It takes a tensor that is written to for its memory's only view."""
-    values = [node.meta.get(EXAMPLE) for node in live]
+    values: list[Any] = [node.meta.get(EXAMPLE) for node in live]
     if not all(isinstance(value, Tensor) and value._version for value in values):
         return False
     return max(Counter(value.untyped_storage()._cdata for value in values).values(), default=1) == 1
@@ -148,7 +149,8 @@ class _Segment:
         # C++ would turn a collective's error into "API call failed".
         if on_cpu and only_tensors and not any(node.target in FUNCTIONS for node in self.module.graph.nodes):
             return self._in_cpp()
-        return functools.partial(compile_fx(self.module, self.inputs, config_patches=OPTIONS))  # type: ignore[arg-type]
+        compiled: Any = compile_fx(self.module, self.inputs, config_patches=OPTIONS)
+        return functools.partial(compiled)
 
     def _in_cpp(self) -> Callable[..., Any]:
         """Without torch's layers of Python around it, which take a tenth of a token, where they have nothing to do."""
@@ -162,7 +164,7 @@ class _Segment:
 
         with torch._functorch.config.patch(enable_autograd_cache=False):  # a hit there would skip `compile_inner`
             outer: Any = compile_fx(self.module, self.inputs, compile_inner, {**OPTIONS, "cpp_wrapper": True})
-        if not inner:
+        if not (inner and hasattr(inner[0], "current_callable")):
             return functools.partial(outer)
         run, sizes = inner[0].current_callable, [at for at, each in enumerate(self.inputs) if isinstance(each, SymInt)]
 
@@ -185,7 +187,8 @@ class _Builder:
     """Builds the graph that calls segments and collectives in turn."""
 
     def __init__(self, module: fx.GraphModule, traced: fx.Graph) -> None:
-        self._module, self._graph, self._fake_mode = module, fx.Graph(), TracingContext.get().fake_mode
+        self._module, self._graph = module, fx.Graph()
+        self._fake_mode: Any = TracingContext.get().fake_mode
         given, self._output = traced.find_nodes(op="placeholder"), traced.output_node()
         self._nodes = {node: self._graph.placeholder(node.name) for node in given}
         # A rewrite may have changed a result's strides, so dynamo's example of it does not count.
@@ -209,7 +212,7 @@ class _Builder:
         segment = self._segment(self._graph_of(inputs, sources, nodes, outputs), inputs)
         segment.calls.append(call := self._graph.call_function(print, tuple(self._nodes[node] for node in inputs)))
         for at, (node, value) in enumerate(zip(outputs, segment.outputs, strict=True)):
-            self._nodes[node] = fx.Proxy(call)[at].node
+            self._nodes[node] = self._graph.call_function(operator.getitem, (call, at))
             self._values[node] = value
 
     def finish(self) -> fx.Graph:

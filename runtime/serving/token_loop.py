@@ -157,8 +157,8 @@ class TokenLoop:
         for _ in range(stop - self._sampler.length):
             state = generator.get_state()
             logits, scores, rows = replay()
-            kept = (each.clone() if keeps else each for each in (logits, scores))
-            choice = _Choice(*kept, *cuda_graphs.to_host(rows))
+            logits, scores = (each.clone() if keeps else each for each in (logits, scores))
+            choice = _Choice(logits, scores, *cuda_graphs.to_host(rows))
             if last:
                 self._accept(last)
             if self._is_done:  # one process would not have taken this step

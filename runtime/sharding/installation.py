@@ -148,6 +148,10 @@ class InstalledModule:
     def add_hook(self, register: Callable[..., RemovableHandle], hook: Any, **options: bool) -> None:
         if hook not in self.hooks:
             self.hooks[hook] = register(hook, **options)
+            if options.get("prepend"):  # torch 2.11's compiler finds a hook by the order in which they were inserted
+                table: Any = self.hooks[hook].hooks_dict_ref()
+                for key in list(table):
+                    table[key] = table.pop(key)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InstalledModule":
         twin = memo[id(self)] = object.__new__(InstalledModule)

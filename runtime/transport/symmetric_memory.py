@@ -35,9 +35,8 @@ def with_symmetric_memory(plain: Transport, group: ProcessGroup, wanted: bool | 
         route = plain.all_reduce
         algorithm = f"one_shot_all_reduce up to {size_text(_ONE_SHOT_BYTES)}, else {route.algorithm}"
         run = functools.partial(_all_reduce, block, group.group_name, route.run)
-        fused = FusedMatmuls(
-            *(functools.partial(each, group.group_name) for each in (_gather_matmuls, _matmul_scatter))
-        )
+        name = group.group_name
+        fused = FusedMatmuls(functools.partial(_gather_matmuls, name), functools.partial(_matmul_scatter, name))
         faster = attrs.evolve(plain, all_reduce=attrs.evolve(route, algorithm=algorithm, run=run), fused=fused)
         _everywhere(group, lambda: _compare(faster, plain, block.device))
     except Unavailable as reason:

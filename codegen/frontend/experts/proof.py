@@ -131,8 +131,8 @@ def _prove_listed(settings: Settings, block: nn.Module, args: Any, kwargs: Any) 
             before = outside_state(local, settings.container)
             if spread:
                 route = _region(local, LISTED, settings, 0, 1).route(local.forward, *given, **named)
-                answers = route.combine(route.local_experts(route.dispatch()))  # type: ignore[attr-defined]
-                output = route.finish(answers, local.forward, *given, **named)  # type: ignore[attr-defined]
+                answers = route.combine(route.local_experts(route.dispatch()))
+                output = route.finish(answers, local.forward, *given, **named)
             else:
                 output = local.forward(*given, **named)
             results.append([output, given, named])

@@ -42,9 +42,8 @@ def bands_of(mask: Tensor, causal: bool, batch: int, rows: Spans, columns: Spans
 def _bands(ranges: Any, batch: int, device: torch.device, columns: Spans) -> Bands | None:
     if ranges is None:
         return None
-    first, stop = sum(np.clip(ranges - start, 0, end - start) for start, end in columns).repeat(
-        batch // ranges.shape[1], 1
-    )
+    in_block = np.sum([np.clip(ranges - start, 0, end - start) for start, end in columns], 0)
+    first, stop = in_block.repeat(batch // ranges.shape[1], 1)
     return Bands.of(first, stop, sum(end - start for start, end in columns), device)
 
 

@@ -32,7 +32,8 @@ _EXCHANGES = {"all_gather": exchange.all_gather, "ulysses": exchange.ulysses, "r
 
 
 def is_cache(value: object) -> bool:
-    return hasattr(type(value), "get_seq_length")
+    # torch 2.11's compiler cannot ask a built-in class.
+    return hasattr(value, "get_seq_length") and hasattr(type(value), "get_seq_length")
 
 
 class ShardedAttention:

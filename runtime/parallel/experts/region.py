@@ -67,7 +67,7 @@ class Region:
         keys = [int(name) if name.isdecimal() else name for name in names.split()]
         routed, *places = map(int, numbers)
         parameters = zip(self.parameter_places(), tensors[len(keys) :], strict=True)
-        forward = super(record_of(self.module).generated_class, self.module).forward  # type: ignore[misc, arg-type]
+        forward = super(record_of(self.module).generated_class, self.module).forward  # type: ignore[arg-type]
         with overridden([(*place, parameter) for place, parameter in parameters]):
             return self.in_one_go([keys[at] for at in places], routed, forward, dict(zip(keys, tensors, strict=False)))
 

@@ -236,6 +236,20 @@ def builds_once(name, folder):
             keeps_errors(parallel)
 
 
+def with_transformers_compiler(folder):
+    from transformers import CompileConfig
+
+    model, options = tiny("llama", num_hidden_layers=2), CompileConfig(mode="default")
+    parallel, options._compile_all_devices = installed(model, folder, sequence_parallel=True), True
+    parallel.generation_config.update(cache_implementation="static", compile_config=options)
+    assert_same_text(parallel, model)
+
+
+@pytest.mark.slow
+def test_a_rank_without_tokens_keeps_the_order_of_the_collectives(ranks, tmp_path):
+    ranks(2).run(with_transformers_compiler, tmp_path)
+
+
 def keeps_errors(parallel):
     for error in (TransportError("rank 1 died"), KeyboardInterrupt()):
         with contextlib.ExitStack() as patches, pytest.raises(type(error)) as raised:

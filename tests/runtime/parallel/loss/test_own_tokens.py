@@ -1,11 +1,12 @@
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from context_parallel import installed
 from equality import assert_same_gradients, assert_same_outputs, tiny, tokens
-from torch.utils.flop_counter import FlopCounterMode
+from torch.nn import functional
 
 import codegen
 
@@ -21,24 +22,25 @@ class Doubled(torch.autograd.Function):
 
 
 def shares_the_head(name, folder, options):
-    model = tiny(name, vocab_size=9001)
+    model = tiny(name, vocab_size=263)
     parallel = installed(model, folder, **options)
     ids, labels = tokens(2, 37), tokens(2, 37).flip(1)
-    labels[0, 2:25], labels[1, -1] = -100, 9000
+    labels[0, 2:25], labels[1, -1] = -100, 256
     uses = [lambda out: 0, lambda out: out.logits[:, 1:].float().square().mean()]
     uses += [lambda out: Doubled.apply(out.logits).square().mean()] * (not options)
     for use in uses:
         results, work = [], []
         for side in (model, parallel):
             side.zero_grad()
-            with FlopCounterMode(display=False) as counter:
+            with mock.patch.object(functional, "linear", wraps=functional.linear) as linear:
                 output = side(ids, labels=labels, use_cache=False)
             results.append(output.loss + use(output))
             results[-1].backward()
-            work.append(counter.get_total_flops())
+            heads = (call.args for call in linear.call_args_list if call.args[1].shape == side.lm_head.weight.shape)
+            work.append(sum(rows.shape[:-1].numel() for rows, *_ in heads))
         assert_same_outputs(results[1], results[0])
         assert_same_gradients(parallel, model)
-        assert work[1] < 1.2 * work[0] / dist.get_world_size()
+        assert work[0] == 74 and 0 < work[1] <= -(-74 * options.get("tp", 1) // dist.get_world_size())
     if options:
         return
 
@@ -53,7 +55,7 @@ def shares_the_head(name, folder, options):
             logits[..., 3] = 0
         assert_same_outputs(views[0] + 0, views[1])
         assert_same_outputs(pickle.loads(pickle.dumps(got)), want)
-        assert_same_outputs(*(torch.nn.functional.cross_entropy(each[0], ids[0]) for each in (got, want)))
+        assert_same_outputs(*(functional.cross_entropy(each[0], ids[0]) for each in (got, want)))
     assert type(parallel(ids, use_cache=False).logits) is torch.Tensor
 
 
