@@ -93,12 +93,11 @@ def _lockstep_of(groups: list[dist.ProcessGroup]) -> Lockstep | None:
 
 
 def _open_folded(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, size: int, shared_memory: bool | None) -> Axis:
-    members = folding.default_members(mesh, size) if expert_mesh is None else folding.members_of(expert_mesh)
-    chosen = MeshGroup.of(mesh).gather((members, expert_mesh is None))
-    if len({by_default for _, by_default in chosen.values()}) > 1:
+    given = MeshGroup.of(mesh).gather(folding.members_of(expert_mesh) if expert_mesh is not None else ())
+    if any(given.values()) != all(given.values()):
         raise InstallError("only some ranks were given an expert_mesh")
-    fold = folding.fold_of(mesh, {rank: group for rank, (group, _) in chosen.items()})
-    line = folding.mesh_of(members, mesh) if expert_mesh is None else folding.line_of(expert_mesh)
+    fold = folding.fold_of(mesh, folding.default_groups(mesh, size) if expert_mesh is None else given)
+    line = folding.mesh_of(fold.members, mesh) if expert_mesh is None else folding.line_of(expert_mesh)
     fields: dict[str, Any] = {"data_groups": folding.data_groups(mesh) if fold.averaged == 1 else (), "fold": fold}
     if len(fold.replicas) > 1:
         replicas = folding.mesh_of(fold.replicas, mesh)

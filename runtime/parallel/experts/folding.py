@@ -94,10 +94,12 @@ def members_of(expert_mesh: DeviceMesh) -> tuple[int, ...]:
     return tuple(line_of(expert_mesh).mesh.tolist())
 
 
-def default_members(mesh: DeviceMesh, size: int) -> tuple[int, ...]:
-    spans, place = _default_spans(mesh, size).values(), mesh.get_coordinate() or ()
-    block = tuple(slice(at // span * span, (at // span + 1) * span) for at, span in zip(place, spans, strict=True))
-    return tuple(sorted(mesh.mesh[block].flatten().tolist()))
+def default_groups(mesh: DeviceMesh, size: int) -> dict[int, tuple[int, ...]]:
+    """Every rank's expert group."""
+    spans = list(_default_spans(mesh, size).values())
+    blocks = [[slice(at, at + span) for at in range(0, n, span)] for n, span in zip(mesh.shape, spans, strict=True)]
+    groups = (tuple(sorted(mesh.mesh[block].flatten().tolist())) for block in itertools.product(*blocks))
+    return {rank: group for group in groups for rank in group}
 
 
 def fold_of(mesh: DeviceMesh, groups: Mapping[int, tuple[int, ...]]) -> Fold:

@@ -24,7 +24,7 @@ def tile_the_loss(model: nn.Module, head: nn.Module) -> None:
 
 def _mark(_: nn.Module, args: object, logits: Tensor) -> Tensor:
     # A compiler fuses the loss by itself.
-    if torch.compiler.is_compiling() or isinstance(logits, Deferred) or not logits.requires_grad or logits.is_meta:
+    if torch.compiler.is_compiling() or type(logits) is not Tensor or not logits.requires_grad or logits.is_meta:
         return logits
     return _Logits.of(logits)
 
