@@ -17,6 +17,9 @@ TESTS = [
     "tests/runtime/loading/test_slices.py",
     "tests/runtime/training/test_optimizers.py",
     "tests/runtime/parallel/context/test_joined.py",
+    "tests/runtime/parallel/context/test_context_attention.py",
+    "tests/runtime/collectives/test_compile.py",
+    "tests/runtime/serving/test_compiled_decode.py",
 ]
 
 

@@ -110,10 +110,12 @@ def step_counts(layout: dict[str, Any], is_limit: bool) -> Counter[str]:
             axes = {name: Axis(name, 0, mirror_transport(ranks, _GPU), device_type=_GPU) for name in plan.axis_sizes}
             parallelize(model, prepared, with_ep_on_tp(axes["tp"], axes["ep"]) if len(axes) > 1 else axes)
         ids = Models(_GPU).tokens(tokens)
-        model.model(ids, use_cache=False)  # tables move to the device once
-        launches.counts.clear()
-        with launches:
-            model.model(ids, use_cache=False).last_hidden_state.sum().backward()
+        # transformers leaves a plain causal mask out, unless it sees fake tensors.
+        with mock.patch(f"{type(model).__module__}.create_causal_mask", lambda **_: None):
+            model.model(ids, use_cache=False)  # tables move to the device once
+            launches.counts.clear()
+            with launches:
+                model.model(ids, use_cache=False).last_hidden_state.sum().backward()
     return launches.counts
 
 

@@ -12,6 +12,7 @@ from codegen.runtime.collectives.communicator import Communicator
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.modules import shadowed
+from codegen.runtime.sharding.recomputation import recomputing
 from codegen.runtime.sharding.split import Split
 
 
@@ -40,10 +41,13 @@ class ModelInput:
     """A forward pre-hook that keeps the shape of the model's first tensor."""
 
     shape: Sequence[int] = ()
+    sequence: tuple[int, int] | None = None  # its dimension and length, while the layers hold shards of it
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         shapes = [value.shape for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         self.shape = shapes[0] if shapes else ()
+        if not torch.compiler.is_compiling():
+            self.sequence = None  # a forward that failed may have left it
 
 
 class Collectives(Communicator):
@@ -83,8 +87,17 @@ class Collectives(Communicator):
         if not isinstance(value, Tensor):
             return map_tensors(lambda tensor: self.all_gather(tensor, dim, sum_grad), value)
         dim = checked_dim(value, dim, self.boundary)
-        known = self.output_widths if dim == value.dim() - 1 else None
-        return self.gather(value, dim, known or self.exchange_sizes(value, dim), sum_grad)
+        return self.gather(value, dim, self.sizes_of(value, dim, sum_grad), sum_grad)
+
+    def sizes_of(self, shard: Tensor, dim: int, is_input: bool) -> Sequence[int]:
+        """Of all ranks' shards. Asking for them costs a collective, and on a device a wait."""
+        if self.output_widths and dim == shard.dim() - 1:
+            return self.output_widths
+        if is_input and not (torch.compiler.is_compiling() or recomputing()):
+            along, length = self.model_input.sequence or (None, 0)
+            if along == dim:
+                return chunk_sizes(length, self.size)
+        return self.exchange_sizes(shard, dim)
 
     def reduce_scatter(self, value: Any, dim: int) -> Any:
         """P(sum) -> S(dim). Backward: all_gather."""

@@ -23,14 +23,19 @@ def owner_of(module: nn.Module, name: str) -> tuple[Any, str]:
 @contextlib.contextmanager
 def overridden(values: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
     """Inside, each owner's attribute has this value. Registered parameters stay as they are."""
-    earlier = [(owner, attribute, vars(owner).get(attribute, _ABSENT)) for owner, attribute, _ in values]
+    # torch 2.11's compiler cannot change `vars`. It can set what exists, and only the net change ever takes place.
+    traced = [torch.compiler.is_compiling() and name != "forward" and hasattr(owner, name) for owner, name, _ in values]
+    earlier = [
+        (owner, name, getattr(owner, name) if sets else vars(owner).get(name, _ABSENT))
+        for (owner, name, _), sets in zip(values, traced, strict=True)
+    ]
     try:
-        for each in values:
-            _show(*each)
+        for each, sets in zip(values, traced, strict=True):
+            _show(*each, sets)
         yield
     finally:
-        for each in earlier:
-            _show(*each)
+        for each, sets in zip(earlier, traced, strict=True):
+            _show(*each, sets)
 
 
 @contextlib.contextmanager
@@ -57,11 +62,16 @@ def _holder(owner: Any, attribute: str) -> tuple[Any, str]:
     return ([inner for inner in owner.modules() if inner._parameters.get(attribute) is wanted] or [owner])[0], attribute
 
 
-def _show(owner: Any, attribute: str, value: Any) -> None:
+def _show(owner: Any, attribute: str, value: Any, sets: bool) -> None:
     def change() -> None:
-        vars(owner).pop(attribute, None)
-        if value is not _ABSENT:
-            vars(owner)[attribute] = value
+        if not sets:
+            vars(owner).pop(attribute, None)
+            if value is not _ABSENT:
+                vars(owner)[attribute] = value
+        elif attribute in getattr(owner, "_parameters", ()):
+            owner._parameters[attribute] = value
+        else:
+            setattr(owner, attribute, value)
 
     if torch.compiler.is_compiling():
         # The compiler forbids side effects under activation checkpointing, and cannot see that this one is undone.

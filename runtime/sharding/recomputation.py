@@ -1,4 +1,4 @@
-"""Selective activation checkpointing counts each operator of a forward, and may hand back its earlier result."""
+"""Activation checkpointing runs a forward again. The selective kind counts operators, and may hand back a result."""
 
 import contextlib
 from typing import Any
@@ -16,3 +16,8 @@ def outside_selective_checkpoint() -> contextlib.AbstractContextManager[Any]:
         return _NOTHING
     is_inside = type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
     return _pop_mode_temporarily() if is_inside else _NOTHING
+
+
+def recomputing() -> bool:
+    """Whether this forward code runs inside a backward pass, as under activation checkpointing."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

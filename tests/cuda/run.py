@@ -38,8 +38,12 @@ def launch(name, args):
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "a+") as log:
         ranks = []
         for rank in range(size):
-            card = {"LOCAL_RANK": rank} if size <= torch.cuda.device_count() else {"LOCAL_RANK": 0, "NCCL_HOSTID": rank}
-            own = {"RANK": rank, "WORLD_SIZE": size, "TMPDIR": folder, **card}
+            card = (
+                {"LOCAL_RANK": rank}
+                if DEVICE == "cpu" or size <= torch.cuda.device_count()
+                else {"LOCAL_RANK": 0, "NCCL_HOSTID": rank}
+            )
+            own = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "TMPDIR": folder, **card}
             environment = os.environ | _LOOPBACK | {key: str(value) for key, value in own.items()}
             command = [sys.executable, "-X", "faulthandler", __file__, name, "--backend", args.backend]
             ranks.append(

@@ -16,12 +16,13 @@ from codegen.plan.unproven import UnprovenError
 from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.ports import Outputs, by_key, ports_by_key
 from codegen.runtime.parallel.context.decode import executor
-from codegen.runtime.parallel.context.tokens import Pass, Tokens, recomputing, zigzag
+from codegen.runtime.parallel.context.tokens import Pass, Tokens, zigzag
 from codegen.runtime.parallel.context.wrapper import ShardedAttention, is_cache, sharded_inputs
 from codegen.runtime.parallel.sequence.layers import gather_marks_around, guard_layer_order, mark
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.installation import Installation, Usage, after_forward, before_forward
 from codegen.runtime.sharding.modules import is_transformer, requested
+from codegen.runtime.sharding.recomputation import recomputing
 from codegen.runtime.sharding.split import Split
 
 _ROUTES = {

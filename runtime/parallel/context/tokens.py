@@ -9,7 +9,7 @@ from torch import Tensor
 
 from codegen.plan.placement import Zigzag, merged
 from codegen.runtime.collectives.differentiable import Collectives, checked_dim, paired
-from codegen.runtime.sharding.recomputation import outside_selective_checkpoint
+from codegen.runtime.sharding.recomputation import outside_selective_checkpoint, recomputing
 from codegen.runtime.sharding.split import Split
 
 _ZIGZAG = Zigzag(0)
@@ -100,11 +100,6 @@ class Tokens:
         # Dropout makes the copies differ, so the first rank's counts.
         sizes = [split.extent] + [0] * (on_axis.size - 1)
         return on_axis.gather(shard.narrow(dim, 0, sizes[on_axis.rank]), dim, sizes)
-
-
-def recomputing() -> bool:
-    """Whether this forward code runs inside a backward pass, as under activation checkpointing."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
 def _split_with(sizes: Sequence[int]) -> Split:

@@ -24,7 +24,8 @@ from codegen.runtime.parallel.context.interception import (
     register,
 )
 from codegen.runtime.parallel.context.tiles import Terms
-from codegen.runtime.parallel.context.tokens import Tokens, recomputing, zigzag
+from codegen.runtime.parallel.context.tokens import Tokens, zigzag
+from codegen.runtime.sharding.recomputation import recomputing
 from codegen.runtime.sharding.split import Split
 
 Forward = Callable[..., Any]

@@ -21,6 +21,7 @@ from codegen.runtime.kernels.upcast import linear_for
 from codegen.runtime.parallel.loss.cross_entropy import can_take, reduced, token_losses, unwidened
 from codegen.runtime.sharding.installation import Usage, after_forward, before_forward, record_of
 from codegen.runtime.sharding.modules import overridden
+from codegen.runtime.sharding.recomputation import recomputing
 
 
 def share_the_head(model: nn.Module, head: nn.Module, cp: Collectives) -> None:
@@ -51,7 +52,7 @@ class _Head:
     def matmul(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # With fewer tokens than that, the weight's gradient is larger than the logits, and its sum costs more.
         is_long = hidden.shape[:-1].numel() >= hidden.shape[-1]
-        transformed = torch._C._are_functorch_transforms_active() or torch._C._current_graph_task_id() != -1
+        transformed = torch._C._are_functorch_transforms_active() or recomputing()
         if not (self._is_running and is_long and type(hidden) is Tensor) or transformed:
             return linear_for(weight)(hidden, weight, bias)
         # Copies, since the logits may be read after the optimizer's step.

@@ -3,12 +3,23 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from codegen.plan.contracts import Site
+from codegen.plan.placement import R, Shard
 from codegen.runtime.collectives.differentiable import Collectives, ModelInput
+from codegen.runtime.collectives.ports import by_key, ports_by_key
 from codegen.runtime.parallel.sequence.fused import fuse_matmuls
-from codegen.runtime.parallel.sequence.layers import gather_marks_around, guard_layer_order, mark, stream_dim
-from codegen.runtime.sharding.installation import Installation, Usage, after_forward, before_forward
+from codegen.runtime.parallel.sequence.layers import (
+    gather_marks_around,
+    guard_layer_order,
+    inner_stream,
+    mark,
+    stream_dim,
+)
+from codegen.runtime.sharding.installation import Installation, InstalledModule, Usage, after_forward, before_forward
+from codegen.runtime.sharding.recomputation import recomputing
 
 
 def apply_sequence_parallel(model: nn.Module, installation: Installation) -> None:
@@ -20,12 +31,37 @@ def apply_sequence_parallel(model: nn.Module, installation: Installation) -> Non
             on_axis.model_input = model_input
         if installation.axes["tp"].transport.fused:
             fuse_matmuls(site, record)
+        if inside := inner_stream(site, sites, "tp"):
+            _note_the_length(site, record, inside.dim, model_input)
         if (dim := stream_dim(site, sites)) is not None:
             before_forward(model, model_input, with_kwargs=True)
             after_forward(record.module, functools.partial(_mark, dim, record.collectives["tp"]))
             gather_marks_around(model, site.path)
             record.usages.append(Usage(on_request=(("tp", "all_gather"),)))  # of hidden states
     guard_layer_order(model, sites)
+
+
+def _note_the_length(site: Site, layer: InstalledModule, dim: int, model_input: ModelInput) -> None:
+    """The layer that shards the sequence knows its length, which holds until a layer gathers it."""
+    at = site.contract.axes.index("tp")
+    ports = ports_by_key(layer.module, site.contract.inputs)
+    sharding = [key for key, port in ports.items() if (port.src[at], port.dst[at]) == (R, Shard(dim))]
+    if sharding and all(port.src[at] == R for port in ports.values()):
+        before_forward(layer.module, functools.partial(_begin, model_input, sharding, dim), with_kwargs=True)
+    if stream_dim(site, layer.installation.sites) is None:
+        after_forward(layer.module, functools.partial(_end, model_input))
+
+
+def _begin(model_input: ModelInput, keys: list[Any], dim: int, _: nn.Module, args: Any, kwargs: Any) -> None:
+    if not (torch.compiler.is_compiling() or recomputing()):
+        values = by_key(args, kwargs)
+        full = next((values[key] for key in keys if isinstance(values.get(key), Tensor)), None)
+        model_input.sequence = None if full is None else (dim, full.shape[dim])
+
+
+def _end(model_input: ModelInput, *_: object) -> None:
+    if not torch.compiler.is_compiling():
+        model_input.sequence = None
 
 
 def _mark(dim: int, tp: Collectives, _: nn.Module, args: object, result: Any) -> None:

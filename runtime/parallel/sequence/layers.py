@@ -23,7 +23,7 @@ _SHARD = "_sequence_shard"
 
 def stream_dim(site: Site, sites: Mapping[str, Site], axis: str = "tp") -> int | None:
     """For a layer that hands a shard of the sequence to the next, the dimension of that sequence."""
-    inside = _inner_stream(site, sites, axis)
+    inside = inner_stream(site, sites, axis)
     passed = placement_on(site.entry.out_dst.get(site.entry.output_names[0]), axis) if inside else None
     return inside.dim if inside and passed == inside else None
 
@@ -32,7 +32,7 @@ def guard_layer_order(model: nn.Module, sites: Mapping[str, Site], axis: str = "
     """A skipped first or last layer would leave a shard where a full tensor is expected, or the reverse."""
     order, outer = _Order("context" if axis == "cp" else "sequence"), set[str]()
     for path, site in sites.items():
-        if inside := _inner_stream(site, sites, axis):
+        if inside := inner_stream(site, sites, axis):
             takes = inside in [placement_on(layout, axis) for layout in site.entry.in_src.values()]
             check = functools.partial(order.before_layer, path, takes, stream_dim(site, sites, axis) is not None)
             before_forward(model.get_submodule(path), check)
@@ -42,7 +42,7 @@ def guard_layer_order(model: nn.Module, sites: Mapping[str, Site], axis: str = "
         after_forward(module, order.end)
 
 
-def _inner_stream(site: Site, sites: Mapping[str, Site], axis: str) -> Shard | Zigzag | None:
+def inner_stream(site: Site, sites: Mapping[str, Site], axis: str) -> Shard | Zigzag | None:
     """The placement that a layer's own code runs on."""
     if not site.entry.returns or not site.entry.output_names or any(up in sites for up in paths.ancestors(site.path)):
         return None

@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 import torch
+from compiled import assert_compiles, language_step
 from context_models import NOT_SHARDED, Routed, gpt_with
 from context_parallel import check_architecture, installed, mesh_of, padded, wrappers
 from equality import assert_same_gradients, assert_same_outputs, assert_same_step, perturbed, tiny, tokens
@@ -289,3 +290,19 @@ def selectively_checkpointed(folder, name, options):
 )
 def test_selective_activation_checkpointing(ranks, tmp_path, size, name, options):
     ranks(size).run(selectively_checkpointed, tmp_path, name, options)
+
+
+def compiles(kind, backend, folder):
+    model = tiny("mistral", num_hidden_layers=2, sliding_window=5)
+    assert_compiles(installed(model, folder, cp_attention=kind), model, language_step, backend, lengths=(13,))
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [
+        ("ring", "aot_eager"),
+        *(pytest.param(kind, "inductor", marks=pytest.mark.slow) for kind in ("ulysses", "all_gather")),
+    ],
+)
+def test_a_full_graph_equals_one_process(ranks, kind, backend, tmp_path):
+    ranks(2).run(compiles, kind, backend, tmp_path)

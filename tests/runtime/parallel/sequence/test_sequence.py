@@ -1,0 +1,18 @@
+import torch
+from equality import assert_same_step, installed, tiny, tokens
+
+import codegen
+
+
+def asks_for_no_sizes(folder):
+    model = tiny("llama", num_hidden_layers=3)
+    parallel = installed(model, folder, sequence_parallel=True)
+    for length in (7, 1, 8):
+        with codegen.record(parallel) as log:
+            assert_same_step(parallel, model, input_ids=tokens(2, length), use_cache=False)
+        asking = {op.boundary for op in log if op.kind == "comm" and op.bytes == torch.long.itemsize}
+        assert asking == {"model.layers.2"}, "only the layer that gathers the sequence for good"
+
+
+def test_blocks_know_the_sizes_of_the_shards(ranks, tmp_path):
+    ranks(3).run(asks_for_no_sizes, tmp_path)
