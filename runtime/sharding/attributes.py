@@ -16,7 +16,9 @@ class LocalView:
         self._shared = shared
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_shared"), name)
+        if name == "_shared":  # while being copied
+            raise AttributeError(name)
+        return getattr(self._shared, name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LocalView":
         view = LocalView(None)

@@ -23,7 +23,7 @@ from codegen.runtime.sharding.modules import overridden, owner_of
 from codegen.runtime.transport import cuda_graphs
 
 REGION = "parallel_experts"
-# A list of experts is called by the block's own loop, whose shapes follow the routing.
+# Shapes follow the routing. What cannot be one operator, such as a list of experts, breaks a compiled graph.
 _eager = torch._disable_dynamo
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -44,16 +44,20 @@ class Region:
         return list(expert_modules(self.module.get_submodule(self.settings.container)).values())
 
     def route(self, /, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            return _ROUTINGS[self.kind](self, *arguments, **keywords)
-        if self.kind != LISTED and all(isinstance(each, Tensor) for each in arguments):
+        is_traced = torch.compiler.is_compiling() and self.kind != LISTED
+        if is_traced and all(isinstance(each, Tensor) for each in arguments):
             return _Traced(self, arguments)
-        return _eager(_ROUTINGS[self.kind])(self, *arguments, **keywords)
+        return self._route(*arguments, **keywords)
 
+    @_eager
+    def _route(self, /, *arguments: Any, **keywords: Any) -> "Routing":
+        return _ROUTINGS[self.kind](self, *arguments, **keywords)
+
+    @_eager
     def in_one_go(self, places: Sequence[Any], routed: int, forward: Callable[..., Tensor], values: Values) -> Tensor:
         """The generated forward's steps. `places` are the keys of what is dispatched, first the route's."""
         given = [values[place] for place in places]
-        route: Any = _ROUTINGS[self.kind](self, *given[:routed])
+        route: Any = self._route(*given[:routed])
         arrived = route.dispatch(given[0], *given[routed:])
         values = values | dict(zip(places, arrived if len(places) > 1 else [arrived], strict=True))
         combined: Tensor = route.combine(call_with(functools.partial(route.local_experts, forward), values))
@@ -87,7 +91,7 @@ class _Traced:
         keys, tensors = list(values), list(values.values())
         places = [next(at for at, value in enumerate(tensors) if value is each) for each in self._dispatched]
         if not all(isinstance(value, Tensor) for value in tensors):
-            return _eager(region.in_one_go)([keys[at] for at in places], self._routed, forward, values)
+            return region.in_one_go([keys[at] for at in places], self._routed, forward, values)
         width, dtype = _result_form(region.settings, rows)
         shape = self._dispatched[1].shape if region.kind == PICKED else rows.shape[:-1]
         tensors += [getattr(owner, name) for owner, name in region.parameter_places()]
