@@ -9,7 +9,7 @@ CODEGEN := $(BIN)/python -m codegen
 READY := .venv/.ready
 DEMO := build/demo
 RESULTS := benchmarks/results
-MAIN_CONTESTANTS := matmuls memory codegen codegen-compiled codegen-gloo deepspeed transformers
+MAIN_CONTESTANTS := matmuls memory codegen codegen-compiled codegen-gloo deepspeed transformers all-cores
 LOOPBACK := $(if $(filter Linux,$(shell uname)),lo,lo0)
 
 # Users' text reaches recipes through the environment, so that neither make nor the shell expands it.
@@ -18,7 +18,7 @@ override TP := $(value TP)
 override PROMPT := $(value PROMPT)
 export MODEL TP PROMPT
 
-.PHONY: demo setup test test-slow lint bench bench-speed example models
+.PHONY: demo setup test test-slow test-gpu lint bench bench-speed bench-gpu example models
 .NOTPARALLEL:
 
 demo: $(READY)
@@ -40,6 +40,9 @@ test: $(READY)
 test-slow: $(READY)-libraries
 	$(BIN)/pytest -m slow
 
+test-gpu: $(READY)
+	$(BIN)/python tests/cuda/run.py
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -55,7 +58,11 @@ bench-speed: $(READY)-bench
 	$(BIN)/python -m benchmarks.charts $(addprefix $(RESULTS)/,llama.json smollm2.json bfloat16.json) -o docs/speed.svg
 	$(BIN)/python -m benchmarks.charts $(RESULTS)/estimates.json -o docs/estimates.svg
 
+bench-gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu.speed
+
 bench: bench-speed
+	$(BIN)/python -m benchmarks.gpu.counts
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.memory
