@@ -87,8 +87,8 @@ def _unpack(given: list[Tensor], packed: Any) -> Tensor:
 
 
 @contextlib.contextmanager
-def _with_autograd() -> Iterator[None]:
-    """The dispatcher has switched it off for the operator's body."""
+def with_autograd() -> Iterator[None]:
+    """The dispatcher has switched it off for an operator's body."""
     with (
         torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
         torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
@@ -127,14 +127,14 @@ def _eager_forward(
         return _run_eagerly(given, key, numbers, text, shape, dtype, autocast)
 
     ticket = torch.tensor(number := next(_tickets), device="cpu")
-    with _with_autograd(), torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
+    with with_autograd(), torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
         _graphs[number] = _Graph(run, tensors, needs)
     weakref.finalize(ticket.untyped_storage(), _graphs.pop, number)
     return _graphs[number].result.detach().clone(), ticket
 
 
 def _eager_backward(gradient: Tensor, ticket: Tensor, tensors: list[Tensor], needs: list[bool]) -> list[Tensor]:
-    with _with_autograd(), torch._C.DisableTorchFunctionSubclass():
+    with with_autograd(), torch._C.DisableTorchFunctionSubclass():
         return [each.contiguous() for each in _graphs[int(ticket)].gradients(gradient, tensors)]
 
 

@@ -21,6 +21,7 @@ from codegen.runtime.collectives.gradient_sums import is_summed
 from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
 from codegen.runtime.sharding.installation import InstalledModule, Usage, after_forward, before_forward
 from codegen.runtime.sharding.lockstep import serve_calls
+from codegen.runtime.sharding.recomputation import checkpoint_at_hand
 from codegen.runtime.transport import Transport
 from codegen.runtime.transport.profile.decisions import size_text
 
@@ -114,7 +115,9 @@ class _Overlap:
             if type(weight) is nn.Parameter and weight.requires_grad and weight.is_floating_point():
                 deferred = _WeightGradient()
                 once = [(_Due.apply(weight, deferred), deferred)]
-                self._swapped[deferred] = swap_matmul(layer, functools.partial(_matmul, weight, _saving(), once))
+                self._swapped[deferred] = swap_matmul(
+                    layer, functools.partial(_matmul, weight, checkpoint_at_hand(), once)
+                )
         return paired(tensor, lambda same: same, functools.partial(_sum, self._tp, list(self._swapped)))
 
 
@@ -137,18 +140,13 @@ def _sum(tp: Collectives, deferred: list[_WeightGradient], gradient: Tensor) -> 
     return alongside(communicate, lambda: list(map(_WeightGradient.compute, deferred)), gradient.device)
 
 
-def _saving() -> object:
-    """Changes inside a checkpoint, which will run its part again after the block has ended."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
 def _matmul(
     planned: Tensor, saving: object, once: list[Any], input: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     usual = torch.is_grad_enabled() and type(input) is Tensor and not input.is_nested
     # A weight whose gradient is summed is not deferred, so that collectives never change their order.
     free = once and weight is planned and not is_summed(weight)
-    if not (usual and free and input.layout == torch.strided and _saving() == saving):
+    if not (usual and free and input.layout == torch.strided and checkpoint_at_hand() == saving):
         return functional.linear(input, weight, bias)
     operands: list[Any] = [input, weight, bias]
     if torch.is_autocast_enabled(input.device.type):

@@ -25,6 +25,7 @@ _NEED_A_LENGTH = {
 _NEEDS_THEIR_SET = transformers.RepetitionPenaltyLogitsProcessor
 _PROCESSORS = (*_NEED_NOTHING, *_NEED_A_LENGTH, _NEEDS_THEIR_SET)
 _CRITERIA = (transformers.EosTokenCriteria, transformers.MaxLengthCriteria)
+_MOST_END_TOKENS = 9  # with more, `torch.isin` sorts them, and the host waits
 
 
 class Sampler:
@@ -34,10 +35,12 @@ class Sampler:
     def __init__(self, prompt: Tensor, processors: Any, criteria: Any, config: Any, axes: Sequence[Axis]) -> None:
         self._processors, self._criteria, self._config, self._axes = processors, criteria, config, axes
         self.length, self.limit = prompt.shape[1], max(criteria.max_length, prompt.shape[1] + 1)
-        self.is_replayable = all(type(each) in _PROCESSORS for each in processors) and all(
+        only_launch = all(type(each) in _PROCESSORS for each in processors) and all(
             type(each) in _CRITERIA and (type(each) is _CRITERIA[0] or each.max_length >= self.limit)
             for each in criteria
         )
+        ends = (each.eos_token_id.numel() for each in (*processors, *criteria) if hasattr(each, "eos_token_id"))
+        self.is_replayable = only_launch and max(ends, default=0) <= _MOST_END_TOKENS
         self.thresholds = [_NEED_A_LENGTH[type(each)](each) for each in processors if type(each) in _NEED_A_LENGTH]
         self._ends = [each for each in criteria if hasattr(each, "eos_token_id")]
         self._pad = config._pad_token_tensor.to(prompt.device) if self._ends else None

@@ -21,3 +21,15 @@ def outside_selective_checkpoint() -> contextlib.AbstractContextManager[Any]:
 def recomputing() -> bool:
     """Whether this forward code runs inside a backward pass, as under activation checkpointing."""
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def checkpoint_at_hand() -> object:
+    """Changes inside a checkpoint, which will run its part again later."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def outside_checkpoint() -> contextlib.AbstractContextManager[Any]:
+    """For work that a checkpoint around it will not repeat, and so must not count."""
+    if checkpoint_at_hand() is None:
+        return _NOTHING
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)

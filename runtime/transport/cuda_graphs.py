@@ -85,7 +85,7 @@ def host_waits() -> Iterator[list[str]]:
 def _place_for_captures(device: torch.device) -> tuple[Any, Any]:
     """A stream, and a graph that keeps a memory pool alive, so that each capture reuses the last one's memory."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    with _capturing(graph, stream, None):
+    with torch.inference_mode(False), _capturing(graph, stream, None):  # later graphs share its random state
         torch.zeros(1, device=device)
     return stream, graph
 

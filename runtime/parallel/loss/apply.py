@@ -33,7 +33,12 @@ def apply_loss_parallel(model: Any, installation: Installation) -> None:
     # A head that gathers its logits over tp needs all of them at once.
     record = record_of(own)
     is_local = not record.own_site or record.own_site.entry.holds_logits or not record.own_site.entry.boundary
-    if is_local and "cp" not in record.rank_local and can_swap_matmul(own):
+    if (
+        installation.plan.parallel_dims.loss_parallel
+        and is_local
+        and "cp" not in record.rank_local
+        and can_swap_matmul(own)
+    ):
         share_the_head(model, own, Collectives(axes["cp"], paths.shown(record.path), own))
     if "tp" not in axes:
         tile_the_loss(model, own)

@@ -1,4 +1,4 @@
-"""Under context parallelism, the head and the loss run on each rank's share of the tokens.
+"""With loss parallelism under cp, the head and the loss run on each rank's share of the tokens.
 
 The head's input and weight are full on every rank. So its logits are deferred, and a rank that is asked for them
 computes them without the others.
@@ -11,17 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from codegen.plan.errors import ShardError
 from codegen.plan.placement import chunk_sizes
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.differentiable import Collectives, paired
-from codegen.runtime.collectives.stand_ins import Deferred, Origin, is_open
+from codegen.runtime.collectives.stand_ins import Deferred, Origin, is_open, require_in_the_graph
 from codegen.runtime.kernels.matmul import swap_matmul
 from codegen.runtime.kernels.upcast import linear_for
 from codegen.runtime.parallel.loss.cross_entropy import can_take, reduced, token_losses, unwidened
 from codegen.runtime.sharding.installation import Usage, after_forward, before_forward, record_of
 from codegen.runtime.sharding.modules import overridden
-from codegen.runtime.sharding.recomputation import recomputing
+from codegen.runtime.sharding.recomputation import checkpoint_at_hand
 
 
 def share_the_head(model: nn.Module, head: nn.Module, cp: Collectives) -> None:
@@ -36,24 +35,25 @@ def share_the_head(model: nn.Module, head: nn.Module, cp: Collectives) -> None:
 
 class _Head:
     def __init__(self, cp: Collectives) -> None:
-        self._cp, self._is_running = cp, False
+        self._cp, self._is_running, self._checkpoint = cp, False, object()
 
     def begin(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
-            self._is_running = True
+            self._is_running, self._checkpoint = True, checkpoint_at_hand()
 
     def end(self, _: nn.Module, args: object, result: Any) -> Any:
         """Logits that no loss has passed by are wanted in full."""
         if torch.compiler.is_compiling():
             return None
-        self._is_running = False
+        self._is_running, self._checkpoint = False, None
         return map_tensors(lambda t: t.value.real if isinstance(t, Deferred) and not _is_bypassed(t) else t, result)
 
     def matmul(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # With fewer tokens than that, the weight's gradient is larger than the logits, and its sum costs more.
         is_long = hidden.shape[:-1].numel() >= hidden.shape[-1]
-        transformed = torch._C._are_functorch_transforms_active() or recomputing()
-        if not (self._is_running and is_long and type(hidden) is Tensor) or transformed:
+        # A checkpoint around the head alone would run it again after the model has returned.
+        is_usual = checkpoint_at_hand() == self._checkpoint and not torch._C._are_functorch_transforms_active()
+        if not (self._is_running and is_long and is_usual and type(hidden) is Tensor):
             return linear_for(weight)(hidden, weight, bias)
         # Copies, since the logits may be read after the optimizer's step.
         operands = [each.clone() for each in (hidden, weight, bias) if each is not None]
@@ -99,9 +99,5 @@ def _observe(logits: Deferred, hook: Any = None) -> Any:
     if (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed."):
         logits.value.hooks.append(hook)
         return None if logits.value.origin.is_computed else logits.register_hook(hook)
-    if _is_bypassed(logits):
-        raise ShardError(
-            "under cp, the gradient of the model's own loss does not pass through the logits that it returns; "
-            "to see theirs, call the model without labels, and take the loss yourself"
-        )
+    require_in_the_graph(logits)
     return None
