@@ -24,11 +24,13 @@ def options(plan: Plan) -> list[Row]:
     found["mesh"] = [f"{axis}={size}" for axis, size in plan.axis_sizes.items()] or ["no axis"]
     for name, value in attrs.asdict(plan.parallel_dims).items():
         if name == "tp_on_ep":
-            found |= {name: ["on: tp runs on the ep ranks, and is off on a mesh without that axis"]} if value else {}
+            found |= {name: ["tp has the ranks of ep, or is off if the mesh has no ep axis"]} if value else {}
         elif isinstance(value, bool):
             found[name].append("on" if value else "off")
         elif value != 1 and name.removesuffix("_size") not in plan.mesh_dim_names:
             found[name].append(str(value))
+    if plan.parallel_dims.loss_parallel and plan.parallel_dims.cp_size > 1:
+        found["head and loss"] = ["by token on cp: all_gather; backward: all_gather, all_reduce"]
     for rule in plan.injections:
         if kind := context.kind_of(rule):
             merge = context.merge_of(rule, plan.parallel_dims.cp_size)

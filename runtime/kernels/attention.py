@@ -69,19 +69,14 @@ class Form:
         (batch, _, rows, columns), generator = seen.shape, torch.Generator().manual_seed(0)
         (width, value_width), groups = self.widths, 2 if self.is_grouped else 4
         shapes = (4, rows, value_width), (4, rows, width), (groups, columns, width), (groups, columns, value_width)
-        with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
-            gradient, *exact = (torch.randn(batch, *shape, generator=generator, device="cpu") for shape in shapes)
-            given = [each.to(self.device, self.dtype) for each in (gradient, *exact)]
-            query, key, value = (each.requires_grad_().repeat_interleave(4 // each.shape[1], 1) for each in exact)
-            bias = torch.where(seen, 0.0, -torch.inf)
-            scores = query @ key.mT * width**-0.5 + bias
-            output = scores.softmax(3) @ value
-            want = [output, scores.logsumexp(3), *torch.autograd.grad(output, exact, gradient)]
+        exact = [torch.randn(batch, *shape, generator=generator, dtype=torch.float64, device="cpu") for shape in shapes]
+        given, bias = [each.to(self.device, self.dtype) for each in exact], torch.where(seen, 0.0, -torch.inf)
+        want = _written_out(exact[0], exact[1], exact[2], exact[3], bias)
         try:
             chosen = attrs.evolve(options(bias.to(self.device, self.dtype)), scale=width**-0.5)
             output, normaliser = kernel.forward(given[1], given[2], given[3], chosen)
             got = [output, normaliser, *kernel.backward([*given, output], normaliser, chosen)]
-            errors = [(a.cpu() - b.detach()).norm() / b.detach().norm() for a, b in zip(got, want, strict=True)]
+            errors = [(a.cpu() - b).norm() / b.norm() for a, b in zip(got, want, strict=True)]
             problem = "" if all(error < 0.03 for error in errors) else "its results differ"
         except (RuntimeError, TypeError) as error:
             problem = str(error).partition("\n")[0]
@@ -90,8 +85,15 @@ class Form:
         return not problem
 
 
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
+def _written_out(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> list[Tensor]:
+    """The output, the normaliser and the gradients. Autograd may be switched off here."""
+    copies, scale = query.shape[1] // key.shape[1], query.shape[3] ** -0.5
+    key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+    scores = query @ key.mT * scale + bias
+    output = (weights := scores.softmax(3)) @ value
+    grad_scores = scale * weights * (gradient @ value.mT - (gradient * output).sum(3, keepdim=True))
+    shared = (each.unflatten(1, (-1, copies)).sum(2) for each in (grad_scores.mT @ query, weights.mT @ gradient))
+    return [output, scores.logsumexp(3), grad_scores @ key, *shared]
 
 
 @functools.cache
