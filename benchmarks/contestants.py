@@ -21,6 +21,7 @@ import codegen
 from benchmarks import bounds, llama
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.rounds import Contestant
+from benchmarks.workloads import WITH_LONG_DECODE
 
 
 @attrs.frozen
@@ -128,13 +129,13 @@ def _peer(title: str, build: Callable[[Inputs], Any], **options: Any) -> Contest
     return Contestant(title, build, may_fail=True, **options)
 
 
-_DECODE = ("decode", "long_decode")
+_DECODE, _BOTH_DECODES = ("decode",), ("decode", "long_decode")
 CONTESTANTS = {
-    "limit": Contestant("no communication (the limit)", _limit, same_model=False),
+    "limit": Contestant("no communication (the limit)", _limit, WITH_LONG_DECODE, same_model=False),
     "matmuls": Contestant("its matmuls alone", _limit, same_model=False, instead=bounds.matmuls),
-    "memory": Contestant("reading its weights", _limit, _DECODE, same_model=False, instead=bounds.memory),
+    "memory": Contestant("reading its weights", _limit, _BOTH_DECODES, same_model=False, instead=bounds.memory),
     "codegen": Contestant("codegen", functools.partial(_codegen, shared_memory=True)),
-    "codegen-compiled": Contestant("codegen, compiled", _codegen_compiled, _DECODE),
+    "codegen-compiled": Contestant("codegen, compiled", _codegen_compiled, _BOTH_DECODES),
     "codegen-loss": Contestant(
         "codegen, loss parallel", functools.partial(_codegen, shared_memory=True, folder="loss"), ("train",)
     ),
@@ -144,7 +145,7 @@ CONTESTANTS = {
         "codegen, gloo, compiled", functools.partial(_codegen_compiled, shared_memory=False), _DECODE, processes="gloo"
     ),
     # Its inference engine has no backward pass, and it patches torch.distributed for the whole process.
-    "deepspeed": _peer("DeepSpeed AutoTP", _deepspeed, workloads=(*_DECODE, "prefill"), processes="deepspeed"),
+    "deepspeed": _peer("DeepSpeed AutoTP", _deepspeed, workloads=("decode", "prefill"), processes="deepspeed"),
     "deepspeed-compiled": _peer(
         "DeepSpeed AutoTP, compiled", functools.partial(_compiled, _deepspeed), workloads=_DECODE, processes="deepspeed"
     ),
@@ -155,5 +156,7 @@ CONTESTANTS = {
     "dtensor": _peer("DTensor `parallelize_module`", _dtensor),
     "single": Contestant("one process, one thread", _single),
     "all-cores": Contestant("one process, all cores", _all_cores, processes="threads"),
-    "llama.cpp": _peer("llama.cpp, all cores", _llama_cpp, workloads=_DECODE, tokens_only=True, processes="llama.cpp"),
+    "llama.cpp": _peer(
+        "llama.cpp, all cores", _llama_cpp, workloads=_BOTH_DECODES, tokens_only=True, processes="llama.cpp"
+    ),
 }

@@ -19,7 +19,7 @@ from benchmarks import llama, rounds
 from benchmarks.contestants import CONTESTANTS, Inputs
 from benchmarks.llama_cpp import SERVER
 from benchmarks.reporting import positive, print_table, save_json, verdict
-from benchmarks.workloads import PEER_WORKLOADS, WORKLOADS
+from benchmarks.workloads import WITH_LONG_DECODE, WORKLOADS
 from codegen.runtime.transport.profile.hardware import processor
 
 # The workload, whose time is divided by whose, the bound, and whether it is a lower bound.
@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS, help="the limit always runs")
-    parser.add_argument("--workloads", nargs="+", choices=PEER_WORKLOADS, default=PEER_WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=WITH_LONG_DECODE, default=WITH_LONG_DECODE)
     parser.add_argument("--model", choices=("llama", "smollm2", "tiny"), default="llama", help="tiny is a smoke test")
     parser.add_argument("--dtype", choices=_TOLERANCES, default="float32")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample")

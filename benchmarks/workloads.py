@@ -97,5 +97,5 @@ WORKLOADS = {
         "clipping and AdamW's step", (256,), _update, trains=True, inspect=_largest_gradient, prepare=_fresh_gradients
     ),
 }
-# The limit and the bounds say nothing about an update.
-PEER_WORKLOADS = ("decode", "long_decode", "prefill", "train")
+PEER_WORKLOADS = ("decode", "prefill", "train")  # the limit and the bounds say nothing about an update
+WITH_LONG_DECODE = (*PEER_WORKLOADS, "long_decode")  # for those that are quick enough
