@@ -142,7 +142,7 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For what does not ask `__torch_function__`, such as `torch.as_tensor`."""
         args, kwargs = map_tensors(real, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -23,6 +23,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from codegen.runtime.collectives.communicator import EXPECT_EQUAL_SIZES, FUNCTIONS
 from codegen.runtime.kernels.decode import EXAMPLE, rewrite_for_one_token
 from codegen.runtime.kernels.joined_weights import join_linears, joined
+from codegen.runtime.serving.tape import Tape, kernels_of
 from codegen.runtime.sharding.modules import setting
 
 OPTIONS: dict[str, Any] = {
@@ -38,8 +39,8 @@ _runs: ContextVar[list["Run"] | None] = ContextVar("runs", default=None)
 class Program:
     """One graph of dynamo's. `again` leaves out the checks that depend on shapes alone."""
 
-    first: Callable[..., Any]
-    again: Callable[..., Any]
+    first: fx.GraphModule
+    again: fx.GraphModule
     joins: list[list[int]]
     segments: int  # that are distinct
     is_steady: bool = False  # it has been seen to follow itself, with the same arguments
@@ -48,13 +49,13 @@ class Program:
     def __call__(self, *arguments: Any) -> Any:
         with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableAutocast():
             complete = (*arguments, *(joined([arguments[at] for at in parts]) for parts in self.joins))
-            results = self.first(*complete)
+            results = self.first.forward(*complete)
         if (runs := _runs.get()) is not None:
             runs.append(Run(self, arguments, complete, results))
         return results
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Run:
     """A call of a program, which dynamo's guards have let through."""
 
@@ -62,14 +63,22 @@ class Run:
     arguments: tuple[Any, ...]
     complete: tuple[Any, ...]  # with the joined weights
     results: Sequence[Any]
+    _tape: Tape | None = attrs.field(init=False, default=None)
 
     def repeats(self, other: "Run") -> bool:
         pairs = zip(self.arguments, other.arguments, strict=True)
         return self.program is other.program and all(a is b or (type(a) is int and a == b) for a, b in pairs)
 
-    def again(self) -> Any:
+    def again(self, from_tape: bool = False) -> Any:
         with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableAutocast():
-            return self.program.again(*self.complete)
+            if from_tape and self._tape is None:
+                self.results = (taping := _Taping(self.program.again)).run(*self.complete)
+                self._tape = taping.tape
+            elif from_tape and self._tape and self._tape.is_complete:
+                self._tape.replay()
+            else:
+                return self.program.again.forward(*self.complete)
+            return [result.clone() for result in self.results]
 
 
 @contextlib.contextmanager
@@ -87,14 +96,10 @@ def compile_in_segments(module: fx.GraphModule, inputs: Sequence[Any]) -> Callab
     for nodes in _cut(traced):
         builder.add(nodes)
     graph = builder.finish()
-    first = _as_function(graph)
+    first = fx.GraphModule(module, copy.deepcopy(graph))
     for check in graph.find_nodes(op="call_function", target=FUNCTIONS[EXPECT_EQUAL_SIZES]):
         graph.erase_node(check)
-    return Program(first, _as_function(graph), joins, len(builder.segments))
-
-
-def _as_function(graph: fx.Graph) -> Callable[..., Any]:
-    return fx.GraphModule(torch.nn.Module(), graph).forward
+    return Program(first, fx.GraphModule(module, graph), joins, len(builder.segments))
 
 
 def _cut(graph: fx.Graph) -> Iterator[list[fx.Node]]:
@@ -142,45 +147,35 @@ class _Segment:
     inputs: list[Any]
     outputs: Sequence[Any]
     calls: list[fx.Node] = attrs.field(factory=list)
+    kernels: tuple[dict[str, Any], list[str]] | None = attrs.field(factory=lambda: ({}, []))  # for a tape
+    run: Any = None
 
-    def compile(self) -> Callable[..., Any]:
-        on_cpu = all(each.is_cpu for each in (*self.inputs, *self.outputs) if isinstance(each, Tensor))
-        only_tensors = all(isinstance(each, Tensor) for each in self.outputs)
-        # C++ would turn a collective's error into "API call failed".
-        if on_cpu and only_tensors and not any(node.target in FUNCTIONS for node in self.module.graph.nodes):
-            return self._in_cpp()
-        compiled: Any = compile_fx(self.module, self.inputs, config_patches=OPTIONS)
-        return functools.partial(compiled)
-
-    def _in_cpp(self) -> Callable[..., Any]:
-        """Without torch's layers of Python around it, which take a tenth of a token, where they have nothing to do."""
-        inner: list[Any] = []
-
-        def compile_inner(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
-            counts = len(inputs), len(module.graph.output_node().args[0])  # type: ignore[arg-type]
-            compiled = compile_fx_inner(module, inputs, **options)
-            inner.extend([compiled] * (counts == (len(self.inputs), len(self.outputs))))
+    def compile(self, examples: list[Any]) -> None:
+        def compile_inner(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+            has_work = any(node.op == "call_function" for node in module.graph.nodes)
+            compiled = compile_fx_inner(module, *args, **kwargs)
+            self.kernels = kernels_of(compiled) if has_work else self.kernels
             return compiled
 
         with torch._functorch.config.patch(enable_autograd_cache=False):  # a hit there would skip `compile_inner`
-            outer: Any = compile_fx(self.module, self.inputs, compile_inner, {**OPTIONS, "cpp_wrapper": True})
-        if not (inner and hasattr(inner[0], "current_callable")):
-            return functools.partial(outer)
-        run, sizes = inner[0].current_callable, [at for at, each in enumerate(self.inputs) if isinstance(each, SymInt)]
-
-        def call(*arguments: Any) -> Any:
-            given = list(arguments)
-            for at in sizes:
-                given[at] = _as_tensor(given[at])
-            return run(given)
-
-        return call
+            compiled: Any = compile_fx(self.module, examples, compile_inner, OPTIONS)
+        self.run = functools.partial(compiled)
+        self.run.__name__, self.run.__module__, self.run.segment = "segment", __name__, self  # as the graph names it
 
 
-@functools.lru_cache(maxsize=64)
-def _as_tensor(size: int) -> Tensor:
-    """The C++ code takes sizes in this form, and would otherwise get a new one for each call."""
-    return torch.tensor(size, device="cpu")
+class _Taping(fx.Interpreter):
+    def __init__(self, program: fx.GraphModule) -> None:
+        super().__init__(program)
+        self.tape = Tape()
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is operator.getitem:
+            return target(*args)
+        if not hasattr(target, "segment"):
+            return self.tape.run(target, args, kwargs)
+        self.tape.is_complete &= target.segment.kernels is not None
+        with self.tape.watching(*target.segment.kernels or ({}, [])):
+            return target(*args)
 
 
 class _Builder:
@@ -195,6 +190,7 @@ class _Builder:
         self._values = {node: node.meta[EXAMPLE] for node in given}
         sizes = (node for node in reversed(given) if isinstance(self._values[node], SymInt))
         self._sizes = {self._values[node].node.expr: node for node in sizes}
+        self._symbols: dict[Any, Any] = {}
         self.segments: dict[str, _Segment] = {}
 
     def add(self, nodes: list[fx.Node]) -> None:
@@ -221,10 +217,11 @@ class _Builder:
         segments = list(self.segments.values())
         first = dist.get_rank() % 2 * len(segments) // 2
         for segment in segments[first:] + segments[:first]:
-            compiled: Any = segment.compile()
-            compiled.__name__, compiled.__module__ = "segment", __name__  # by which the graph's code calls it
+            with self._fake_mode:
+                examples = [*map(self._fresh, segment.inputs)]
+            segment.compile(examples)
             for call in segment.calls:
-                call.target = compiled
+                call.target = segment.run
         return self._graph
 
     def _first_of_its_size(self, node: fx.Node) -> fx.Node:
@@ -253,13 +250,15 @@ class _Builder:
         if key not in self.segments:
             module = fx.GraphModule(self._module, graph)
             with self._fake_mode, torch.no_grad():
-                outputs = module(*map(self._fresh, values))
-                self.segments[key] = _Segment(module, [*map(self._fresh, values)], outputs)
+                self.segments[key] = _Segment(module, values, module(*map(self._fresh, values)))
         return self.segments[key]
 
     def _fresh(self, value: Any) -> Any:
+        """A new example, with one symbol for all the sizes that are known by now to be equal."""
         if isinstance(value, SymInt):
-            return self._values[self._sizes[value.node.expr]] if value.node.expr in self._sizes else value
+            if (size := value.node.expr) not in self._symbols:
+                self._symbols[size] = self._fake_mode.shape_env.create_symintnode(size, hint=value.node.hint)
+            return self._symbols[size]
         if not isinstance(value, Tensor):
             return value
         shape, strides = ([*map(self._fresh, sizes)] for sizes in (value.shape, value.stride()))

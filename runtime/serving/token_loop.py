@@ -1,7 +1,7 @@
 """Greedy search and sampling around a compiled step, with little or no Python from one token to the next.
 
 Tokens are decoded in *stretches*, in which all shapes and addresses stay the same. The first step of a stretch passes
-dynamo's guards, and the others replay it: on the CPU as calls of its segments, and on CUDA as one graph.
+dynamo's guards, and the others replay it: on the CPU from a tape of its kernels, and on CUDA as one graph.
 """
 
 import contextlib
@@ -115,7 +115,7 @@ class TokenLoop:
         """The ranks agree on how to go on, since each way communicates differently."""
         sampler, run, replays, captures = self._sampler, None, False, self._captures
         while not self._is_done and sampler.length < stop:
-            logits, run = (_replayed(run, captures), run) if run and replays else self._guarded(arguments, run)
+            logits, run = (self._replayed(run, captures), run) if run and replays else self._guarded(arguments, run)
             self._accept(_Choice(logits, *sampler.choose(logits)))
             captures = captures and stop - sampler.length >= _FEWEST_REPLAYS and not self._is_done
             if replays and not captures:
@@ -135,6 +135,21 @@ class TokenLoop:
             return logits, None
         runs[0].program.is_steady |= last is not None and runs[0].repeats(last)
         return logits, runs[0]
+
+    def _replayed(self, run: Run, probes: bool) -> Tensor:
+        """With `probes`, it finds out once whether a CUDA graph can hold the step."""
+        logits: Tensor
+        if not probes or run.program.host_waits is not None:
+            (logits,) = run.again(from_tape=not cuda_graphs.has_graphs(self._device))
+            return logits
+        with cuda_graphs.host_waits() as places:
+            (logits,) = run.again()
+        if any(isinstance(each, Tensor) and each.device != logits.device for each in run.arguments):
+            places.append("a tensor that is not on the device")
+        if places:
+            logger.warning("the decode step runs without a CUDA graph, as it needs the host at %s", places[0])
+        run.program.host_waits = places
+        return logits
 
     def _replay_graph(self, run: Run, stop: int, holds_sampler: bool, can_step_back: bool) -> None:
         sampler = self._sampler
@@ -188,22 +203,6 @@ class TokenLoop:
             except Exception as error:  # the others may have queued their next step, and learn of this from its rows
                 self._failure = error
                 sampler.has_failed.fill_(1)
-
-
-def _replayed(run: Run, probes: bool) -> Tensor:
-    """With `probes`, it finds out once whether a CUDA graph can hold the step."""
-    logits: Tensor
-    if not probes or run.program.host_waits is not None:
-        (logits,) = run.again()
-        return logits
-    with cuda_graphs.host_waits() as places:
-        (logits,) = run.again()
-    if any(isinstance(each, Tensor) and each.device != logits.device for each in run.arguments):
-        places.append("a tensor that is not on the device")
-    if places:
-        logger.warning("the decode step runs without a CUDA graph, as it needs the host at %s", places[0])
-    run.program.host_waits = places
-    return logits
 
 
 def _for_one_token(inputs: dict[str, Any], positions: str, cache: Any) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch import nn
 
 import codegen
 from codegen.runtime.serving import segments
+from codegen.runtime.serving.tape import Tape
 from codegen.runtime.sharding.installation import installation_of
 from codegen.runtime.transport import TransportError, cuda_graphs
 
@@ -209,6 +210,19 @@ def test_graphs_of_others_hold_no_host_work_and_end_with_the_group(ranks, tmp_pa
     ranks(2).run(captured_by_others, tmp_path)
 
 
+def test_a_tape_does_not_hold_work_that_follows_the_data():
+    values = torch.tensor([1.0, -2.0, 3.0])
+    with (tape := Tape()).watching({}, []):
+        total = values[torch.tensor([0, 2])].cumsum(0)[1:].mul_(2)
+    values.add_(1)
+    tape.replay()
+    assert tape.is_complete and total == 12
+    for work in (lambda: values[values > 0], lambda: values.sum().item()):
+        with (tape := Tape()).watching({}, []):
+            work()
+        assert not tape.is_complete
+
+
 def refusals(folder):
     with pytest.raises(codegen.InstallError, match="no plan is installed"):
         codegen.compile_decode(nn.Linear(2, 2))
@@ -225,13 +239,15 @@ def builds_once(name, folder):
     model, parallel, compilations = decoding(build(), folder, **plan)
     with mock.patch.dict(segments.OPTIONS, size_asserts=True):
         assert_same_text(parallel, model, length=58, tokens=14)
-        assert_same_text(parallel, model, length=70, do_sample=True)
-        assert len(compilations) == 1
+        with mock.patch.object(Tape, "replay", autospec=True, side_effect=Tape.replay) as replay:
+            assert_same_text(parallel, model, length=70, tokens=6, do_sample=True)
+        assert len(compilations) == 1 and replay.call_count == 3
         torch.compiler.reset()
         again = codegen.compile_decode(parallel)
         assert_same_text(parallel, model, length=58, tokens=14)
         assert again[0].cached
         if name == "qwen2":
+            assert_same_text(parallel, model, batch=9, tokens=7)  # whose matmuls are torch's
             assert_same_text(parallel, model, batch=1, num_beams=3)
             keeps_errors(parallel)
 
