@@ -50,7 +50,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 bench-speed: $(READY)-bench
-	$(BIN)/python -m benchmarks.peers --rounds 41 --json $(RESULTS)/llama.json
+	$(BIN)/python -m benchmarks.peers --rounds 15 --json $(RESULTS)/llama.json
 	$(BIN)/python -m benchmarks.peers --rounds 15 --model smollm2 --only $(MAIN_CONTESTANTS) --json $(RESULTS)/smollm2.json
 	$(BIN)/python -m benchmarks.peers --rounds 15 --dtype bfloat16 --only $(MAIN_CONTESTANTS) --json $(RESULTS)/bfloat16.json
 	$(CODEGEN) bench-bw --out $(RESULTS)/profile.json

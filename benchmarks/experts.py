@@ -25,11 +25,10 @@ from benchmarks.workloads import PEER_WORKLOADS, WORKLOADS
 
 TITLES = {
     "ep": "codegen, ep=2",
-    "tp": "codegen, tp=2 and ep=2 folded over it",
     "transformers": "transformers, tp_size=2 and ep_size=2",
     "single": "one process, one thread",
 }
-LAYOUTS = {"ep": {"ep": RANKS}, "tp": {"tp": RANKS, "ep": RANKS}}  # by the name of the mesh's one axis
+LAYOUTS = {"ep": {"ep": RANKS}}  # by the name of the mesh's one axis
 TARGETS = {"decode": 2.0, "train": 1.2}
 _TOLERANCE = 1e-3  # of the largest value
 
