@@ -213,7 +213,7 @@ class _Builder:
 
     def finish(self) -> fx.Graph:
         self._graph.output(fx.map_arg(self._output.args[0], self._nodes.__getitem__))
-        # Each rank starts with another segment, and finds the rest in the cache that the ranks of a host share.
+        # Every other rank starts in the middle, and finds its neighbour's half in the cache that they share.
         segments = list(self.segments.values())
         first = dist.get_rank() % 2 * len(segments) // 2
         for segment in segments[first:] + segments[:first]:

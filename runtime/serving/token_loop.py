@@ -26,8 +26,9 @@ from codegen.runtime.transport import cuda_graphs
 
 logger = logging.getLogger("codegen")
 
-_CAPTURED_STRETCH = 256  # tokens; a capture takes about as long as five of them
+_CAPTURED_STRETCH = 256  # tokens, over which the cost of a capture is spread
 _FEWEST_REPLAYS = 4
+_MOST_TAPED = 8  # sequences; a tape keeps the activations of all layers
 
 
 def step(model: Any, token: Tensor, cache: FixedCache, inputs: dict[str, Any], positions: Tensor | None) -> Tensor:
@@ -140,7 +141,8 @@ class TokenLoop:
         """With `probes`, it finds out once whether a CUDA graph can hold the step."""
         logits: Tensor
         if not probes or run.program.host_waits is not None:
-            (logits,) = run.again(from_tape=not cuda_graphs.has_graphs(self._device))
+            is_small = len(self._sampler.token) <= _MOST_TAPED
+            (logits,) = run.again(from_tape=is_small and not cuda_graphs.has_graphs(self._device))
             return logits
         with cuda_graphs.host_waits() as places:
             (logits,) = run.again()

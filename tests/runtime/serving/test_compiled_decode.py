@@ -249,6 +249,13 @@ def builds_once(name, folder):
         if name == "qwen2":
             assert_same_text(parallel, model, batch=9, tokens=7)  # whose matmuls are torch's
             assert_same_text(parallel, model, batch=1, num_beams=3)
+            with torch.autocast("cpu", torch.bfloat16):
+                forced = {"prefix_allowed_tokens_fn": lambda _, text: [len(text)], "return_dict_in_generate": True}
+                texts = [
+                    each.generate(tokens(1, 5), max_new_tokens=6, output_logits=True, **forced)
+                    for each in (parallel, model)
+                ]
+            torch.testing.assert_close(*(each.logits for each in texts), atol=0.15, rtol=0.05)
             keeps_errors(parallel)
 
 
