@@ -1,6 +1,7 @@
 """`self.tp` in generated code: collectives on plain tensors, each with the right backward."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,6 +62,7 @@ class Collectives(Communicator):
         self.output_widths: Sequence[int] | None = None
         self.row_of_token: Tensor | None = None
         self.model_input = ModelInput()
+        self.first_input: weakref.ref[Tensor] | None = None  # of a block that gathers the sequence
         self.tokens: Any = None  # context parallelism's moves to and from `Z` shards
 
     @property
@@ -87,13 +89,13 @@ class Collectives(Communicator):
         if not isinstance(value, Tensor):
             return map_tensors(lambda tensor: self.all_gather(tensor, dim, sum_grad), value)
         dim = checked_dim(value, dim, self.boundary)
-        return self.gather(value, dim, self.sizes_of(value, dim, sum_grad), sum_grad)
+        return self.gather(value, dim, self.sizes_of(value, dim), sum_grad)
 
-    def sizes_of(self, shard: Tensor, dim: int, is_input: bool) -> Sequence[int]:
+    def sizes_of(self, shard: Tensor, dim: int) -> Sequence[int]:
         """Of all ranks' shards. Asking for them costs a collective, and on a device a wait."""
         if self.output_widths and dim == shard.dim() - 1:
             return self.output_widths
-        if is_input and not (torch.compiler.is_compiling() or recomputing()):
+        if not (torch.compiler.is_compiling() or recomputing()) and self.first_input and self.first_input() is shard:
             along, length = self.model_input.sequence or (None, 0)
             if along == dim:
                 return chunk_sizes(length, self.size)

@@ -1,11 +1,14 @@
 """What install does for sequence parallelism. The transitions themselves are in the generated code."""
 
 import functools
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from codegen.plan import paths
 from codegen.plan.contracts import Site
 from codegen.plan.placement import R, Shard
 from codegen.runtime.collectives.differentiable import Collectives, ModelInput
@@ -33,12 +36,30 @@ def apply_sequence_parallel(model: nn.Module, installation: Installation) -> Non
             fuse_matmuls(site, record)
         if inside := inner_stream(site, sites, "tp"):
             _note_the_length(site, record, inside.dim, model_input)
+        elif _gathers_the_sequence(site, sites):
+            hook = functools.partial(_note_first_input, record.collectives["tp"])
+            before_forward(record.module, hook, with_kwargs=True)
         if (dim := stream_dim(site, sites)) is not None:
             before_forward(model, model_input, with_kwargs=True)
             after_forward(record.module, functools.partial(_mark, dim, record.collectives["tp"]))
             gather_marks_around(model, site.path)
             record.usages.append(Usage(on_request=(("tp", "all_gather"),)))  # of hidden states
     guard_layer_order(model, sites)
+
+
+def _gathers_the_sequence(site: Site, sites: Mapping[str, Site]) -> bool:
+    """Whether it lies in a layer that runs on a shard of the sequence, and that shard is the one input it gathers."""
+    streams = [inner_stream(sites[outer], sites, "tp") for outer in paths.ancestors(site.path) if outer in sites]
+    at = site.contract.axes.index("tp")
+    gathered = [port.src[at] for port in site.contract.inputs if port.op]
+    return len(gathered) == 1 and gathered[0] in streams
+
+
+def _note_first_input(tp: Collectives, _: nn.Module, args: Any, kwargs: Any) -> None:
+    """Other tensors that the block gathers, such as its attention weights, may be sharded along the same dimension."""
+    if not torch.compiler.is_compiling():
+        first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+        tp.first_input = None if first is None else weakref.ref(first)
 
 
 def _note_the_length(site: Site, layer: InstalledModule, dim: int, model_input: ModelInput) -> None:

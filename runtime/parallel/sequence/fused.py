@@ -58,7 +58,7 @@ class _Block:
         tp = self._tp
         if torch.compiler.is_compiling() or not (sum_grad and _is_plain(value) and 0 <= dim < value.dim() - 1):
             return Collectives.all_gather(tp, value, dim, sum_grad)
-        sizes = tp.sizes_of(value, dim, sum_grad)
+        sizes = tp.sizes_of(value, dim)
         weights = [layer.weight for layer in self._first_layers if layer.weight.shape[1] == value.shape[-1]]
         if len(set(sizes)) > 1 or value.shape[:-1].numel() < _FEWEST_ROWS or not _can_multiply(value, weights):
             return tp.gather(value, dim, sizes, sum_grad)

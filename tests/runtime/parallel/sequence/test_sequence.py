@@ -12,6 +12,9 @@ def asks_for_no_sizes(folder):
             assert_same_step(parallel, model, input_ids=tokens(2, length), use_cache=False)
         asking = {op.boundary for op in log if op.kind == "comm" and op.bytes == torch.long.itemsize}
         assert asking == {"model.layers.2"}, "only the layer that gathers the sequence for good"
+    for side in (model, parallel):
+        side.set_attn_implementation("eager")
+    assert_same_step(parallel, model, input_ids=tokens(2, 7), use_cache=False, output_attentions=True)
 
 
 def test_blocks_know_the_sizes_of_the_shards(ranks, tmp_path):
