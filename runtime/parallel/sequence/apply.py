@@ -67,7 +67,8 @@ def _note_the_length(site: Site, layer: InstalledModule, dim: int, model_input: 
     at = site.contract.axes.index("tp")
     ports = ports_by_key(layer.module, site.contract.inputs)
     sharding = [key for key, port in ports.items() if (port.src[at], port.dst[at]) == (R, Shard(dim))]
-    if sharding and all(port.src[at] == R for port in ports.values()):
+    # Under cp the layer first takes that axis's share of the sequence, so the ranks have to ask.
+    if sharding and "cp" not in site.contract.axes and all(port.src[at] == R for port in ports.values()):
         before_forward(layer.module, functools.partial(_begin, model_input, sharding, dim), with_kwargs=True)
     if stream_dim(site, layer.installation.sites) is None:
         after_forward(layer.module, functools.partial(_end, model_input))
