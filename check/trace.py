@@ -23,6 +23,7 @@ from codegen.harness.steps import meta_inputs, prefill, training_inputs, without
 from codegen.parallelize import parallelize
 from codegen.plan import files, paths
 from codegen.plan.errors import CodegenError, PlanError, UnsoundPlanError, first_line
+from codegen.plan.experts import offloads
 from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.oplog import Op, record
 from codegen.runtime.install.model_checks import live_inventory
@@ -91,6 +92,10 @@ def trace(
         raise UnsoundPlanError("\n".join(["the plan is unsound, so it has no run to trace:", *map(str, findings)]))
     sizes = loaded.own_axis_sizes
     run = closest_run(runs, _dtype_of(built.model), max(sizes.values(), default=1)) if runs else None
+    if run and offloads(loaded):
+        raise PlanError(
+            "the estimate does not cover offloaded experts, whose time follows the cache; leave out --profile"
+        )
     alone = run is not None and math.prod(sizes.values()) > _LISTED_RANKS
     with tempfile.TemporaryDirectory(prefix="codegen-trace-") as folder:
         prepared = prepare(built.model, emit_unchecked(loaded, Path(folder) / "generated"))

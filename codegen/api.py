@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from codegen.runtime.install.routes import Report
 
 _FREEZE_OPTIONS = (
-    "sequence_parallel loss_parallel example_inputs more_examples overrides cp_attention decode_merge".split()
-)
+    "sequence_parallel loss_parallel offload_experts example_inputs more_examples overrides cp_attention decode_merge"
+).split()
 
 
 def freeze(
@@ -33,6 +33,7 @@ def freeze(
     ep: int = 1,
     sequence_parallel: bool = False,
     loss_parallel: bool = False,
+    offload_experts: bool = False,
     example_inputs: Any = None,
     more_examples: Iterable[Any] = (),
     overrides: Mapping[str, Any] | None = None,
@@ -49,12 +50,16 @@ def freeze(
     `cp_attention` and `decode_merge` replace freeze's choices of how attention spans the `cp` ranks.
     `model_class` names the class to build for a name, such as one with a task's head.
     With `ep` alone, the ranks of an `ep` axis also share the dense layers, unless `tp` is given as 1.
+    With `offload_experts`, the experts stay in host memory. Without `ep`, the ranks of `tp` and `cp` divide them.
     """
     is_ep_alone = tp is None and cp == 1 and not (sequence_parallel or loss_parallel or overrides)
     tp = 1 if tp is None else tp
     if any(type(size) is not int for size in (tp, cp, ep)):
         raise PlanError(f"tp, cp and ep must be whole numbers, not {tp!r}, {cp!r} and {ep!r}")
     dims = ParallelDims(tp, cp, ep, bool(sequence_parallel), bool(loss_parallel))
+    offload, derived_ep = bool(offload_experts), bool(offload_experts) and ep == 1
+    if derived_ep:  # or every rank would hold all experts, and repeat the others' work
+        dims = attrs.evolve(dims, ep_size=tp * cp)
 
     import torch
 
@@ -76,15 +81,15 @@ def freeze(
 
     def derive(dims: ParallelDims) -> Plan:
         with without_adapters(built.model) as base:
-            return freeze(
-                base, dims, inputs, overrides or {}, unsound, built.factory, cp_attention, decode_merge, more_examples
-            )
+            choices = cp_attention, decode_merge, more_examples, offload
+            return freeze(base, dims, inputs, overrides or {}, unsound, built.factory, *choices)
 
     plan = with_tp_on_ep(derive, ep) if is_ep_alone and ep > 1 else derive(dims)
     if overrides and (findings := unsound(plan)):
         raise UnsoundPlanError("\n".join(["the overrides make the plan unsound:", *map(str, findings)]))
     options = {"model": name, "model_class": model_class, "cp_attention": cp_attention, "decode_merge": decode_merge}
-    return with_call(plan, built, more_examples, overrides or {}, gave_inputs=example_inputs is not None, **options)
+    flags = {"gave_inputs": example_inputs is not None, "offload_experts": offload, "derived_ep": derived_ep}
+    return with_call(plan, built, more_examples, overrides or {}, **options, **flags)
 
 
 def freeze_again(plan: Plan, path: Path, overrides: Mapping[str, Any], changes: Mapping[str, Any]) -> Plan:

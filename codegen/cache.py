@@ -35,7 +35,8 @@ def cached_folder(
 ) -> Path:
     """All ranks of the mesh must call this. The first one's model and options decide."""
     group, what = MeshGroup.of(mesh), f"generate the code for this {type(model).__name__}"
-    options = {**_layout(mesh, expert_mesh), **options, "more_examples": list(options.get("more_examples", ()))}
+    layout = _layout(mesh, expert_mesh, may_be_empty=bool(options.get("offload_experts")))
+    options = {**layout, **options, "more_examples": list(options.get("more_examples", ()))}
     root = platformdirs.user_cache_path("parallel-codegen") / "generated"
 
     def find_or_make() -> tuple[str, dict[str, str]]:
@@ -60,11 +61,11 @@ def cached_folder(
     return root / name
 
 
-def _layout(mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> dict[str, int]:
+def _layout(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, may_be_empty: bool) -> dict[str, int]:
     sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
     layout: dict[str, int] = {EP: len(members_of(expert_mesh)), "tp": 1} if expert_mesh is not None else {}
     layout.update((axis, sizes[axis]) for axis in AXES if axis in sizes)
-    if not layout:
+    if not (layout or may_be_empty):
         raise InstallError(
             f"without a folder, the mesh's axes give the layout, and this mesh has {sizes or 'no named axis'}; "
             f"name an axis {', '.join(map(repr, AXES[:-1]))} or {AXES[-1]!r}"

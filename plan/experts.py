@@ -9,7 +9,7 @@ import attrs
 from codegen.plan.convert import structure
 from codegen.plan.errors import PlanError, suggestion
 from codegen.plan.placement import RangeShard, Sharded, simplest_placement
-from codegen.plan.records import Axis, Injection, Target
+from codegen.plan.records import Axis, Injection, Plan, Target
 
 EP = Axis("ep")
 ROUTED, PICKED, SORTED = "routed_experts", "picked_experts", "sorted_experts"
@@ -41,6 +41,7 @@ class Settings:
     autocast: bool = False  # whether a result has autocast's dtype, rather than the input's
     draws: bool = False  # whether experts draw random numbers in training even with all dropout rates at zero
     few_tokens: int = 8
+    offload: bool = False  # whether the experts' weights stay in host memory
 
     def injection(self, name: str) -> Injection:
         changed = attrs.asdict(self, filter=lambda field, value: value != field.default)
@@ -66,6 +67,15 @@ def settings_of(injection: Injection | None) -> Settings:
     if not 1 <= settings.experts <= 2**20 or len(settings.widths) not in (0, 2):
         raise PlanError(f"{kind} takes from 1 to {2**20} experts, and two widths or none")
     return settings
+
+
+def is_offloaded(injection: Injection | None) -> bool:
+    target = injection.local_compute_fn if injection and kind_of(injection) else None
+    return target is not None and target.keywords.get("offload") is True
+
+
+def offloads(plan: Plan) -> bool:
+    return any(map(is_offloaded, plan.injections))
 
 
 def shares(experts: int, ranks: int) -> list[range]:

@@ -176,7 +176,7 @@ class Override:
 @attrs.frozen
 class FreezeCall:
     """What `freeze --update` needs beside `parallel_dims` and `source`. With `gave_inputs`, the source's inputs
-    are the user's own.
+    are the user's own. With `derived_ep`, freeze chose the size of ep, to spread offloaded experts over all ranks.
 
     The digests are of the model's config.json, and of the plan's decisions as freeze wrote them.
     """
@@ -188,6 +188,8 @@ class FreezeCall:
     overrides: tuple[Override, ...] = ()
     cp_attention: str | None = None
     decode_merge: Any = None
+    offload_experts: bool = False
+    derived_ep: bool = False
     versions: dict[str, str] = attrs.field(factory=dict)
     config_digest: str | None = None
     decisions_digest: str | None = None

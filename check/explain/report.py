@@ -10,6 +10,7 @@ from codegen.check.soundness import find_unsound
 from codegen.check.soundness.subject import Subject
 from codegen.plan import paths
 from codegen.plan.contracts import Parameter, Port, Site, group_sites
+from codegen.plan.experts import is_offloaded, offloads
 from codegen.plan.findings import Finding
 from codegen.plan.placement import Placement, R
 from codegen.plan.records import Pattern, Plan
@@ -41,6 +42,7 @@ class Group:
     class_name: str | None
     form: str
     injected: list[str]
+    offloaded: bool
     parameters: dict[str, str]
     transitions: list[Transition]
     unmoved: list[str]
@@ -64,6 +66,7 @@ class Report:
     replicated: dict[str, list[str]]
     findings: list[Finding]
     method: str = sizes.METHOD
+    offloaded_bytes_per_rank: int | None = 0  # the part of a rank's parameters that stays in host memory
 
     @property
     def title(self) -> str:
@@ -100,6 +103,7 @@ def build_report(plan: Plan) -> Report:
                 class_name=first.contract.class_name,
                 form=str(first.contract.form),
                 injected=[target.path for target in targets if target],
+                offloaded=is_offloaded(injection),
                 parameters={p.name: placed(first, p) for p in first.parameters if p.sharded},
                 transitions=transitions,
                 unmoved=list(_unmoved(first)),
@@ -123,6 +127,7 @@ def build_report(plan: Plan) -> Report:
         bytes_per_token=sizes.total(group.bytes_per_token for group in groups),
         replicated=dict(replicated),
         findings=find_unsound(plan),
+        offloaded_bytes_per_rank=sizes.offloaded_bytes(subject, held) if offloads(plan) else 0,
     )
 
 

@@ -1,14 +1,15 @@
 """Bytes held and bytes sent, from the shapes that a plan records."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from codegen.check.soundness.shards import one_period
 from codegen.check.soundness.subject import OUTPUT_DIM, Subject
 from codegen.plan import paths
 from codegen.plan.contracts import Port, Site
 from codegen.plan.errors import PlanError
-from codegen.plan.placement import Partial, Sharded, length
+from codegen.plan.experts import EP, LISTED, is_offloaded, kind_of
+from codegen.plan.placement import Partial, R, Sharded, length
 from codegen.plan.transitions import collective
 
 METHOD = (
@@ -54,6 +55,16 @@ def parameter_bytes(subject: Subject) -> dict[str, tuple[int, int]]:
         for name, shape in subject.shapes.items()
         if name not in first
     }
+
+
+def offloaded_bytes(subject: Subject, held: Mapping[str, tuple[int, int]]) -> int | None:
+    """Of the bytes that `parameter_bytes` counts on a rank. A block's router stays on the device."""
+
+    def is_on_host(name: str) -> bool:
+        rules = [site.contract.injection for site in subject.around(name) if is_offloaded(site.contract.injection)]
+        return bool(rules) and (kind_of(rules[0]) != LISTED or subject.placement(name, EP) != R)
+
+    return sum(local for name, (_, local) in held.items() if is_on_host(name)) if held else None
 
 
 def _first(first: dict[str, str], name: str) -> str:

@@ -28,6 +28,8 @@ def print_report(report: Report, console: Console) -> None:
     if report.parameter_bytes_outside_boundaries:
         table.add_row("everything else", *blank, shown(report.parameter_bytes_outside_boundaries))
     table.add_row("total", *blank, shown(report.parameter_bytes_per_rank), shown(report.bytes_per_token), style="bold")
+    if report.offloaded_bytes_per_rank != 0:
+        table.add_row("of which in host memory", *blank, shown(report.offloaded_bytes_per_rank))
     table.add_row("in one process", *blank, shown(report.parameter_bytes))
 
     console.print(_text(report.title, "", style="bold"), table, _text("", report.method, style="dim"), sep="\n")
@@ -46,6 +48,7 @@ def _cells(group: Group, narrow: bool) -> list[Text]:
     shards = _text("", *(f"{name} {layout}" for name, layout in group.parameters.items()), style="dim")
     name = _text(*group.patterns, style="bold") + _text("", kind) + shards
     moves = [*group.unmoved, *map(str, group.transitions), *(f"calls {target}" for target in group.injected)]
+    moves += ["fetches its experts from host memory"] * group.offloaded
     if narrow:
         return [name + _text("", *moves, *(f"gradient sum on {line}" for line in group.gradient_sums))]
     return [name, _text(group.form), _text(*moves), _text(*group.gradient_sums)]

@@ -97,7 +97,7 @@ def run_rank(folder: Path, device: str, dtype: torch.dtype) -> Outcome | str:
     got = {"forward": parallel.train()}
     if "decode" in wanted:
         got["decode"] = parallel.decode() or Stage(Results({}), {})
-    gradients = compare_gradients(reference.gradients(), parallel.gradients(), MODEL)
+    gradients = compare_gradients(reference.gradients(device), parallel.gradients(device), MODEL)
     return Outcome(got, wanted if rank == 0 else {}, gradients, notes)
 
 
@@ -134,9 +134,10 @@ class _Runner:
             loss.backward()
         return forward
 
-    def gradients(self) -> Results:
+    def gradients(self, device: str) -> Results:
+        """All on the device, also those of offloaded experts."""
         leaves = self._leaves | dict(self._model.named_parameters())
-        gradients = {name: None if leaf.grad is None else local(leaf.grad) for name, leaf in leaves.items()}
+        gradients = {name: None if t.grad is None else local(t.grad).to(device) for name, t in leaves.items()}
         return Results({}, gradients, shards_of(self._model))
 
     def decode(self) -> Stage | None:

@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 import os
-import re
 import shlex
 import sys
 from contextlib import suppress
@@ -17,7 +16,7 @@ from codegen.cli.terminal import progress_line
 from codegen.plan.errors import PlanError
 from codegen.plan.findings import printable
 from codegen.runtime.transport.profile import files, hardware
-from codegen.runtime.transport.profile.decisions import size_text
+from codegen.runtime.transport.profile.decisions import parse_size, size_text
 from codegen.runtime.transport.profile.records import DType
 
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
@@ -95,10 +94,8 @@ def _check_memory(largest: int, local_ranks: int, size: int) -> None:
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([KMG])i?)?B?", text.strip().replace("_", ""), re.IGNORECASE)
-    if not match:
+    if (size := parse_size(text)) is None:
         raise argparse.ArgumentTypeError(f"expected a size such as 1048576 or 16MiB, not {text!r}")
-    size = int(float(match[1]) * 1024 ** " KMG".index((match[2] or " ").upper()))
     if size < 1 << 20:
         raise argparse.ArgumentTypeError(f"must be at least 1 MiB (1048576), not {text}")
     return size

@@ -11,6 +11,7 @@ from codegen.api import freeze_again
 from codegen.plan import Plan, load, paths, save
 from codegen.plan.contracts import resolve
 from codegen.plan.errors import PlanError
+from codegen.plan.experts import is_offloaded
 from codegen.plan.files import decisions_digest, read_json
 from codegen.plan.findings import printable
 from codegen.plan.records import PARALLELISM
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch = argparse.BooleanOptionalAction
     parser.add_argument("--sequence-parallel", action=switch, help="shard activations along the sequence")
     parser.add_argument("--loss-parallel", action=switch, help="keep the logits sharded")
+    parser.add_argument("--offload-experts", action=switch, help="keep a mixture's experts in host memory")
     parser.add_argument("--cp-attention", metavar="KIND", help="all_gather, ulysses or ring; by default freeze chooses")
     parser.add_argument("--decode-merge", metavar="KIND", help="chain, tree, two_level or all")
     parser.add_argument(
@@ -50,7 +52,8 @@ def _override(text: str) -> tuple[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
-    names = *PARALLELISM, "model", "model_class", "sequence_parallel", "loss_parallel", "cp_attention", "decode_merge"
+    switches = "sequence_parallel", "loss_parallel", "offload_experts"
+    names = *PARALLELISM, *switches, "model", "model_class", "cp_attention", "decode_merge"
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     output = args.output or args.update or Path("plan.json")
     if args.update:
@@ -70,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
     sites = resolve(plan).values()
     sharded = sum(sizes.get(paths.join(site.path, p.name), 0) for site in sites for p in site.parameters if p.sharded)
     summary = f"{len(sites)} boundaries, {sharded / max(1, sum(sizes.values())):.1%} of the weights sharded"
+    if offloaded := sum(is_offloaded(site.contract.injection) for site in sites):
+        summary += f", the experts of {offloaded} layer{'s' * (offloaded > 1)} offloaded"
     print(printable(f"wrote {output} for {plan.source.architecture}: {summary}"))
     for pattern, reason in plan.replicated.items():
         print(printable(f"  replicated {paths.shown(pattern)}: {reason}"))

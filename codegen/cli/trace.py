@@ -64,6 +64,11 @@ def run(args: argparse.Namespace) -> int:
             sent[op.rank] += op.bytes
     what = "collectives and sends" if merged else "collectives"
     print(f"per rank: {max(calls.values(), default=0):,} {what} on at most {max(sent.values(), default=0):,} bytes")
+    fetched = Counter[int]()
+    for op in (op for op in traced.ops if op.name == "fetch"):
+        fetched[op.rank] += op.bytes
+    if fetched:
+        print(f"per rank: at most {max(fetched.values()):,} bytes of experts are fetched, with no profile and no cache")
     if traced.estimate:
         _print_estimate(traced.estimate)
     return 0

@@ -22,6 +22,10 @@ def write_call(body: Body, result: str) -> None:
     sent = "dispatch, tokens -> their experts' ranks: all_to_all; backward: all_to_all, then all_gather"
     summed = "backward: all_reduce of the experts' gradients, if other ranks hold copies"
     returned = "combine, results -> their tokens' ranks: all_to_all; then S(0) -> R: all_gather; backward: all_to_all"
+    run = f"{route}.fetch_and_run" if settings.offload else f"{route}.local_experts"
+    if settings.offload:
+        summed = f"fetch, host -> device: a share of the needed experts; the CPU runs the others; {summed}"
+        body.note("The experts stay in host memory; see install's route line for the share that is fetched.")
     if settings.few_tokens > 0:
         body.note(
             f"Up to {settings.few_tokens} tokens that every rank holds, as in decoding, are not dispatched:",
@@ -32,7 +36,7 @@ def write_call(body: Body, result: str) -> None:
         body.note("A first pass of the forward finds each expert's tokens.")
         body.assign(route, call(_ROUTE, *forward), counted)
         body.assign(rows, call(f"{route}.dispatch"), sent)
-        body.assign(results, call(f"{route}.local_experts", rows), f"{summed}; all_reduce of which experts ran")
+        body.assign(results, call(run, rows), f"{summed}; all_reduce of which experts ran")
         body.assign(results, call(f"{route}.combine", results), returned)
         body.assign(result, call(f"{route}.finish", results, *forward), "the second pass")
         return
@@ -43,5 +47,5 @@ def write_call(body: Body, result: str) -> None:
     read, moved = ([names[role] for role in roles] for roles in _ROLES[kind])
     body.assign(route, call(_ROUTE, *read), counted)
     body.assign(", ".join(names.values()), call(f"{route}.dispatch", *moved), sent)
-    body.assign(results, call(f"{route}.local_experts", *forward), summed)
+    body.assign(results, call(run, *forward), summed)
     body.assign(result, call(f"{route}.combine", results), returned)

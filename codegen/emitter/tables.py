@@ -38,6 +38,8 @@ def options(plan: Plan) -> list[Row]:
             found["decode_merge"].append(prose(merge) if isinstance(merge, str) else "written out in the plan")
         elif kind := experts.kind_of(rule):
             found["experts"].append(f"{experts.settings_of(rule).experts} ({kind})")
+            if experts.is_offloaded(rule):
+                found["offload_experts"].append("on")
             found["few_tokens"].append(str(experts.settings_of(rule).few_tokens))
         else:
             found["injections"] += [prose(fn.path) for fn in (rule.local_compute_fn, rule.inner_wrapper) if fn]

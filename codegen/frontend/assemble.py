@@ -11,6 +11,7 @@ from codegen.emitter.source import describe
 from codegen.frontend.outcome import Outcome
 from codegen.frontend.overrides import Overrides
 from codegen.plan import paths
+from codegen.plan.experts import EP, is_offloaded
 from codegen.plan.files import decisions_digest, dumps
 from codegen.plan.placement import R
 from codegen.plan.records import (
@@ -41,8 +42,9 @@ def assemble(model: nn.Module, dims: ParallelDims, outcome: Outcome, overrides: 
     touched = [m for path, m in modules.items() if any(p in entries for p in (path, *paths.ancestors(path)))]
     hosts = [modules[path.rpartition(".")[0]] for path, entry in entries.items() if _is_open(entry)]
     names = _class_names([*touched, *hosts])
+    has_experts = any(map(is_offloaded, outcome.injections.values()))  # which need their axis even on one rank
     derived = Plan(
-        mesh_dim_names=tuple(Axis(axis) for axis in AXES if dims.size(axis) > 1),
+        mesh_dim_names=tuple(Axis(axis) for axis in AXES if dims.size(axis) > 1 or (axis == EP and has_experts)),
         injections=_rules(outcome.injections, among),
         parallel_dims=dims,
         param_plan=by_pattern(outcome.entries, among),

@@ -42,6 +42,7 @@ def freeze(
     cp_attention: str | None = None,
     decode_merge: str | None = None,
     more_examples: Sequence[Any] = (),
+    offload: bool = False,
 ) -> Plan:
     if dims.cp_size == 1 and cp_attention:
         raise PlanError("cp_attention needs cp above 1")
@@ -70,7 +71,8 @@ def freeze(
         without_warnings(),
         warnings.catch_warnings(action="ignore"),
     ):
-        weights = Recording(model, every, dims.sequence_parallel) if dims.tp_size > 1 or dims.ep_size > 1 else None
+        places_weights = dims.tp_size > 1 or dims.ep_size > 1 or offload
+        weights = Recording(model, every, dims.sequence_parallel) if places_weights else None
         tokens = record_context(model, every) if dims.cp_size > 1 else None
         for scenario, cause in weights.skipped.items() if weights else ():
             logging.getLogger("codegen").warning("the plan may not cover the %s run, which failed: %s", scenario, cause)
@@ -79,7 +81,7 @@ def freeze(
         while True:
             outcome = Outcome(barred=review.weights)
             if weights:
-                _shard_weights(model, weights, dims, overrides, outcome, review.layers["tp"])
+                _shard_weights(model, weights, dims, overrides, outcome, review.layers["tp"], offload)
             if tokens:
                 shard_context(*tokens, dims, outcome, cp_attention, decode_merge, overrides.kept, review.layers["cp"])
             plan = assemble(model, dims, outcome, Overrides([], {}, ()), called)
@@ -105,10 +107,11 @@ def _shard_weights(
     overrides: Overrides,
     outcome: Outcome,
     barred_layers: Mapping[str, str],
+    offload: bool,
 ) -> None:
     """Experts are found first, so that tp leaves them alone, and are placed last."""
     kept = {recording.tensors[name].name or "" for name in overrides.kept}
-    experts = find_experts(recording, dims.ep_size, kept) if dims.ep_size > 1 else Outcome()
+    experts = find_experts(recording, dims.ep_size, kept, offload) if dims.ep_size > 1 or offload else Outcome()
     outcome.kept = kept | experts.kept
     if dims.tp_size > 1:
         shard_tensors(recording, dims.tp_size, outcome)

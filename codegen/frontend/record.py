@@ -14,6 +14,7 @@ from codegen.plan.configs import config_digest, config_file, located, read_confi
 from codegen.plan.context import kind_of
 from codegen.plan.convert import unstructure
 from codegen.plan.errors import PlanError
+from codegen.plan.experts import offloads
 from codegen.plan.files import decisions_digest
 from codegen.plan.records import AXES, Example, FreezeCall, Override
 from codegen.plan.versions import versions
@@ -40,10 +41,12 @@ def recorded_call(plan: Plan, path: Path, changes: Mapping[str, Any]) -> dict[st
     if not all(example.inputs for example in given):
         raise PlanError(f"{path} was frozen on inputs that a plan cannot record; call codegen.freeze with them again")
     inputs = [examples.make(example.inputs) | example.arguments for example in given]
+    derived = {"tp": dims.tp_on_ep, "ep": call.derived_ep}
     arguments = {
-        **{axis: dims.size(axis) for axis in AXES if not (axis == "tp" and dims.tp_on_ep)},
+        **{axis: dims.size(axis) for axis in AXES if not derived.get(axis)},
         "sequence_parallel": dims.sequence_parallel,
         "loss_parallel": dims.loss_parallel,
+        "offload_experts": call.offload_experts,
         "model_class": call.model_class,
         "example_inputs": inputs.pop(0) if call.gave_inputs else None,
         "more_examples": inputs,
@@ -70,6 +73,7 @@ def _inferred(plan: Plan) -> FreezeCall:
     kinds = {kind for kind, _ in wrappers}
     return FreezeCall(
         gave_inputs=bool(plan.source.inputs) and not plan.source.factory,
+        offload_experts=offloads(plan),
         cp_attention=kinds.pop() if len(kinds) == 1 else None,
         decode_merge=next((wrapper.keywords.get(schedules.KEYWORD) for _, wrapper in wrappers), None),
     )

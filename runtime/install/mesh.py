@@ -28,15 +28,24 @@ _locksteps: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Lockstep]]" = 
 
 
 def layout_on(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> tuple[Plan, DeviceMesh]:
-    """What runs of a plan with `tp_on_ep`: the experts folded over tp, or the experts alone."""
+    """What runs of a plan with `tp_on_ep`: the experts folded over tp, or the experts alone.
+
+    Where freeze chose the size of ep, the mesh need not know of that axis: it may have it at size 1, or have no names.
+    """
     sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
+    if plan.frozen_with and plan.frozen_with.derived_ep and (sizes.get(EP) == 1 or not sizes):
+        names = [f"unused {EP}" if name == EP else name for name in sizes] or [f"axis {n}" for n in range(mesh.ndim)]
+        return plan, _renamed(mesh, names)
     if not plan.parallel_dims.tp_on_ep or sizes.get(TP, 1) > 1:
         return plan, mesh
     if sizes.get(EP) != plan.parallel_dims.ep_size or expert_mesh is not None:
         return experts_only(plan), mesh
-    names = tuple({EP: TP, TP: "unused tp"}.get(name, name) for name in sizes)  # type: ignore[call-overload]
+    return plan, _renamed(mesh, [{EP: TP, TP: "unused tp"}.get(name, name) for name in sizes])  # type: ignore[call-overload]
+
+
+def _renamed(mesh: DeviceMesh, names: list[str]) -> DeviceMesh:
     with torch.device("cpu"):
-        return plan, DeviceMesh.from_group(mesh.get_all_groups(), mesh.device_type, mesh.mesh, mesh_dim_names=names)
+        return DeviceMesh.from_group(mesh.get_all_groups(), mesh.device_type, mesh.mesh, mesh_dim_names=tuple(names))
 
 
 def mesh_mismatches(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None = None) -> Iterator[str]:

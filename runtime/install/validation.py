@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from codegen.plan.contracts import Inventory, Site, resolve
 from codegen.plan.errors import InstallError, first_line
+from codegen.plan.experts import offloads
 from codegen.plan.files import decisions_digest, digest
 from codegen.plan.findings import FREEZE_AGAIN
 from codegen.plan.paths import PathTable
@@ -19,6 +20,7 @@ from codegen.runtime.install.generated import Generated
 from codegen.runtime.install.mesh import layout_on, mesh_mismatches, replica_of
 from codegen.runtime.install.model_checks import config_settings, live_inventory, model_mismatches, site_mismatches
 from codegen.runtime.install.optional_outputs import FLAGS
+from codegen.runtime.parallel.experts.cache import chosen_budget
 from codegen.runtime.sharding.installation import installation_of
 from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import named_tensors
@@ -90,6 +92,8 @@ def validate(
         plan, mesh = layout_on(generated.plan, mesh, expert_mesh)
         _refuse(mesh_mismatches(plan, mesh, expert_mesh))
         _refuse(_device_mismatches(model, mesh))
+        if offloads(plan):
+            chosen_budget()
         prepared = prepare(model, generated, checks)
         if plan is not generated.plan:
             sites = resolve(plan, live_inventory(model, plan))

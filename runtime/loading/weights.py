@@ -15,6 +15,7 @@ from codegen.plan.errors import CheckpointError
 from codegen.runtime.checkpoint import deferred
 from codegen.runtime.checkpoint.files import stored_tensors
 from codegen.runtime.checkpoint.models import group_of
+from codegen.runtime.parallel.experts.host import host_tensors
 from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import named_tensors, original_name
@@ -97,9 +98,12 @@ def move_to_meta(model: nn.Module) -> Mapping[str, Tensor]:
 def allocate(model: nn.Module, stored: Mapping[str, Tensor], device: torch.device) -> None:
     if empty := [name for name, _, _, tensor in named_tensors(model) if tensor.is_meta and name not in stored]:
         raise CheckpointError(f"it has no values for {listed(empty)}")
-    _replace(
-        model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device) if tensor.is_meta else None
-    )
+    on_host = set(map(id, host_tensors(model)))
+
+    def empty_like(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if id(tensor) in on_host else device)
+
+    _replace(model, lambda tensor: empty_like(tensor) if tensor.is_meta else None)
     model.to(device)
 
 

@@ -125,6 +125,7 @@ class InstalledModule:
     collectives: dict[str, Any] = attrs.field(factory=dict)  # by axis, on a boundary
     usages: list[Usage] = attrs.field(factory=list)
     ignored_by: tuple[str, ...] = ()  # "ddp" and "fsdp", where these must leave its tensors alone
+    stays_on_host: bool = False  # it holds offloaded experts
     fsdp_parameters: dict[str, Any] = attrs.field(factory=dict)
     generated_class: type | None = None
     owned: list[nn.Module] = attrs.field(factory=list)  # the modules whose tensors are plain shards while this one runs

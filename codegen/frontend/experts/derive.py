@@ -14,6 +14,7 @@ from codegen.frontend.tracing.graph import Call, Graph, Unsafe, Value, once
 from codegen.frontend.tracing.recording import Recording
 from codegen.frontend.tracing.tracer import by_name
 from codegen.plan import paths
+from codegen.plan.errors import PlanError
 from codegen.plan.experts import DENSE, EP, LISTED, PICKED, ROUTED, SORTED, Settings, held_by, shares, stacked_placement
 from codegen.plan.placement import R
 from codegen.plan.records import Entry, Layout
@@ -41,7 +42,7 @@ def place_experts(experts: Outcome, outcome: Outcome, overridden: bool) -> None:
     outcome.absorb(experts, "")
 
 
-def find_experts(recording: Recording, ranks: int, kept: Collection[str]) -> Outcome:
+def find_experts(recording: Recording, ranks: int, kept: Collection[str], offload: bool = False) -> Outcome:
     """Outer modules first. The outcome's `kept` holds all tensors inside the experts, which tp must not shard."""
     found, proofs, seen = Outcome(), dict[object, Candidate | Unsafe](), dict[object, list[Candidate] | Unsafe]()
     for path in [path for path, _ in recording.model.named_modules()]:
@@ -60,15 +61,22 @@ def find_experts(recording: Recording, ranks: int, kept: Collection[str]) -> Out
             if any(name in kept for name in inside):
                 raise Unsafe(OVERRIDDEN)
             _require_private(recording, candidates[0], inside)
+            candidates = [
+                attrs.evolve(each, settings=attrs.evolve(each.settings, offload=offload)) for each in candidates
+            ]
             key = candidates[0].kind, candidates[0].settings, _likeness(recording, candidates[0].path)
             proven = once(proofs, key, _first_proven, recording, candidates, ranks)
             _place(recording, attrs.evolve(proven, path=candidates[0].path), ranks, found)
             found.kept.update(inside)
         except Unsafe as unsafe:
-            found.replicated[path] = f"its experts are not spread over ep: {unsafe}"
+            found.replicated[path] = f"its experts are not {'offloaded' if offload else 'spread over ep'}: {unsafe}"
     inner = (name.rpartition(".")[0] for name in found.kept)
     around = {outer for path in inner for outer in (path, *paths.ancestors(path))}
     found.replicated = {path: reason for path, reason in found.replicated.items() if path not in around}
+    if offload and not found.injections:
+        reasons = (f"in {paths.shown(path)}, {reason}" for path, reason in found.replicated.items())
+        cause = next(reasons, f"this {type(recording.model).__name__} ran no mixture-of-experts block")
+        raise PlanError(f"offload_experts has nothing to offload: {cause}")
     if not found.injections and not found.replicated:
         found.replicated[""] = _NONE
     return found

@@ -82,16 +82,18 @@ def _prove_stacked(candidate: Candidate, full: nn.Module, args: Any, kwargs: Any
                     raise
     widths = given[settings.rows or ""].shape[-1], cases[0][2].shape[-1]
     settings = attrs.evolve(settings, widths=widths if widths[0] != widths[1] else (), draws=draws)
-    locals_ = [_shard(full, candidate, own) for own in shares(settings.experts, ranks)]
+    # Offloaded experts run one at a time, and several at once.
+    counts = dict.fromkeys([max(ranks, 2), settings.experts] if settings.offload else [ranks])
+    layouts = [[_shard(full, candidate, own) for own in shares(settings.experts, count)] for count in counts]
 
     faults = []
     slots = given[settings.index].shape[-1] if settings.index else 1
     for counters, per_token in _attribute_choices(full, settings.experts, slots):
         tried = attrs.evolve(settings, counters=counters, slots=per_token)
         try:
-            for implementation, probe, want in cases:
-                modules = (_using(implementation, local) for local in locals_)
-                regions = (_region(module, candidate.kind, tried, rank, ranks) for rank, module in enumerate(modules))
+            for locals_, (implementation, probe, want) in itertools.product(layouts, cases):
+                modules = enumerate(_using(implementation, local) for local in locals_)
+                regions = (_region(module, candidate.kind, tried, rank, len(locals_)) for rank, module in modules)
                 _require_equal(want, *(_through(region, _fresh(probe)) for region in regions))
             break
         except Exception as error:

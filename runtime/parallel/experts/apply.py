@@ -9,15 +9,21 @@ from torch import nn
 
 from codegen.plan import paths
 from codegen.plan.contracts import Site
-from codegen.plan.experts import EP, LISTED, Settings, kind_of, settings_of, shares
+from codegen.plan.experts import EP, LISTED, Settings, kind_of, offloads, settings_of, shares
 from codegen.plan.placement import R
 from codegen.runtime.collectives.differentiable import Collectives
+from codegen.runtime.parallel.experts.cache import ExpertCache
 from codegen.runtime.parallel.experts.exchange import Ranks
 from codegen.runtime.parallel.experts.folding import REPLICAS
 from codegen.runtime.parallel.experts.gradients import Sums
+from codegen.runtime.parallel.experts.host import keep_on_host
+from codegen.runtime.parallel.experts.offload import Offload
 from codegen.runtime.parallel.experts.region import REGION, Region
+from codegen.runtime.parallel.experts.weights import unstacked_in
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.installation import Installation, Usage, record_of
+from codegen.runtime.transport.base import dtype_name
+from codegen.runtime.transport.profile.offload_share import Share, agree_on_share
 
 
 @attrs.frozen
@@ -31,6 +37,7 @@ class _Roles:
 
 def apply_expert_parallel(model: nn.Module, installation: Installation) -> None:
     axes = installation.axes
+    fetching = _share_and_cache(model, installation) if offloads(installation.plan) else None
     for site, record in installation.boundaries if EP in axes else ():
         if (kind := kind_of(site.contract.injection)) is None:
             continue
@@ -42,6 +49,8 @@ def apply_expert_parallel(model: nn.Module, installation: Installation) -> None:
         sums = Sums(on[EP], [on[name] for name in roles.replicas], roles.divisor, module if kind == LISTED else None)
         region = vars(module)[REGION] = Region(module, kind, settings, ranks, sums)
         record.usages.append(_usage(kind, settings, roles, axes))
+        if fetching and settings.offload:
+            _offload(region, installation, *fetching)
         averages = axis.fold and axis.fold.averaged > 1
         if averages:
             region.around = [model.get_submodule(outer) for outer in (site.path, *paths.ancestors(site.path))]
@@ -49,6 +58,31 @@ def apply_expert_parallel(model: nn.Module, installation: Installation) -> None:
             is_empty = not all(map(torch.numel, expert.parameters()))  # FSDP cannot reduce such a gradient
             for inner in expert.modules():
                 record_of(inner).ignored_by = ("ddp", "fsdp") if averages else ("fsdp",) * is_empty
+
+
+def _share_and_cache(model: nn.Module, installation: Installation) -> tuple[Share, ExpertCache]:
+    """All ranks take the same share. Simulated ones have no machine, and so no profile."""
+    if (group := installation.group) is None:
+        return Share(), ExpertCache(0, "simulated")
+    floats = (parameter for parameter in model.parameters() if parameter.is_floating_point())
+    dtype = dtype_name(max(floats, key=torch.numel).dtype)
+    share = agree_on_share(
+        lambda value: [each for _, each in sorted(group.gather(value).items())], group.device_type, dtype
+    )
+    return share, ExpertCache.for_device(group.device_type)
+
+
+def _offload(region: Region, installation: Installation, share: Share, cache: ExpertCache) -> None:
+    fold, ranks = installation.axes[EP].fold, region.ranks
+    has_copies = any(
+        axis.size > (fold.spans[name] if fold else 1) for name, axis in installation.axes.items() if name != EP
+    )
+    device_type = installation.group.device_type if installation.group else None
+    unstacked = frozenset(() if region.kind == LISTED else unstacked_in(region.module))
+    region.offload = Offload(ranks.group, ranks.own, share, cache, has_copies, device_type, unstacked)
+    for holder in region.experts if device_type else ():
+        keep_on_host(holder, device_type or "", cache)
+    record_of(region.module).usages.append(Usage(remarks=(f"the experts are offloaded: {share}", str(cache))))
 
 
 def _usage(kind: str, settings: Settings, roles: _Roles, axes: Mapping[str, Axis]) -> Usage:

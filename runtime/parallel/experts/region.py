@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,11 @@ from codegen.runtime.collectives.ports import Values, by_key, call_with
 from codegen.runtime.parallel.experts.exchange import AllToAll, InPlace, Masked, Pairs, Ranks
 from codegen.runtime.parallel.experts.fsdp import cast_as_fsdp_would
 from codegen.runtime.parallel.experts.gradients import Sums, tied
+from codegen.runtime.parallel.experts.host import move_to_host
+from codegen.runtime.parallel.experts.offload import Call, Offload
 from codegen.runtime.parallel.experts.two_passes import TwoPasses, expert_modules
+from codegen.runtime.parallel.experts.weights import Weights
+from codegen.runtime.sharding.attributes import set_local
 from codegen.runtime.sharding.installation import record_of
 from codegen.runtime.sharding.modules import overridden, owner_of
 from codegen.runtime.transport import cuda_graphs
@@ -26,14 +30,17 @@ REGION = "parallel_experts"
 # Shapes follow the routing. What cannot be one operator, such as a list of experts, breaks a compiled graph.
 _eager = torch._disable_dynamo
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Gives the model's arguments for these pairs, of which each expert has so many.
+_Form = Callable[[Pairs, Sequence[int]], tuple[Any, ...]]
 
 
 class Region:
     def __init__(self, module: nn.Module, kind: str, settings: Settings, ranks: Ranks, sums: Sums) -> None:
         self.module, self.kind, self.settings, self.ranks, self.sums = module, kind, settings, ranks, sums
-        local = dict.fromkeys(settings.counters, len(ranks.own)) | dict.fromkeys(settings.slots, 1)
+        local = _local_values(settings, len(ranks.own))
         self.local_values = [(*owner_of(module, name), value) for name, value in local.items()]
         self.around: Sequence[nn.Module] = ()  # nearest first, where the experts are hidden from FSDP
+        self.offload: Offload | None = None
         self.as_operator = Eager(self._from_operator)
 
     @property
@@ -60,7 +67,8 @@ class Region:
         route: Any = self._route(*given[:routed])
         arrived = route.dispatch(given[0], *given[routed:])
         values = values | dict(zip(places, arrived if len(places) > 1 else [arrived], strict=True))
-        combined: Tensor = route.combine(call_with(functools.partial(route.local_experts, forward), values))
+        run = route.fetch_and_run if self.offload else route.local_experts
+        combined: Tensor = route.combine(call_with(functools.partial(run, forward), values))
         return combined
 
     def parameter_places(self) -> list[tuple[nn.Module, str]]:
@@ -98,6 +106,8 @@ class _Traced:
         numbers, names = [float(n) for n in (self._routed, *places)], " ".join([str(key) for key in keys])
         return region.as_operator(tensors, numbers, names, (*shape, width), dtype)
 
+    fetch_and_run = local_experts
+
     def combine(self, results: Tensor) -> Tensor:
         return results
 
@@ -106,6 +116,7 @@ class Routing:
     """Subclasses translate between the model's arguments and a list of pairs."""
 
     _pairs: Pairs
+    _form: _Form
     takes_any_order = False  # the experts are told each row's expert, and sort the rows themselves
 
     def __init__(
@@ -121,9 +132,10 @@ class Routing:
         few = ranks.batch_group is ranks.group and tokens <= settings.few_tokens
         self._region = region
         self._exchange: InPlace | AllToAll
+        any_order = self.takes_any_order and not region.offload
         if not few:
-            self._exchange = AllToAll(ranks, index, asked, flags, sorts=not self.takes_any_order)
-        elif self.takes_any_order and cuda_graphs.has_graphs(index.device) and not ranks.group.axis.watchers:
+            self._exchange = AllToAll(ranks, index, asked, flags, sorts=not any_order)
+        elif any_order and cuda_graphs.has_graphs(index.device) and not ranks.group.axis.watchers:
             self._exchange = Masked(ranks, index)
         else:
             self._exchange = InPlace(ranks, index, asked, flags)
@@ -136,12 +148,43 @@ class Routing:
         return self._run(lambda: forward(*arguments, **keywords), any(self._exchange.loads))
 
     @_eager
+    def fetch_and_run(self, forward: Any, /, *arguments: Any, **keywords: Any) -> Tensor:
+        """In place of `local_experts`, for offloaded ones."""
+        region, values = self._region, by_key(arguments, keywords)
+        keys = [next(key for key, value in values.items() if value is each) for each in self._arguments]
+        others = values | dict.fromkeys(keys)
+        call = functools.partial(_call_stack, forward.__func__, region.settings, self._form, keys, others)
+        needed = [expert for expert, load in enumerate(self._exchange.loads) if load]
+        return self._run_offloaded(dict.fromkeys(needed, region.module), len(region.ranks.own), call)
+
+    @_eager
     def combine(self, results: Tensor) -> Tensor:
         return self._exchange.combine(results).view(*self._shape[:-1], self._width)
 
     def _dispatch(self, rows: Tensor, weights: Tensor | None = None) -> Pairs:
         self._pairs = self._exchange.dispatch(_matrix(rows), None if weights is None else _matrix(weights))
         return self._pairs
+
+    def _as_arguments(self, form: _Form) -> tuple[Any, ...]:
+        self._form, self._arguments = form, form(self._pairs, self._exchange.loads)
+        return self._arguments
+
+    def _run_offloaded(self, needed: Mapping[int, nn.Module], count: int, call: Call) -> Tensor:
+        """`needed` has each expert's module, which holds `count` of them."""
+        region, offload, modules = self._region, self._region.offload, dict.fromkeys(needed.values())
+        assert offload is not None
+        for module in modules if offload.device_type else ():  # a script may have put new tensors there
+            move_to_host(module, offload.device_type or "")
+
+        def work() -> Tensor:
+            weights = {module: Weights.of(module, count, offload.unstacked) for module in modules}
+            return offload.run(
+                {e: weights[module] for e, module in needed.items()}, self._pairs, self._exchange.loads, call
+            )
+
+        draws_on_host = region.module.training and self._pairs.rows.is_cuda
+        with _own_randomness(region, torch.device("cpu")) if draws_on_host else contextlib.nullcontext():
+            return self._run(work, bool(needed))
 
     def _run(self, work: Callable[[], Tensor], busy: bool) -> Tensor:
         region, pairs = self._region, self._pairs
@@ -178,11 +221,11 @@ class _Routed(Routing):
         super().__init__(region, rows, by_token, len(by_token))
 
     @_eager
-    def dispatch(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        pairs = self._dispatch(rows, weights)
-        assert pairs.weights is not None
-        ids = pairs.ids[:, None].to(self._index.dtype)
-        return _like(pairs.rows, rows), _like(ids, self._index), _like(pairs.weights[:, None], weights)
+    def dispatch(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+        self._dispatch(rows, weights)
+        return self._as_arguments(
+            functools.partial(_with_ids, self._index.dtype, (rows.dim(), self._index.dim(), weights.dim()))
+        )
 
 
 class _Picked(Routing):
@@ -196,9 +239,9 @@ class _Picked(Routing):
         self._shape = torch.Size([*index.shape, rows.shape[-1]])
 
     @_eager
-    def dispatch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        pairs = self._dispatch(_matrix(rows).repeat_interleave(self._index.shape[-1], 0))
-        return _like(pairs.rows, rows), _like(pairs.ids[:, None].to(self._index.dtype), self._index)
+    def dispatch(self, rows: Tensor) -> tuple[Tensor, ...]:
+        self._dispatch(_matrix(rows).repeat_interleave(self._index.shape[-1], 0))
+        return self._as_arguments(functools.partial(_with_ids, self._index.dtype, (rows.dim(), self._index.dim())))
 
 
 class _Sorted(Routing):
@@ -210,9 +253,9 @@ class _Sorted(Routing):
         super().__init__(region, rows, index, len(rows))
 
     @_eager
-    def dispatch(self, rows: Tensor) -> tuple[Tensor, Tensor | Sequence[int]]:
-        loads = self._exchange.loads
-        return self._dispatch(rows).rows, self._sizes.new_tensor(loads) if isinstance(self._sizes, Tensor) else loads
+    def dispatch(self, rows: Tensor) -> tuple[Any, ...]:
+        self._dispatch(rows)
+        return self._as_arguments(functools.partial(_with_sizes, self._sizes))
 
 
 class _Dense(Routing):
@@ -223,11 +266,9 @@ class _Dense(Routing):
         super().__init__(region, rows, _index_of([count // experts] * experts, count, rows.device), count // experts)
 
     @_eager
-    def dispatch(self, rows: Tensor) -> Tensor:
-        mine, loads = self._dispatch(rows).rows, self._exchange.loads
-        if rows.dim() == 2:
-            return mine
-        return mine.view(len(loads), *[1] * (rows.dim() - 3), max(loads, default=0), rows.shape[-1])
+    def dispatch(self, rows: Tensor) -> Any:
+        self._dispatch(rows)
+        return self._as_arguments(functools.partial(_by_expert, rows.dim()))[0]
 
 
 class _Listed(Routing):
@@ -267,6 +308,12 @@ class _Listed(Routing):
         )
 
     @_eager
+    def fetch_and_run(self, rows: Tensor) -> Tensor:
+        own, asked = self._region.ranks.own, self._exchange.asked
+        needed = {at: self._modules[expert] for at, expert in enumerate(own) if asked[at]}
+        return self._run_offloaded(needed, 1, lambda expert, pairs, _: expert(pairs.rows.clone()))
+
+    @_eager
     def finish(self, results: Tensor, forward: Any, /, *arguments: Any, **keywords: Any) -> Any:
         parts = iter(results.split([len(_matrix(rows)) for calls in self._calls for rows in calls] or [0]))
         answers = [[next(parts).view(*rows.shape[:-1], self._width).clone() for rows in calls] for calls in self._calls]
@@ -290,6 +337,44 @@ _ROUTINGS: dict[str, Callable[..., Routing]] = {
 }
 
 
+def _with_ids(dtype: torch.dtype, dims: Sequence[int], pairs: Pairs, _: Sequence[int]) -> tuple[Tensor, ...]:
+    """Rows, ids and any weights, each with as many dimensions as the model's code expects."""
+    matrices = [pairs.rows, pairs.ids[:, None].to(dtype), *([] if pairs.weights is None else [pairs.weights[:, None]])]
+    return tuple(m if dim == 2 else m.view(*[1] * (dim - 2), *m.shape) for m, dim in zip(matrices, dims, strict=True))
+
+
+def _with_sizes(like: Tensor | Sequence[int], pairs: Pairs, loads: Sequence[int]) -> tuple[Any, ...]:
+    if not isinstance(like, Tensor):
+        return pairs.rows, loads
+    return pairs.rows, like.new_tensor(loads, device="cpu" if pairs.rows.is_cpu else like.device)
+
+
+def _by_expert(dims: int, pairs: Pairs, loads: Sequence[int]) -> tuple[Tensor]:
+    shape = len(loads), *[1] * (dims - 3), max(loads, default=0), pairs.rows.shape[-1]
+    return (pairs.rows if dims == 2 else pairs.rows.view(shape),)
+
+
+def _call_stack(
+    forward: Callable[..., Tensor],
+    settings: Settings,
+    form: _Form,
+    keys: Sequence[Any],
+    values: Values,
+    module: nn.Module,
+    pairs: Pairs,
+    loads: Sequence[int],
+) -> Tensor:
+    """`module` is a copy that holds some of the experts. `keys` are the places of their pairs among the `values`."""
+    for name, value in _local_values(settings, len(loads)).items():
+        set_local(module, name, value)
+    values = values | dict(zip(keys, form(pairs, loads), strict=True))
+    return _matrix(call_with(functools.partial(forward, module), values))
+
+
+def _local_values(settings: Settings, experts: int) -> dict[str, int]:
+    return dict.fromkeys(settings.counters, experts) | dict.fromkeys(settings.slots, 1)
+
+
 def _result_form(settings: Settings, rows: Tensor) -> tuple[int, torch.dtype]:
     cast = settings.autocast and not rows.is_meta and torch.is_autocast_enabled(rows.device.type)
     dtype = torch.get_autocast_dtype(rows.device.type) if cast else rows.dtype
@@ -303,11 +388,6 @@ def _zeros_for(settings: Settings, rows: Tensor) -> Tensor:
 
 def _matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
-
-
-def _like(matrix: Tensor, original: Tensor) -> Tensor:
-    """With as many dimensions as the model's code expects."""
-    return matrix if original.dim() == 2 else matrix.view(*[1] * (original.dim() - 2), *matrix.shape)
 
 
 def _index_of(sizes: Tensor | Sequence[int], rows: int, device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """What follows from a run: the algorithm for each size, whether to overlap, and how long a collective takes."""
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Collection, Mapping
 from itertools import chain, pairwise
@@ -108,6 +109,12 @@ def predict_seconds(run: Run, collective: str, nbytes: int, algorithm: str | Non
 def size_text(nbytes: int) -> str:
     power = min(3, max(0, nbytes.bit_length() - 1) // 10)
     return f"{nbytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def parse_size(text: str) -> int | None:
+    """The bytes of a text such as 1048576 or 16MiB, and None for any other."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([KMG])i?)?B?", text.strip().replace("_", ""), re.IGNORECASE)
+    return int(float(match[1]) * 1024 ** " KMG".index((match[2] or " ").upper())) if match else None
 
 
 def _winners(run: Run, collective: str, offer: Offer) -> dict[int, Sample]:
