@@ -60,10 +60,10 @@ def fetch(tensor: Tensor, box: Box, out: Tensor) -> None:
     """With `out` on the meta device, a rank only plays its part in another rank's fetch."""
     if not isinstance(tensor, Deferred):
         out.copy_(boxes.view(tensor.detach(), box))
-    elif out.dtype == tensor.dtype:
+    elif out.dtype == tensor.dtype or out.is_meta:
         tensor.source(box, out)
     else:
-        out.copy_(fetched(tensor, box, out.is_meta))
+        out.copy_(fetched(tensor, box))
 
 
 def fetched(tensor: Tensor, box: Box, send_only: bool = False) -> Tensor:

@@ -12,6 +12,7 @@ from codegen.plan.errors import ShardError
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.collectives.operator_kinds import name_of
+from codegen.runtime.kernels.quantized.tensor import dequantized
 from codegen.runtime.sharding.lockstep import call_on
 from codegen.runtime.sharding.spec import ShardSpec, is_distributed, local_part
 
@@ -44,7 +45,7 @@ def gathered(shard: Any, spec: ShardSpec | Flattened) -> Tensor:
     def gather(tensor: Tensor, on_axis: Collectives, at: int) -> Tensor:
         return on_axis.gather_split(tensor, spec.splits[at][1], on_axis.axis.folded)
 
-    return _over_axes(shard.full_tensor() if is_distributed(shard) else shard, spec, gather)
+    return _over_axes(shard.full_tensor() if is_distributed(shard) else dequantized(shard), spec, gather)
 
 
 def reduced(shard: Tensor, spec: ShardSpec, reduce: Callable[[Tensor], Tensor]) -> Tensor:

@@ -54,7 +54,7 @@ class Guarded(Tensor):
     """`_shard_spec` is None for a replicated parameter whose gradient is summed over the ranks."""
 
     unguarded: ClassVar[type[Tensor]]
-    _shard_spec: Any
+    _shard_spec: Any = None
     step: ClassVar[Any] = None  # that of an optimizer, while it runs
 
     @classmethod

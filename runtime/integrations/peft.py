@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from codegen.plan import paths
@@ -21,6 +22,7 @@ from codegen.runtime.collectives.gradient_sums import ParameterSum
 from codegen.runtime.collectives.ownership import guard_tensors, own
 from codegen.runtime.install.calls import call_module
 from codegen.runtime.integrations.peft_parameters import factor_splits
+from codegen.runtime.kernels.quantized.tensor import Quantized
 from codegen.runtime.sharding.installation import after_forward, before_forward, installation_of, installed, record_of
 from codegen.runtime.sharding.modules import output_dim, overridden, owner_of
 from codegen.runtime.sharding.parameters import shard_in_place, spec_of
@@ -189,6 +191,8 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
     }
     for path, module in wrapper.named_modules():
         installation.add(module, paths.join(f"{record.path}.adapter", path), is_adapter=True)
+    if isinstance(_adapted_weight(wrapper), Quantized):
+        vars(wrapper)["merge"] = functools.partial(_merge_in_floats, wrapper)
     if _is_on_parameter(wrapper):
         _fit_on_parameter(wrapper, adapter, collectives)
         return
@@ -232,6 +236,22 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
         engine = Engine(collectives, [entering, leaving])
         before_forward(first, functools.partial(_cross, engine, entering))
         after_forward(second, functools.partial(_cross, engine, leaving))
+
+
+def _adapted_weight(wrapper: Any) -> Any:
+    return wrapper.get_base_layer()._parameters.get(getattr(wrapper, "parameter_name", "weight"))
+
+
+def _merge_in_floats(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """Rounding the sum to the old codes would lose most of the adapter."""
+    if isinstance(weight := _adapted_weight(wrapper), Quantized):
+        with torch.inference_mode(False):
+            floats = nn.Parameter(weight.dequantized(), requires_grad=False)
+        for record in record_of(wrapper).installation.modules.values():
+            for attribute in [name for name, held in record.module._parameters.items() if held is weight]:
+                record.module._parameters[attribute] = floats
+                guard_tensors(record.module)
+    type(wrapper).merge(wrapper, *args, **kwargs)
 
 
 def _fit_on_parameter(wrapper: Any, adapter: str, collectives: Mapping[str, Collectives]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from codegen.runtime.collectives.ownership import guard_tensors
+from codegen.runtime.kernels.quantized.tensor import Quantized
 from codegen.runtime.sharding.installation import installation_of, installed
 from codegen.runtime.sharding.modules import named_tensors
 from codegen.runtime.sharding.parameters import installed_parameters
@@ -62,8 +63,12 @@ def build_fsdp_group(
 
 
 def _ignored(model: nn.Module, wrapper: str) -> dict[str, Tensor]:
-    tensors = named_tensors(model)
-    return {name: t for name, owner, _, t in tensors if (record := installed(owner)) and wrapper in record.ignored_by}
+    """Quantized weights never change, and both wrappers would handle them as floats."""
+    return {
+        name: tensor
+        for name, owner, _, tensor in named_tensors(model)
+        if isinstance(tensor, Quantized) or ((record := installed(owner)) and wrapper in record.ignored_by)
+    }
 
 
 def _require_replicas(wrapper: str, parameters: Iterable[Tensor], ranks: Collection[int], advice: str) -> None:

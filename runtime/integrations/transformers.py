@@ -184,7 +184,7 @@ def load_pretrained_model(
     if reads_are_deferred.get():
         from codegen.runtime.loading.pretrained import deferred_state  # which imports transformers
 
-        state_dict = deferred_state(model, checkpoint_files, load_config) or state_dict
+        state_dict = deferred_state(model, checkpoint_files) or state_dict
     is_adapter = installed(model) and kwargs.get("expected_keys")
     with _full_parameters(model, kwargs["expected_keys"]) if is_adapter else contextlib.nullcontext():
         return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)

@@ -18,7 +18,7 @@ def model_class(source: Source, name: str, options: Mapping[str, Any], chosen: s
     architecture, config = source.architecture, options.get("config")
     if chosen:
         return named_class(chosen) if isinstance(chosen, str) else chosen
-    stored = {} if architecture or config else _stored_settings(name, options)
+    stored = {} if architecture or config else stored_settings(name, options)
     if of_diffusers := source.config.get(DIFFUSERS_CLASS) or stored.get(DIFFUSERS_CLASS):
         return diffusers_class(of_diffusers)
     if options.get("trust_remote_code") and (auto := _auto_class(architecture, name, options)):
@@ -57,7 +57,7 @@ def diffusers_class(name: str) -> Any:
     return cls
 
 
-def _stored_settings(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def stored_settings(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     finding = {option: options[option] for option in _FINDING_OPTIONS if option in options}
     settings: dict[str, Any] = transformers.PreTrainedConfig.get_config_dict(name, **finding)[0]
     return settings
@@ -69,7 +69,7 @@ def _auto_class(architecture: str | None, name: str, options: Mapping[str, Any])
     if isinstance(config, transformers.PreTrainedConfig):
         settings = config.to_dict()
     else:
-        settings = _stored_settings(config, options)
+        settings = stored_settings(config, options)
     offered: dict[Any, str] = {
         auto: reference.rpartition(".")[2]
         for key, reference in (settings.get("auto_map") or {}).items()

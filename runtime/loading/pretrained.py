@@ -5,6 +5,7 @@ import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,7 +23,9 @@ from codegen.runtime.checkpoint.files import stored_tensors
 from codegen.runtime.checkpoint.models import full_config, group_of, original_class
 from codegen.runtime.install.generated import Generated
 from codegen.runtime.loading import reads_are_deferred
-from codegen.runtime.loading.classes import model_class
+from codegen.runtime.loading.classes import model_class, stored_settings
+from codegen.runtime.loading.quantized_formats import Scheme, as_floats, method_of
+from codegen.runtime.loading.quantized_shards import read_quantized
 from codegen.runtime.loading.weights import allocate, fill, listed, move_to_meta, parameters_on_meta, read_state
 from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import is_transformer, setting, unwrapped
@@ -30,6 +33,7 @@ from codegen.runtime.sharding.parameters import held_state
 
 logger = logging.getLogger("codegen")
 _PLACING_OPTIONS = "device_map device_mesh tp_plan tp_size distributed_config parallel_config gguf_file".split()
+_scheme: ContextVar[Scheme | None] = ContextVar("scheme", default=None)  # of the checkpoint that is being loaded
 
 
 @attrs.frozen
@@ -46,21 +50,26 @@ def from_pretrained(
     request: Request, mesh: DeviceMesh, install_on: Callable[[nn.Module], object], build: Callable[[Source], nn.Module]
 ) -> Any:
     """`build` calls a plan's factory."""
-    group, name, options = MeshGroup.of(mesh), request.name, request.options
+    group, name, options = MeshGroup.of(mesh), request.name, dict(request.options)
+    asked = options.pop("quantization_config", None)
+    in_floats = options.pop("dequantize", False) or getattr(asked, "dequantize", False)
     reports = []
 
     def outline() -> tuple[nn.Module, Mapping[str, Tensor]]:
         if placing := [option for option in _PLACING_OPTIONS if options.get(option) is not None]:
             raise CheckpointError(f"the plan and the mesh place the weights; leave out {placing[0]}")
+        if asked is not None and not in_floats:
+            raise CheckpointError("weights are not quantized while they load; leave out quantization_config")
         source = Generated.read(request.folder).plan.source if request.folder else Source()
         if source.factory and not (source.config or request.model_class):
             return _from_factory(functools.partial(build, source), Path(name), options)
-        model, report = _load(model_class(source, name, options, request.model_class), source.model_type, name, options)
+        loader = model_class(source, name, options, request.model_class)
+        model, report = _load(loader, source.model_type, name, options)
         _check_missing(model, report["missing_keys"], name)
         reports.append(report)
         return model, move_to_meta(model)
 
-    model = load_in_slices(name, group, outline, install_on)
+    model = load_in_slices(name, group, outline, install_on, in_floats)
     return (model, reports[0]) if options.get("output_loading_info") else model
 
 
@@ -69,12 +78,15 @@ def load_in_slices(
     group: MeshGroup,
     outline: Callable[[], tuple[nn.Module, Mapping[str, Tensor]]],
     install_on: Callable[[nn.Module], object],
+    in_floats: bool = False,
 ) -> nn.Module:
     """`outline` gives the model on the meta device, and its tensors that are still to be read."""
     with torch.inference_mode(False):
-        with _drawing_alike(group), _without_progress_bar(), setting(reads_are_deferred, True):
+        with _drawing_alike(group), _deferring_reads():
             model, stored = group.attempt(f"load {name}", outline)
         install_on(model)
+        if not in_floats:
+            stored = group.attempt(f"load {name}", lambda: read_quantized(model, stored))
         group.attempt(f"load {name}", lambda: allocate(model, stored, torch.device(group.device_type)))
         group.attempt(f"load {name}", lambda: fill(model, stored, group))
     return model
@@ -98,7 +110,7 @@ def reload(model: nn.Module, folder: Path) -> None:
     def outline() -> dict[str, Tensor]:
         config = copy.deepcopy(full_config(inner))
         setattr(config, draft.REDIRECT, type(config).get_config_dict(folder)[0].get(draft.REDIRECT))
-        with torch.random.fork_rng(devices=[]), setting(reads_are_deferred, True), _without_progress_bar():
+        with torch.random.fork_rng(devices=[]), _deferring_reads():
             options = {"config": config, "dtype": _widest_dtype(inner), "output_loading_info": True}
             stored, report = original_class(inner).from_pretrained(folder, **options)
         state = stored.state_dict()
@@ -111,13 +123,12 @@ def reload(model: nn.Module, folder: Path) -> None:
         group.attempt(f"load {folder}", lambda: fill(inner, stored, group))
 
 
-def deferred_state(model: Any, files: Sequence[Any], settings: Any) -> dict[str, Tensor]:
+def deferred_state(model: Any, files: Sequence[Any]) -> dict[str, Tensor]:
     """The checkpoint's tensors, not read yet."""
     if getattr(model, "_hf_peft_config_loaded", False):
         raise CheckpointError("it is an adapter; load its base model, and then call model.load_adapter with it")
-    if settings.hf_quantizer is not None:
-        raise CheckpointError("quantized weights cannot be sharded")
-    return {name: tensor for file in files for name, tensor in stored_tensors(str(file)).items()}
+    tensors = {name: tensor for file in files for name, tensor in stored_tensors(str(file)).items()}
+    return as_floats(tensors, _scheme.get(), model.state_dict())
 
 
 def _widest_dtype(model: Any) -> torch.dtype:
@@ -132,7 +143,26 @@ def _load(loader: Any, model_type: str | None, name: str, options: Mapping[str, 
         own = getattr(loader, "config_class", None)
         if own and model_type != own.model_type and model_type in transformers.CONFIG_MAPPING:
             stack.enter_context(mock.patch.object(loader, "config_class", transformers.CONFIG_MAPPING[model_type]))
+        if hasattr(loader, "load_config") and (settings := stored_settings(name, options).get("quantization_config")):
+            raise CheckpointError(
+                f"it is quantized with {method_of(settings)}, and a diffusers model must be in floats"
+            )
         return loader.from_pretrained(name, **{**options, "output_loading_info": True})
+
+
+@contextlib.contextmanager
+def _deferring_reads() -> Iterator[None]:
+    quantizer = mock.patch.object(transformers.modeling_utils, "get_hf_quantizer", _without_quantizer)
+    with setting(reads_are_deferred, True), setting(_scheme, None), quantizer, _without_progress_bar():
+        yield
+
+
+def _without_quantizer(config: Any, _: object, device_map: Any, *args: Any, **kwargs: Any) -> tuple[None, Any, Any]:
+    """transformers would swap the layers, or widen the weights. It builds the float model, which the plan describes."""
+    for each in (config.get_text_config(decoder=True), config):
+        if settings := vars(each).pop("quantization_config", None):
+            _scheme.set(Scheme.of(settings.to_dict() if hasattr(settings, "to_dict") else settings))
+    return None, config, device_map
 
 
 @contextlib.contextmanager

@@ -19,10 +19,12 @@ import torch.distributed as dist
 from torch import SymInt, Tensor, fx
 from torch._guards import TracingContext
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch.utils._python_dispatch import transform_subclass
 
 from codegen.runtime.collectives.communicator import EXPECT_EQUAL_SIZES, FUNCTIONS
 from codegen.runtime.kernels.decode import EXAMPLE, rewrite_for_one_token
 from codegen.runtime.kernels.joined_weights import join_linears, joined
+from codegen.runtime.kernels.quantized.tensor import Quantized
 from codegen.runtime.serving.tape import Tape, kernels_of
 from codegen.runtime.sharding.modules import setting
 
@@ -261,9 +263,13 @@ class _Builder:
             return self._symbols[size]
         if not isinstance(value, Tensor):
             return value
+        if isinstance(value, Quantized):
+            return transform_subclass(value, lambda _, part: self._fresh(part))
         shape, strides = ([*map(self._fresh, sizes)] for sizes in (value.shape, value.stride()))
         return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
 
 
 def _layout(value: Any) -> Any:
+    if isinstance(value, Quantized):
+        return type(value), value.dtype, value.stride(), value.transposed, [*map(_layout, value.parts)]
     return (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else value

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from codegen.runtime.kernels.quantized import matmul as quantized
+
 _FOLLOW_THE_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -63,6 +65,10 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.is_complete &= _FOLLOW_THE_DATA.isdisjoint(func.tags) or _takes_positions(func, args)
+        if func is quantized.OPERATOR and (bound := quantized.bound_kernel(*args)):
+            self.calls.append(bound[1])
+            bound[1]()
+            return bound[0]
         if func.is_view:
             return func(*args, **kwargs)
         if not func._schema.is_mutable:

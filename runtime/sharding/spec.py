@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codegen.plan.placement import Placement, Shard, Sharded, Spans, merged
+from codegen.runtime.kernels.quantized.tensor import dequantized
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.boxes import Box
 from codegen.runtime.sharding.lockstep import call_on
@@ -90,7 +91,7 @@ class ShardSpec:
 
     def gather(self, held: Any, name: str = "a parameter") -> Tensor:
         """The full tensor, outside autograd. All ranks must call this."""
-        tensor = held
+        tensor = dequantized(held) if self.splits else held
         if is_distributed(held):  # FSDP may have offloaded it to the host
             tensor = held.to(held.device_mesh.device_type).full_tensor().to(held.device)
         with call_on(self.axes, f"gathers {name}"):

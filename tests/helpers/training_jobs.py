@@ -66,7 +66,7 @@ def backward(*models, length=7):
 def fully_sharded(model, mesh, **options):
     from torch.distributed.fsdp import fully_shard
 
-    for module in (*model.model.layers, model):
+    for module in (*model.get_decoder().layers, model):
         fully_shard(module, mesh=mesh, **options)
     return model
 
