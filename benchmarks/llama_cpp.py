@@ -18,10 +18,10 @@ _ENDS_WITH_THIS_RANK = ("setpriv", "--pdeathsig", "KILL")
 
 
 class LlamaCpp(nn.Module):
-    def __init__(self, model: Any, file: Path, threads: int) -> None:
+    def __init__(self, model: Any, file: Path, threads: int, storage: str = "F32") -> None:
         super().__init__()
         self.config = model.config
-        write_gguf(model, file)
+        write_gguf(model, file, storage)
         with socket.create_server((_HOST, 0)) as free:
             port = free.getsockname()[1]
         self._address, self._opener = f"http://{_HOST}:{port}", build_opener(ProxyHandler({}))
@@ -46,8 +46,8 @@ class LlamaCpp(nn.Module):
             return torch.tensor([prompt + json.load(reply)["tokens"]])
 
 
-def write_gguf(model: Any, file: Path) -> None:
-    """A Llama in fp32, with a made-up vocabulary, since only token ids travel."""
+def write_gguf(model: Any, file: Path, storage: str = "F32") -> None:
+    """A Llama with a made-up vocabulary, since only token ids travel. `storage` is the type of its matrices."""
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(file, "llama")
@@ -65,7 +65,9 @@ def write_gguf(model: Any, file: Path) -> None:
     for name, weight in model.state_dict().items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # it rotates neighbours, and transformers halves
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.float().numpy())
+        kind = gguf.GGMLQuantizationType[storage if weight.dim() == 2 else "F32"]
+        values = gguf.quantize(weight.float().numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
+from codegen.runtime.kernels.quantized import tensor as quantized
 
 _FEWEST_ROWS = 6  # below this, upcasting the weights costs more than it saves
 _TILE = 1 << 20  # elements of a weight that are held in fp32 at a time
@@ -29,7 +30,7 @@ def linear_for(weight: Tensor) -> Callable[..., Tensor]:
 
 
 def upcast_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    output: Tensor = (_UpcastLinear.apply if _pays(input, weight, bias) else functional.linear)(input, weight, bias)
+    output: Tensor = (_UpcastLinear.apply if _pays(input, weight, bias) else quantized.linear)(input, weight, bias)
     return output
 
 

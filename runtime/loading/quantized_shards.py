@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from codegen.plan.errors import CheckpointError
 from codegen.runtime.checkpoint import deferred
 from codegen.runtime.collectives.ownership import guard_tensors
+from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
 from codegen.runtime.kernels.quantized.codes import INT4, LANES, Codes, as_int4
-from codegen.runtime.kernels.quantized.tensor import Quantized, swapped
+from codegen.runtime.kernels.quantized.tensor import Quantized, linear, swapped
 from codegen.runtime.loading.quantized_formats import StoredWeight, fetches
 from codegen.runtime.loading.weights import listed
 from codegen.runtime.sharding import boxes
@@ -68,6 +69,8 @@ def read_quantized(model: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, 
         if made[id(held)] is not None:
             owner._parameters[attribute] = made[id(held)]
             guard_tensors(owner)
+            if can_swap_matmul(owner):
+                swap_matmul(owner, linear)
             del rest[name]
     if widened:
         logger.warning("%s: held in floats, as the model rearranges the stored groups of columns", listed(widened))
@@ -122,7 +125,7 @@ def _shard(pieces: Sequence[_Piece], spec: ShardSpec, transposed: bool) -> Codes
         torch.zeros(*rows, groups, dtype=torch.int8) if any(p.weight.zeros is not None for p in pieces) else None,
         None if is_dense else places,
     )
-    for piece in (block for piece in own for block in _blocks(piece)):
+    for piece in (block for each in own for block in _blocks(each)):
         _fill(shard, piece, places[piece.place[-1].start : piece.place[-1].stop], width)
     return shard
 

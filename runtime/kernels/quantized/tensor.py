@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from codegen.plan.errors import ShardError
@@ -19,24 +20,24 @@ from codegen.runtime.kernels.quantized.matmul import matmul
 
 aten = torch.ops.aten
 _DATA: Any = Tensor.data
-_MOST_SEPARATE_MATMULS = 64
+_MOST_TRACED_MATMULS = 64
 
 
 class ReadOnly(Tensor):
     """A view of dequantized values. A write to it would never reach the weight, so that is refused."""
 
     weight_name = "a weight"
-    _values: Tensor
+    floats: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def of(values: Tensor, source: "ReadOnly") -> "ReadOnly":
         view = _wrapper(ReadOnly, source, values.shape, values.stride(), values.dtype, values.device)
-        view._values = values
+        view.floats = values
         return view
 
     def dequantized(self) -> Tensor:
-        return self._values
+        return self.floats
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -119,7 +120,7 @@ class Quantized(ReadOnly):
         return self.codes.element_size()
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         return _DATA.__get__(self)
 
     @data.setter
@@ -142,7 +143,7 @@ class Quantized(ReadOnly):
 
     @classmethod
     def __tensor_unflatten__(cls, parts: dict[str, Tensor], settings: Any, _: object, strides: Any) -> Any:
-        tensor = Quantized.stored(Codes(**parts), *settings, strides=strides)
+        tensor = Quantized.stored(Codes(**parts), settings[0], settings[1], strides=strides)
         tensor.__class__ = cls  # a compiled graph expects the very class of its example, and a shard has its own
         return tensor
 
@@ -152,13 +153,25 @@ def dequantized(tensor: Tensor) -> Tensor:
     return tensor.dequantized() if isinstance(tensor, ReadOnly) else tensor
 
 
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As torch's. Without autograd it skips the dispatcher, whose two calls into Python take longer than a matmul."""
+    is_usual = type(weight) is Quantized and type(input) is Tensor and not torch.is_grad_enabled()
+    if not is_usual or input.shape[-1:] != weight.shape[1:] or not input.numel() or torch._C._is_any_autocast_enabled():
+        return functional.linear(input, weight, bias)
+    stored: Any = weight
+    if stored.transposed or (input.dtype, input.device) != (weight.dtype, weight.device):
+        return functional.linear(input, weight, bias)
+    product = matmul(input.reshape(-1, input.shape[-1]), stored.parts, True).view(*input.shape[:-1], -1)
+    return product if bias is None else product + bias
+
+
 def _wrapper(cls: type, source: Any, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
     if source is not None and torch.is_inference_mode_enabled() and not source.is_inference():
         with torch.inference_mode(False):  # a view needs a version counter if its base has one
             return _wrapper(cls, source, shape, strides, dtype, device)
-    tensor = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)  # type: ignore[type-var]
+    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
     if source is not None:
-        tensor.weight_name = source.weight_name  # type: ignore[attr-defined]
+        tensor.weight_name = source.weight_name
     return tensor
 
 
@@ -206,6 +219,15 @@ def _transposed(_: Any, weight: Quantized, first: int = -2, second: int = -1) ->
     if {first % dims, second % dims} != {dims - 2, dims - 1}:
         return NotImplemented
     return Quantized.stored(weight.parts, weight.dtype, not weight.transposed, weight, swapped(weight.stride()))
+
+
+@_rule(aten.expand.default, aten.view.default, aten._unsafe_view.default)
+def _batched(func: Any, weight: Quantized, sizes: list[int], **_: Any) -> Any:
+    """`matmul` does this to a weight if the rows of its input do not lie evenly apart."""
+    if tuple(sizes[-2:]) != weight.shape[-2:] or not weight.numel():
+        return NotImplemented
+    change = Tensor.expand if func is aten.expand.default else Tensor.reshape
+    return weight.rows(lambda part: change(part, (*sizes[:-2], *part.shape[-2:])))
 
 
 @_rule(aten.slice.Tensor)
@@ -269,10 +291,12 @@ def _addmm(_: Any, bias: Tensor, inputs: Tensor, weight: Quantized, **factors: A
 
 @_rule(aten.bmm.default, weight_at=1)
 def _bmm(_: Any, inputs: Tensor, weight: Quantized) -> Any:
-    """The experts that a few tokens have picked."""
-    if not (
-        _fits(inputs, weight, (3, 3)) and inputs.is_cpu and 0 < len(inputs) == len(weight) <= _MOST_SEPARATE_MATMULS
-    ):
+    """One weight for all, or the experts that a few tokens have picked."""
+    if not _fits(inputs, weight, (3, 3)) or not 0 < len(inputs) == len(weight):
+        return NotImplemented
+    if len(weight) == 1 or weight.codes.stride(0) == 0:
+        return matmul(inputs.flatten(0, 1), _expert(weight, 0), weight.transposed).unflatten(0, inputs.shape[:2])
+    if not inputs.is_cpu or (torch.compiler.is_compiling() and len(inputs) > _MOST_TRACED_MATMULS):
         return NotImplemented
     return torch.stack([matmul(rows, _expert(weight, at), weight.transposed) for at, rows in enumerate(inputs)])
 
