@@ -73,7 +73,14 @@ def _run(original: Callable[..., Any], record: InstalledModule, args: Any, kwarg
         return original(record.module, *args, **kwargs)
 
 
-def call(record: InstalledModule, verb: str, work: Callable[[], Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+def call(
+    record: InstalledModule,
+    verb: str,
+    work: Callable[[], Any],
+    args: Any,
+    kwargs: Mapping[str, Any],
+    gives_way: bool = False,
+) -> Any:
     """Runs `work` as the outermost call of a module. `args` and `kwargs` are what the ranks must agree on."""
     installation, lockstep, module = record.installation, record.installation.lockstep, record.module
     assert lockstep is not None
@@ -94,7 +101,7 @@ def call(record: InstalledModule, verb: str, work: Callable[[], Any], args: Any,
     mine = inputs.outline, str(zlib.crc32(repr(changes).encode())), generators.digest(device, installation.generators)
 
     what = f"{verb} {installation.name}{f' at {path}' * bool(record.path)} ({mode})"
-    everyone = lockstep.begin(what, " ".join(mine), is_forward=True)
+    everyone = lockstep.begin(what, " ".join(mine), is_forward=True, gives_way=gives_way)
     try:
         if refusal:
             raise refusal

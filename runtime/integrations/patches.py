@@ -28,6 +28,8 @@ from codegen.runtime.integrations import (
     torch_modules,
     torch_optim,
     transformers,
+    transformers_batching,
+    transformers_generate,
     trl,
 )
 from codegen.runtime.integrations.patching import Hook, Override, Patch
@@ -174,8 +176,18 @@ _LOAD = Patch(
 _TRANSFORMERS = (
     Patch(
         "transformers:GenerationMixin.generate(self, inputs, generation_config, logits_processor, stopping_criteria)",
-        transformers.generate,
+        transformers_generate.generate,
         "the ranks would sample different tokens, and stop at different times",
+    ),
+    Patch(
+        f"{transformers_batching.MANAGER}.__init__(self, model, generation_config, continuous_batching_config)",
+        transformers_batching.build_manager,
+        "each rank would batch the requests as they reach it, and sample its own tokens",
+    ),
+    Patch(
+        "transformers:ContinuousMixin.generate_batch(self, inputs)",
+        transformers_batching.generate_batch,
+        "a rank could get the answers to another rank's prompts",
     ),
     Patch(
         "transformers:PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config)",
@@ -362,7 +374,7 @@ OVERRIDES = (
     ),
     Override(
         "transformers:GenerationMixin.generate",
-        transformers.generate,
+        transformers_generate.generate,
         "a generate function that was set on the model would sample different tokens on each rank",
         applies=lambda module: generates(module) and "generate" in vars(module),
     ),

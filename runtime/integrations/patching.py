@@ -54,14 +54,7 @@ class Patch:
             )
 
     def _changes(self) -> Iterator[tuple[str, str]]:
-        for target, names in {self.target: "", **self.relies_on}.items():
-            try:
-                found = inspect.unwrap(resolve(target))
-            except (ImportError, AttributeError):
-                yield target, "is gone"
-                return
-            known = _names_in(found.__code__) if hasattr(found, "__code__") else dir(found)
-            yield from ((target, f"no longer has {name}") for name in names.split() if name not in known)
+        yield from changes_in({self.target: "", **self.relies_on})
         expected = re.findall(r"\w+", self.signature.partition("(")[2])
         parameters = list(inspect.signature(resolve(self.target)).parameters) if expected else []
         if "args" in parameters:  # another library's wrapper hides the rest
@@ -108,6 +101,18 @@ class Override(Patch):
         own = vars(module).get(self.name)
         original = functools.partial(_without_self, own) if own else getattr(type(module), self.name)
         vars(module)[self.name] = functools.partial(self.replacement, original, module)
+
+
+def changes_in(relies_on: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each target that is not as `Patch.relies_on` describes it, and how."""
+    for target, names in relies_on.items():
+        try:
+            found = inspect.unwrap(resolve(target))
+        except (ImportError, AttributeError):
+            yield target, "is gone"
+            return
+        known = _names_in(found.__code__) if hasattr(found, "__code__") else dir(found)
+        yield from ((target, f"no longer has {name}") for name in names.split() if name not in known)
 
 
 def resolve(target: str) -> Any:

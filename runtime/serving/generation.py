@@ -1,6 +1,6 @@
 """In `generate()` the ranks choose the same tokens and stop together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,33 @@ def start_together(axes: Sequence[Axis], device: torch.device, criteria: Sequenc
     if not any_rank(axes, torch.tensor([bool(unsafe)])).item():
         return None
     return [*(criterion for criterion in criteria if criterion not in unsafe), _Agreed(unsafe, axes)]
+
+
+class GuardedStreamer:
+    """Keeps a streamer's exception for later. As a stopping criterion, it then ends the sequences on all ranks."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer = streamer
+        self.error: Exception | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_streamer"), name)
+
+    def put(self, tokens: Tensor) -> None:
+        self._attempt(self._streamer.put, tokens)
+
+    def end(self) -> None:
+        self._attempt(self._streamer.end)
+
+    def _attempt(self, method: Callable[..., object], *args: Any) -> None:
+        try:
+            if self.error is None:
+                method(*args)
+        except Exception as error:
+            self.error = error
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        return input_ids.new_full((len(input_ids),), self.error is not None, dtype=torch.bool)
 
 
 class _Agreed:

@@ -7,6 +7,7 @@ collective. That rank then takes part in those with zeros, so that every rank ge
 
 import contextlib
 import json
+import math
 import os
 import pickle
 import threading
@@ -27,6 +28,7 @@ PATIENCE_SECONDS = 15.0
 _STUCK_SECONDS = 6.0  # a peer that has been in another collective for this long is not about to come
 _SAME_CALLS = "all ranks must make the same calls in the same order"
 _BACKWARD = "runs a backward pass"
+_GIVES_WAY = "-"  # a precedence, below the digits
 MARK = "codegen.lockstep"  # in the metadata of the autograd nodes that a forward returns
 _LOGGED = 8192  # collectives; more than a device's queue lets a host run ahead
 
@@ -99,25 +101,41 @@ class Lockstep:
             raise
         self.end()
 
-    def begin(self, what: str, details: str = "", advice: str = "", is_forward: bool = False) -> dict[int, str]:
+    def begin(
+        self, what: str, details: str = "", advice: str = "", is_forward: bool = False, gives_way: bool = False
+    ) -> dict[int, str]:
         """Returns each rank's `details`. A call with `advice` is one that scripts tend to make on one rank alone.
 
         Where the calls differ, such a call raises first, and a forward last. The other ranks wait on, because a script
         that catches the error is then in step again.
+
+        A call that `gives_way` is a background thread's. It lets this rank's other threads go first, so that one can
+        join the call that the other ranks are in. If none does, that call raises.
         """
         precedence = "0" if advice else "2" if is_forward else "1"
         if self.broken:
             raise TransportError(self.broken)
         self._turn.acquire()
+        first_gave_way: dict[int, float] = {}  # after each call
         try:
             while True:
+                if gives_way:
+                    is_patient = time.monotonic() < first_gave_way.get(self._call, math.inf) + PATIENCE_SECONDS
+                    precedence = _GIVES_WAY if is_patient else "3"
                 messages = self._meet(what, details, precedence, advice)
                 other = next(
                     (rank for rank, message in messages.items() if message[0] != messages[self._rank][0]), None
                 )
                 if other is None:
                     break
-                if precedence == min(message[2] for message in messages.values()):
+                if precedence == _GIVES_WAY:
+                    # Of two background threads, only one steps back.
+                    if messages[self._rank][0] == min(each[0] for each in messages.values() if each[2] == _GIVES_WAY):
+                        first_gave_way.setdefault(self._call, time.monotonic())
+                        self._turn.release()
+                        time.sleep(0.005)
+                        self._turn.acquire()
+                elif precedence == min(message[2] for message in messages.values()):
                     problem = f"rank {self._rank} {what}, but rank {other} {messages[other][0]}"
                     raise RanksDiffer(f"{problem}; {advice or _SAME_CALLS}")
         except BaseException:

@@ -167,7 +167,7 @@ def in_cuda_graphs(folder):
             side.generate(tokens(2, 5), max_new_tokens=20, streamer=streamer, **ends)
         assert streamers[0] == streamers[1]
         (leaving := Streamer()).fails_at = 5
-        with pytest.raises(codegen.RankFailed if dist.get_rank() else ConnectionError):
+        with contextlib.nullcontext() if dist.get_rank() else pytest.raises(ConnectionError):
             parallel.generate(tokens(2, 5), max_new_tokens=40, streamer=None if dist.get_rank() else leaving)
         assert_same_text(parallel, model, tokens=8)
         assert device.counts["capture"] == device.counts["release"], "a graph would keep NCCL from ending"
