@@ -17,6 +17,7 @@ _COMMANDS = {
     "explain": "show what a plan does, and what it costs",
     "trace": "list the operations of one step, without ranks or weights",
     "bench-bw": "measure links and compute, and write the profile that install reads",
+    "serve": "serve a model on several ranks, with OpenAI's HTTP API",
 }
 _HEAVY = ("torch", "numpy")
 

@@ -91,7 +91,7 @@ class LocalRanks:
         self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
         with ExitStack() as restore:
             # Inherited from this process, since the main script may import torch before any code of ours runs.
-            for name, value in _environment(self.size).items():
+            for name, value in environment(self.size).items():
                 restore.callback(os.environ.update, {name: os.environ[name]} if name in os.environ else {})
                 restore.callback(os.environ.pop, name)
                 os.environ[name] = value
@@ -159,7 +159,7 @@ def tell(message: object) -> None:
     _send("message", message)
 
 
-def _environment(size: int) -> dict[str, str]:
+def environment(size: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads, loopback = str(max(1, cores // size)), "lo" if sys.platform == "linux" else "lo0"
     return {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
