@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a Hugging Face id, or a folder with a checkpoint and its tokenizer")
     add("--tp", type=count, metavar="N", help="tensor-parallel ranks (default: 1, or all that torchrun started)")
     add("--ep", type=count, default=1, metavar="N", help="expert-parallel ranks")
+    add("--offload-experts", action="store_true", help="keep a mixture's experts in host memory")
     add("--dtype", choices=_DTYPES, default="auto", help="default: the checkpoint's")
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
     add("--name", help="the model's name in requests (default: MODEL)")
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         raise PlanError(f"serve needs {missing[0]}: install the `serve` extra")
     started = int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() else None
     tp = args.tp or max(1, (started or 1) // args.ep)
-    job = Job(args.model, tp, args.ep, args.dtype, args.device, _settings(args))
+    job = Job(args.model, tp, args.ep, args.offload_experts, args.dtype, args.device, _settings(args))
     if started is None:
         job.settings.address.bind().close()  # so that a busy port is reported before any rank starts
         ended_by = run_job(tp * args.ep, run_rank, job)

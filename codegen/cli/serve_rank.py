@@ -1,13 +1,16 @@
 """One rank of `python -m codegen serve`: it joins the job, and loads its shards."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from codegen import api
+from codegen.plan import paths
 from codegen.plan.errors import CheckpointError, InstallError, PlanError
+from codegen.plan.findings import printable
 from codegen.runtime.serving.server.settings import Settings
 
 
@@ -16,6 +19,7 @@ class Job:
     model: str
     tp: int
     ep: int
+    offload_experts: bool
     dtype: str
     device: str | None
     settings: Settings
@@ -30,6 +34,7 @@ def run_rank(job: Job, init_method: str) -> int:
     from torch.distributed.device_mesh import init_device_mesh
 
     from codegen.runtime.serving.server.run import serve
+    from codegen.runtime.sharding.installation import require_installation
     from codegen.runtime.sharding.mesh_group import MeshGroup
 
     device = _take_device(job.device)
@@ -37,12 +42,15 @@ def run_rank(job: Job, init_method: str) -> int:
     tokenizer = MeshGroup.of_job(device).attempt(f"serve {job.model}", lambda: _tokenizer(job.model), PlanError)
     sizes = {axis: count for axis, count in (("ep", job.ep), ("tp", job.tp)) if count > 1} or {"tp": 1}
     mesh = init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    options: dict[str, Any] = {"offload_experts": True} if job.offload_experts else {}
     try:
-        model = api.from_pretrained(job.model, mesh=mesh, dtype=job.dtype)
+        model = api.from_pretrained(job.model, mesh=mesh, dtype=job.dtype, **options)
     except (CheckpointError, InstallError) as error:  # the input is unreadable, or does not fit the options
         raise PlanError(str(error)) from error
     if not (hasattr(model, "generate") and model.can_generate()):
         raise PlanError(f"cannot serve {job.model}: a {type(model).__name__} generates no text")
+    for pattern, reason in require_installation(model).plan.replicated.items() if rank == 0 and size > 1 else ():
+        print(printable(f"codegen: replicated {paths.shown(pattern)}: {reason}"), file=sys.stderr)
     ended_by = serve(model, tokenizer, job.settings, bound)
     dist.destroy_process_group()
     return ended_by

@@ -1,5 +1,6 @@
 """Local ranks that run one function for as long as it takes, as under torchrun, but meet without an open port."""
 
+import fcntl
 import os
 import pickle
 import shutil
@@ -30,6 +31,8 @@ def run_job(size: int, function: Callable[[Any, str], object], argument: Any) ->
     """
     received: list[int] = []
     with tempfile.TemporaryDirectory(prefix="codegen-job-") as folder, ExitStack() as cleanup:
+        cleanup.callback(os.close, held := os.open(folder, os.O_RDONLY))
+        fcntl.flock(held, fcntl.LOCK_SH)  # or systemd would delete the store after some idle days
         for number in _SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 cleanup.callback(signal.signal, number, signal.signal(number, lambda got, _: received.append(got)))

@@ -24,7 +24,7 @@ from transformers.generation.continuous_batching.utils import stream_context
 
 from codegen.plan.context import CP
 from codegen.plan.errors import InstallError, RankFailed, RanksDiffer, TransportError
-from codegen.plan.experts import EP
+from codegen.plan.experts import EP, is_offloaded
 from codegen.runtime.install.calls import call
 from codegen.runtime.parallel.loss.sharded_logits import full_logits
 from codegen.runtime.sharding.installation import Installation, record_of
@@ -48,8 +48,8 @@ def build_manager(
     alike = {"generation_config": generation_config.to_dict(), "continuous_batching_config": settings}
     name = agree(installation, "makes a manager for", alike, uuid.uuid4().hex)[0]
     batching_config = copy.copy(batching_config)
-    if any(axis.name == EP or not axis.can_be_captured for axis in installation.axes.values()):
-        batching_config.use_cuda_graph = batching_config.use_cuda_graph or False  # these pass through the host
+    if batching_config.use_cuda_graph is None and _needs_the_host(installation):
+        batching_config.use_cuda_graph = False
     helper = _Helper(model, name, batching_config.cpu_group_timeout)
     helper.together("makes", lambda: construct(batching_config))
     manager.__class__ = beneath(manager.__class__, _Manager)
@@ -73,6 +73,12 @@ def _refuse_layout(installation: Installation) -> None:
         )
     if lockstep and lockstep.is_inside():
         raise InstallError("continuous batching cannot start inside another call of the model, which its thread awaits")
+
+
+def _needs_the_host(installation: Installation) -> bool:
+    """Then a CUDA graph cannot hold a batch."""
+    offloads = any(is_offloaded(site.contract.injection) for site in installation.sites.values())
+    return offloads or any(axis.name == EP or not axis.can_be_captured for axis in installation.axes.values())
 
 
 def agree(installation: Installation, verb: str, alike: Mapping[str, Any], own: str = "") -> list[str]:

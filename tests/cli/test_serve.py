@@ -95,6 +95,7 @@ def endless(server):
         ("llama", [], 32, signal.SIGINT, 130),
         ("llama", ["--tp", "3"], 32, signal.SIGKILL, -9),
         ("mixtral", ["--ep", "2"], 32, signal.SIGTERM, 0),
+        ("qwen3_moe", ["--tp", "2", "--offload-experts"], 32, signal.SIGTERM, 0),
         ("mamba", ["--tp", "2"], 1, signal.SIGINT, 130),
         ("bloom", ["--tp", "2"], 1, signal.SIGTERM, 0),
     ],
@@ -160,18 +161,11 @@ def test_it_joins_the_ranks_of_a_launcher(tmp_path):
         (lambda folder: None, [], "no such folder"),
         (lambda folder: tiny("qwen2").save_pretrained(folder), [], "no tokenizer"),
         (checkpoint, ["--max-context", "129"], "only 128 positions"),
-        (checkpoint, ["--ep", "2"], "expert"),
     ],
 )
 def test_a_mistake_gets_one_message(tmp_path, prepare, arguments, words):
     prepare(tmp_path / "model")
-    command = [
-        *SERVE,
-        tmp_path / "model",
-        "--port",
-        "0",
-        *(arguments if "--ep" in arguments else ["--tp", "2", *arguments]),
-    ]
+    command = [*SERVE, tmp_path / "model", "--port", "0", "--tp", "2", *arguments]
     result = subprocess.run(command, capture_output=True, text=True, timeout=100)
     errors = [line for line in result.stderr.splitlines() if line.startswith(("error", "Traceback"))]
     assert result.returncode == 2 and len(errors) == 1 and words in errors[0], result.stderr

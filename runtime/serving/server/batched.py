@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -74,11 +74,12 @@ class BatchedEngine(Engine):
         self._manager.cancel_request(request_id)
         del self._by_request.choosers[request_id], self._reported[request_id]
 
-    def _run(self) -> None:
+    def _run(self, on_ready: Callable[[], object]) -> None:
         manager = self._model.init_continuous_batching()  # the trial's, with the attention switched for it again
         with _without_log():  # of a failure, which is raised here
             manager.start()
             try:
+                on_ready()
                 while manager.is_running() and not self.is_stopping:
                     if output := manager.get_result(timeout=TICK_SECONDS):
                         self._pass_on(output)

@@ -56,8 +56,8 @@ class Engine(abc.ABC):
         with self._lock:
             self.require_room(len(requests))
             for request in requests:
-                self._open[request.id] = request
                 self._start(request)
+                self._open[request.id] = request
 
     def cancel(self, request_id: str) -> None:
         """It may have ended already."""
@@ -65,10 +65,10 @@ class Engine(abc.ABC):
             if self._open.pop(request_id, None):
                 self._forget(request_id)
 
-    def run(self) -> None:
-        """Until a rank is stopping, or raises what ended it. No request stays open."""
+    def run(self, on_ready: Callable[[], object]) -> None:
+        """Takes requests from `on_ready` until a rank is stopping, or raises what ended it. No request stays open."""
         try:
-            self._run()
+            self._run(on_ready)
         except BaseException as error:
             self._close(500, f"the server has failed: {first_line(error)}")
             raise
@@ -93,4 +93,4 @@ class Engine(abc.ABC):
     def _forget(self, request_id: str) -> None: ...
 
     @abc.abstractmethod
-    def _run(self) -> None: ...
+    def _run(self, on_ready: Callable[[], object]) -> None: ...

@@ -39,9 +39,9 @@ def serve(model: Any, tokenizer: Any, settings: Settings, bound: socket.socket |
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     prompts = Prompts(model, tokenizer, engine.context)
-    with _listening(engine, prompts, settings, bound) if bound else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
         try:
-            engine.run()
+            engine.run(lambda: bound and stack.enter_context(_listening(engine, prompts, settings, bound)))
         except Exception as error:
             if not received:  # otherwise the other ranks got it too, and may have gone
                 raise error if isinstance(error, CodegenError) else RankFailed(first_line(error)) from error

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -29,8 +30,9 @@ class SerialEngine(Engine):
     def _forget(self, request_id: str) -> None:
         """`_Client` sees that it is no longer open."""
 
-    def _run(self) -> None:
+    def _run(self, on_ready: Callable[[], object]) -> None:
         """The ranks meet on each tick, so that none times out while idle, and all notice one that has died."""
+        on_ready()
         while True:
             request = self._next() if self._group.rank == 0 else None
             pickled = pickle.dumps((request.prompt, request.options, request.seed)) if request else b""
