@@ -234,7 +234,7 @@ def report_soak(result: dict[str, Any]) -> list[str]:
 def main() -> None:
     parser, parts = argparse.ArgumentParser(description=__doc__), ["speed", "peers", "soak"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="peers includes speed")
-    parser.add_argument("--tokens", type=positive, default=48, help="of each timed answer")
+    parser.add_argument("--tokens", type=positive, default=32, help="of each timed answer")
     parser.add_argument("--alone", type=positive, default=4, help="requests of the one client")
     parser.add_argument("--requests", type=positive, default=1000, help="of the soak")
     parser.add_argument("--json", type=Path)

@@ -24,7 +24,7 @@ from transformers.generation.continuous_batching.utils import stream_context
 
 from codegen.plan.context import CP
 from codegen.plan.errors import InstallError, RankFailed, RanksDiffer, TransportError
-from codegen.plan.experts import EP, is_offloaded
+from codegen.plan.experts import EP, offloads
 from codegen.runtime.install.calls import call
 from codegen.runtime.parallel.loss.sharded_logits import full_logits
 from codegen.runtime.sharding.installation import Installation, record_of
@@ -77,8 +77,8 @@ def _refuse_layout(installation: Installation) -> None:
 
 def _needs_the_host(installation: Installation) -> bool:
     """Then a CUDA graph cannot hold a batch."""
-    offloads = any(is_offloaded(site.contract.injection) for site in installation.sites.values())
-    return offloads or any(axis.name == EP or not axis.can_be_captured for axis in installation.axes.values())
+    axes = installation.axes.values()
+    return offloads(installation.plan) or any(axis.name == EP or not axis.can_be_captured for axis in axes)
 
 
 def agree(installation: Installation, verb: str, alike: Mapping[str, Any], own: str = "") -> list[str]:
