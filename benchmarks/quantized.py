@@ -118,7 +118,7 @@ def main() -> None:
             print(f"measuring the memory of {name}", file=sys.stderr)
             with LocalRanks(llama.RANKS, timeout=900) as ranks:
                 memory[name] = max(ranks.run(_memory, folder / name))
-        samples = rounds.measure(contestants, folder, dict.fromkeys(DECODES, {}), 0, args.rounds).samples
+        samples = rounds.measure(contestants, folder, {key: {} for key in DECODES}, 0, args.rounds).samples
 
     short, long = ({name: median(times) for name, times in samples[key].items()} for key in DECODES)
     more = len(WORKLOADS["long_decode"].passes) - len(WORKLOADS["decode"].passes)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
+from codegen.runtime.kernels import quantized
 from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
-from codegen.runtime.kernels.quantized import tensor as quantized
 
 _FEWEST_ROWS = 6  # below this, upcasting the weights costs more than it saves
 _TILE = 1 << 20  # elements of a weight that are held in fp32 at a time

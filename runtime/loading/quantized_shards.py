@@ -17,7 +17,8 @@ from codegen.runtime.checkpoint import deferred
 from codegen.runtime.collectives.ownership import guard_tensors
 from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
 from codegen.runtime.kernels.quantized.codes import INT4, LANES, Codes, as_int4
-from codegen.runtime.kernels.quantized.tensor import Quantized, linear, swapped
+from codegen.runtime.kernels.quantized.operators import linear
+from codegen.runtime.kernels.quantized.tensor import Origin, Quantized, swapped
 from codegen.runtime.loading.quantized_formats import StoredWeight, fetches
 from codegen.runtime.loading.weights import listed
 from codegen.runtime.sharding import boxes
@@ -62,7 +63,7 @@ def read_quantized(model: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, 
             if pieces and _are_alike(pieces, stored[name].numel()):
                 shard = _shard(pieces, current_spec(owner, attribute, held), transposed)
                 tensor = Quantized.stored(shard, held.dtype, transposed)
-                tensor.weight_name = name
+                tensor.origin = Origin(name)
                 made[id(held)] = nn.Parameter(tensor, requires_grad=False)
             elif pieces is not None:
                 widened.append(name)

@@ -27,7 +27,7 @@ def in_fp8(weight, block=FP8_BLOCK):
     for row in range(scales.shape[-2]):
         for column in range(scales.shape[-1]):
             at = ..., slice(row * block[0], (row + 1) * block[0]), slice(column * block[1], (column + 1) * block[1])
-            scale = weight[at].abs().amax((-2, -1), keepdim=True) / 448
+            scale = weight[at].abs().amax((-2, -1), keepdim=True).clamp(min=1e-6) / 448
             scales[..., row, column], codes[at] = scale[..., 0, 0], (weight[at] / scale).to(codes.dtype)
             rounded[at] = codes[at].float() * scale
     return {"": codes, "_scale_inv": scales}, rounded

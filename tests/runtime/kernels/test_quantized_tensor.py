@@ -9,7 +9,8 @@ from torch.nn import functional
 from codegen.plan.errors import ShardError
 from codegen.runtime.kernels.quantized import matmul
 from codegen.runtime.kernels.quantized.codes import INT4, Codes, as_float, as_int4
-from codegen.runtime.kernels.quantized.tensor import Quantized, linear
+from codegen.runtime.kernels.quantized.operators import linear
+from codegen.runtime.kernels.quantized.tensor import Origin, Quantized
 
 FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": INT4}
 
@@ -23,7 +24,9 @@ def made(kind, *rows, zeros=False, dtype=torch.float32):
     shifts = torch.randint(-8, 8, (*rows, 3), dtype=torch.int8) * zeros
     floats = (values.float() - shifts.repeat_interleave(32, -1)) * scales.repeat_interleave(32, -1)
     codes = Codes(as_int4(values) if kind == "int4" else values, scales, shifts if zeros else None, places)
-    return Quantized.stored(codes, dtype, False), floats[..., places].to(dtype)
+    weight = Quantized.stored(codes, dtype, False)
+    weight.origin = Origin("the weight")
+    return weight, floats[..., places].to(dtype)
 
 
 def never_in_full():
@@ -67,6 +70,8 @@ USES = {
     "a strided input of four dimensions": lambda w, x: functional.linear(x.view(2, 2, 2, 43).transpose(0, 2), w[1]),
     "a lookup": lambda w, x: functional.embedding(torch.tensor([[3, 0], [22, 3]]), w[0]),
     "picked experts": lambda w, x: torch.bmm(x[:3, None], w[torch.tensor([2, 0, 2])].transpose(1, 2)),
+    "joined experts": lambda w, x: x[:2, None] @ torch.cat([w[2:].to(w.device, copy=True), w[:1]]).mT,
+    "a rescaled copy": lambda w, x: x @ w.double().div_(3).float()[0].t() + x @ w[0].t(),
     "some rows": lambda w, x: x @ w[2, 5:9].t(),
 }
 

@@ -66,7 +66,8 @@ def _equals_one_process(folder, sizes=None, **options):
     torch.testing.assert_close(codegen.full_state_dict(parallel), model.state_dict(), rtol=1e-6, atol=1e-8)
     assert ties(parallel) == ties(model)
     for length in (3, 20):  # few rows and many take different kernels
-        assert_same_step(parallel, model, input_ids=tokens(2, length), use_cache=False)
+        if model(tokens(1, 2), use_cache=False).logits.requires_grad:  # some have no other parameters
+            assert_same_step(parallel, model, input_ids=tokens(2, length), use_cache=False)
     with torch.inference_mode():
         assert_same_generation(parallel, model)
     return narrow(parallel), [name for name, p in model.named_parameters() if p.dim() > 1]
@@ -202,7 +203,7 @@ def _in_a_script(folder, out):
     assert parallel.num_parameters() == model.num_parameters()
 
     writes = (
-        lambda: weight.data.mul_(2),
+        lambda: weight.data.add_(2),
         lambda: weight.data.view(-1).zero_(),
         lambda: weight.data[:, 3:].zero_(),
         lambda: codegen.local(weight)[:, :2].zero_(),
