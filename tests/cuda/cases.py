@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import equality
+import offloading
 import torch
 import torch.distributed as dist
 import transformers
@@ -81,7 +82,7 @@ def assert_same_loss(parallel, model, length=37, tolerance=2e-3, **inputs):
     torch.testing.assert_close(*losses, rtol=tolerance, atol=0)
     got = {name.removeprefix("_orig_mod."): gradient for name, gradient in full_gradients(parallel).items()}
     for name, parameter in model.named_parameters():
-        assert relative_error(got[name].float(), parameter.grad.float()) <= tolerance, name
+        assert relative_error(got[name].to(DEVICE).float(), parameter.grad.float()) <= tolerance, name
 
 
 MIXTURE, SEQUENCE = {"name": "qwen3_moe"}, {"tp": 2, "sequence_parallel": True, "loss_parallel": True}
@@ -130,6 +131,35 @@ def static_cache(**layout):
     parallel = installed(model := tiny(), **layout)
     for _ in range(3):
         assert_same_text(parallel, model, cache_implementation="static")
+
+
+@case(1, one_rank={})
+@case(tp={"tp": 2}, ep={"ep": 2}, shared_expert={"name": "qwen2_moe", "tp": 2})
+def offload(name="qwen3_moe", **layout):
+    """With one expert a layer, a share and all of them, each from a checkpoint that never reaches the device."""
+    model, folder = tiny(name), shared_folder()
+    equality.on_first_rank(lambda: copy.deepcopy(model).save_pretrained(folder))
+    generated, axis = offloading.frozen(model, folder, **layout), next(iter(layout), "tp")
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),), mesh_dim_names=(axis,))
+    for share in (None, 0.4, 0.6):
+        with offloading.settings(generated, share, device_type=DEVICE):
+            parallel = codegen.from_pretrained(folder, generated, mesh).to(DEVICE)
+        for key, parameter in parallel.named_parameters():
+            is_expert = ".experts." in key
+            assert parameter.device.type == ("cpu" if is_expert else DEVICE), key
+            assert parameter.is_pinned() == (is_expert and DEVICE == "cuda"), key
+        assert offloading.count(offloading.fetches(parallel, tokens())[1])
+        assert_same_text(parallel, model)
+        assert_same_loss(parallel, model)
+    offloading.fetches(parallel, tokens())
+    assert not offloading.count(offloading.fetches(parallel, tokens())[1]), "all experts are cached"
+    for side in (model, parallel):
+        torch.optim.SGD(side.parameters(), lr=0.1).step()
+    assert_same_text(parallel, model)
+    moved, _ = offloading.offloaded(model, generated, mesh, budget=0)
+    assert all(parameter.is_cpu for key, parameter in moved.named_parameters() if ".experts." in key)
+    codegen.compile_decode(moved)
+    assert_same_text(moved, model)
 
 
 @case()

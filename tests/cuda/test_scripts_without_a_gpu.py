@@ -8,6 +8,8 @@ from folders import ROOT
 
 SCRIPTS = {
     "cases": ["tests/cuda/run.py", "equal_ep", "half_ring", "sharded_on_the_host", "load_save_resume"],
+    "offload cases": ["tests/cuda/run.py", "offload_one_rank", "offload_shared_expert"],
+    "offload": ["-m", "benchmarks.offload", "--tiny", "--rounds", "1"],
     "speed": ["-m", "benchmarks.gpu.speed", "--tiny", "--rounds", "1"],
 }
 

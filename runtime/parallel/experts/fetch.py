@@ -21,7 +21,7 @@ def start_copies(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor
 
 @contextlib.contextmanager
 def arrived(copies: Sequence[Tensor], device: torch.device) -> Iterator[None]:
-    """The device's work inside waits for the copies, and the host does afterwards: a script may then write to them."""
+    """The device's work inside waits for the copies. So does the host at the end, as their sources may then change."""
     if device.type != "cuda":
         yield
         return

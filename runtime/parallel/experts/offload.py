@@ -81,7 +81,7 @@ class Offload:
             copies = fetch.start_copies(tensors, rows.device)
             if is_kept:
                 self.cache.put(key, version, copies)
-            self.group.note("copy", "fetch", rows, expert=self.own[expert], bytes=nbytes)
+            self.group.note("memory", "fetch", rows, expert=self.own[expert], bytes=nbytes)
         return copies
 
     def _choose(self, busy: list[int], loads: Sequence[int], cached: Mapping[int, object]) -> list[int]:

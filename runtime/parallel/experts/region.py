@@ -182,6 +182,9 @@ class Routing:
                 {e: weights[module] for e, module in needed.items()}, self._pairs, self._exchange.loads, call
             )
 
+        if offload.device_type == "cuda" and record_of(region.module).installation.lockstep:
+            # With one thread for the CPU and one for the device, each rank's backward would order its collectives anew.
+            torch.autograd.set_multithreading_enabled(False)
         draws_on_host = region.module.training and self._pairs.rows.is_cuda
         with _own_randomness(region, torch.device("cpu")) if draws_on_host else contextlib.nullcontext():
             return self._run(work, bool(needed))

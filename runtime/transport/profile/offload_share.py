@@ -32,6 +32,10 @@ class Share:
         return f"fetch {self.fraction:.0%} of the needed experts, and the CPU computes the rest ({self.origin})"
 
 
+def share_of(offload: Offload) -> float:
+    return 1.0 if offload.verdict == "offload" else offload.contended.share
+
+
 def agree_on_share(gather: Callable[[Any], list[Any]], device_type: str, dtype: str) -> Share:
     """The first rank whose file fits decides. `gather` gives every rank's value, so all must call this."""
     setup = hardware.setup_of(gather(hardware.place(device_type)), device_type, "")
@@ -62,4 +66,4 @@ def _measured(offloads: Sequence[Offload], path: str, setup: Setup, dtype: str) 
 
     best = min(reversed(here), key=distance)
     origin = f"verdict {best.verdict}, measured for {best.dtype} on {best.setup.group_size} rank(s) in {path}"
-    return Share(1.0 if best.verdict == "offload" else best.contended.share, origin)
+    return Share(share_of(best), origin)

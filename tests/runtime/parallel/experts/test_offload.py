@@ -32,7 +32,7 @@ from torch.utils.checkpoint import checkpoint
 import codegen
 from codegen.plan.errors import CodegenError, InstallError
 from codegen.runtime.loading import weights
-from codegen.runtime.parallel.experts import offload
+from codegen.runtime.parallel.experts import host, offload, writes
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 ALL, PART = 0.6, 0.4  # shares, of which the first has the verdict `offload`
@@ -261,6 +261,19 @@ def moved(block, folder):
 @pytest.mark.parametrize("block", [plain.Routed, plain.Listed])
 def test_moving_and_allocating_leave_the_experts_on_the_host(ranks, tmp_path, block):
     ranks(2).run(moved, block, tmp_path)
+
+
+def test_memory_is_pinned_where_it_lies_until_it_is_freed():
+    layer, registered = nn.Linear(5, 3), {}
+    calls = mock.Mock(pin_memory=registered.__setitem__, unpin_memory=registered.pop)
+    with mock.patch.object(host, "_pin_memory_utils", calls):
+        host.move_to_host(layer, "cuda")
+    with writes.reading([layer.weight, layer.bias]):
+        pass
+    layer.weight.data.mul_(2)
+    assert registered == {layer.weight.data_ptr(): 60, layer.bias.data_ptr(): 12}
+    layer.double()
+    assert not registered
 
 
 def modes(block, folder):
