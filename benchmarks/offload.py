@@ -5,7 +5,9 @@ One rank runs a Qwen3-MoE, on a GPU if there is one. On a CPU mesh a fetch is a 
 
 import argparse
 import functools
+import inspect
 import os
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -16,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, DynamicCache, Qwen3MoeConfig
 
 import codegen
 from benchmarks.reporting import positive, print_table, save_json, verdict
@@ -60,11 +62,10 @@ def measured(model: Any, device: torch.device) -> Offload:
 @torch.no_grad()
 def timed(model: Any, ids: torch.Tensor) -> tuple[dict[str, float], torch.Tensor]:
     """Milliseconds by workload, and the logits. The tokens are given, so that every contestant routes alike."""
-    times, logits, cache = [time.perf_counter()], [], None
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    times, logits, cache = [time.perf_counter()], [], {name: DynamicCache()}
     for part in (ids[:, :PROMPT], *ids[:, PROMPT:].split(1, 1)):
-        result = model(part, past_key_values=cache, logits_to_keep=1)
-        cache = result.past_key_values
-        logits.append(result.logits.float().cpu())  # which waits for the device
+        logits.append(model(part, logits_to_keep=1, **cache).logits.float().cpu())  # which waits for the device
         times.append(time.perf_counter())
     seconds = {"prefill": times[1] - times[0], "decode": (times[-1] - times[1]) / DECODED}
     return {key: 1000 * value for key, value in seconds.items()}, torch.cat(logits, 1)
@@ -82,7 +83,8 @@ def measure(rounds: int, cache: str, tiny: bool) -> dict[str, Any]:
     os.environ[VARIABLE] = cache
     backends: Any = {"tp": "nccl"} if device.type == "cuda" else None
     mesh = init_device_mesh(device.type, (1,), mesh_dim_names=("tp",), backend_override=backends)
-    codegen.install(model, mesh=mesh, offload_experts=True)
+    with tempfile.TemporaryDirectory() as folder:
+        codegen.install(model, codegen.emit(codegen.freeze(model, offload_experts=True), folder), mesh)
     layers = [vars(module)[REGION].offload for module in model.to(device).modules() if REGION in vars(module)]
     run = functools.partial(timed, model, ids.to(device))
 

@@ -24,6 +24,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_an_update_keeps_the_option_and_spreads_the_experts_anew():
     assert main(["freeze", MIXTURE, "--tp", "2", "--offload-experts"]) == 0
     before = Path("plan.json").read_text()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from codegen.runtime.collectives.differentiable import paired
+from codegen.runtime.parallel.experts.parts import parts_of
 from codegen.runtime.sharding.recomputation import outside_selective_checkpoint
 
 
@@ -27,8 +28,8 @@ def arrived(copies: Sequence[Tensor], device: torch.device) -> Iterator[None]:
         return
     main, side = torch.cuda.current_stream(device), _side_stream(device)
     main.wait_stream(side)
-    for copy in copies:
-        copy.record_stream(main)  # or the next fetch could take its memory while a kernel reads it
+    for part in parts_of(copies):
+        part.record_stream(main)  # or the next fetch could take its memory while a kernel reads it
     try:
         yield
     finally:

@@ -11,6 +11,7 @@ from torch.cuda import _pin_memory_utils
 
 from codegen.plan.errors import InstallError
 from codegen.runtime.parallel.experts.cache import ExpertCache
+from codegen.runtime.parallel.experts.parts import parts_of
 from codegen.runtime.parallel.experts.writes import is_private
 from codegen.runtime.sharding.installation import installed, record_of
 
@@ -37,8 +38,9 @@ def move_to_host(module: nn.Module, device_type: str) -> None:
                     gradient, tensor.grad = tensor.grad, None
                     tensor.data = tensor.data.cpu()
                     tensor.grad = None if gradient is None else gradient.cpu()
-            if device_type == "cuda" and tensor.numel() and is_private(tensor) and not tensor.is_pinned():
-                _pin(tensor.untyped_storage())
+            for part in parts_of([tensor]) if device_type == "cuda" else ():
+                if part.numel() and is_private(part) and not part.is_pinned():
+                    _pin(part.untyped_storage())
 
 
 def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
@@ -62,7 +64,7 @@ def _apply(
     holder: nn.Module, device_type: str, cache: ExpertCache, fn: Callable[[Tensor], Tensor], recurse: bool = True
 ) -> Any:
     def on_host(tensor: Tensor) -> Tensor:
-        wanted = fn(tensor.new_empty(0))
+        wanted = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
         if wanted.device.type in ("cpu", "meta"):
             return fn(tensor)
         if tensor.is_meta:  # as in `to_empty`

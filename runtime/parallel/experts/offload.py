@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.checkpoint import checkpoint
 
 from codegen.runtime.collectives.differentiable import Collectives
@@ -54,17 +55,15 @@ class Offload:
             starts = list(itertools.accumulate(loads, initial=0))
             spans = [slice(start, stop) for start, stop in itertools.pairwise(starts)]
             there = _moved(pairs, sources[0].tensors[0].device) if on_host else pairs
-            work = functools.partial(
-                _run_on_host, {e: needed[e] for e in on_host}, there, spans, call, _autocast_of(device)
-            )
+            hosted, autocast = {expert: needed[expert] for expert in on_host}, _autocast_of(device)
+            work = functools.partial(_run_on_host, hosted, there, spans, call, autocast)
             is_training = any(each.module.training for each in sources)
             results: dict[int, Tensor] = {}
             with _started(work, in_thread=bool(on_device and on_host) and not is_training) as from_host:
                 for experts in _calls(on_device, needed):
                     sizes, weights = [loads[expert] for expert in experts], needed[experts[0]]
-                    step = _OnDevice(
-                        self, weights.module, weights.names, weights.is_stacked, experts, sizes, versions, call
-                    )
+                    layout = weights.module, weights.names, weights.is_stacked
+                    step = _OnDevice(self, *layout, experts, sizes, versions, call)
                     tensors = [tensor for e in experts for tensor in weights.of_expert(e % weights.count)]
                     result = step.run(_selected(pairs, experts, spans), tensors, cached)
                     results |= dict(zip(experts, result.split(sizes), strict=True))
@@ -153,7 +152,8 @@ def _run_on_host(
 
 def _calls(experts: Sequence[int], needed: Mapping[int, Weights]) -> Iterator[list[int]]:
     for weights, alike in itertools.groupby(experts, needed.__getitem__):
-        members, most = list(alike), max(1, _STACKED_BYTES // max(1, weights.expert_bytes))
+        is_narrow = any(map(is_traceable_wrapper_subclass, weights.tensors))  # stacking would dequantize them
+        members, most = list(alike), 1 if is_narrow else max(1, _STACKED_BYTES // max(1, weights.expert_bytes))
         yield from (members[at : at + most] for at in range(0, len(members), most))
 
 
@@ -164,7 +164,7 @@ def _selected(pairs: Pairs, experts: Sequence[int], spans: Sequence[slice]) -> P
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     ids = joined([pairs.ids[spans[expert]] + (at - expert) for at, expert in enumerate(experts)])
-    rows = torch.cat([pairs.rows[spans[expert]] for expert in experts])  # a copy, which a forward may change
+    rows = joined([pairs.rows[spans[expert]] for expert in experts])
     return Pairs(rows, ids, None if pairs.weights is None else joined([pairs.weights[spans[e]] for e in experts]))
 
 

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from codegen.plan import paths
 from codegen.plan.errors import InstallError
+from codegen.runtime.collectives.full_tensors import shares_memory
+from codegen.runtime.parallel.experts.parts import parts_of
 from codegen.runtime.sharding.installation import installed
-from codegen.runtime.sharding.modules import named_tensors
+from codegen.runtime.sharding.modules import owner_of
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
@@ -36,13 +38,15 @@ class Weights:
     def of(cls, module: nn.Module, count: int, unstacked: frozenset[str]) -> "Weights":
         """`unstacked` names what install found not to run over the experts: tensors, and modules with only such."""
         names, tensors, is_stacked, are_stored = [], [], [], True
-        for name, owner, attribute, stored in named_tensors(module):
-            shown = vars(owner).get(attribute, stored).to(stored.device)
+        held = list(_tensors_in(module))
+        host = next(stored.device for _, stored, _ in held if stored is not None)
+        for name, stored, shown in held:
             shared = count == 1 or not shown.dim() or not unstacked.isdisjoint((name, *paths.ancestors(name)))
             names.append(name)
-            tensors.append(shown)
+            tensors.append(shown.to(host))
             is_stacked.append(not shared and len(shown) % count == 0)
-            are_stored &= torch._C._is_alias_of(shown, stored)  # type: ignore[attr-defined]
+            if stored is not None and stored is not shown:
+                are_stored &= shares_memory(parts_of([shown])[0], parts_of([stored])[0])
         return cls(module, count, names, tensors, is_stacked, are_stored)
 
     @property
@@ -67,7 +71,8 @@ class Weights:
 def unstacked_in(module: nn.Module) -> Iterator[str]:
     """The tensors that the plan does not shard by expert, and the submodules that have no others."""
     stacks = []
-    for name, owner, attribute, _ in named_tensors(module):
+    for name, _, _ in _tensors_in(module):
+        owner, attribute = owner_of(module, name)
         if (record := installed(owner)) and attribute in record.specs:
             stacks.append(name)
         else:
@@ -75,18 +80,30 @@ def unstacked_in(module: nn.Module) -> Iterator[str]:
     yield from (path for path, _ in module.named_modules() if not any(paths.is_under(name, path) for name in stacks))
 
 
+def _tensors_in(module: nn.Module) -> Iterator[tuple[str, Tensor | None, Tensor]]:
+    """Each name with its parameter or buffer, and what the attribute gives. Pruning sets a plain attribute."""
+    for path, owner in module.named_modules(remove_duplicate=False):
+        stored = owner._parameters | owner._buffers
+        plain = {name: value for name, value in vars(owner).items() if isinstance(value, Tensor)}
+        for name, shown in (stored | plain).items():
+            if shown is not None:
+                yield paths.join(path, name), stored.get(name), shown
+
+
 def with_tensors(module: nn.Module, tensors: Mapping[str, Tensor], path: str = "") -> nn.Module:
     """A shallow copy that holds these tensors. The module itself is left alone, since two threads run it at once."""
     twin = object.__new__(type(module))
     state = vars(twin)
     state.update(vars(module))
+    state.update({name: tensors[paths.join(path, name)] for name, value in state.items() if isinstance(value, Tensor)})
     for kind in ("_parameters", "_buffers"):
         state[kind] = {name: tensors.get(paths.join(path, name)) for name in state[kind]}
         for name in state[kind]:
             state.pop(name, None)
     children = module._modules.items()
     state["_modules"] = {
-        name: child and with_tensors(child, tensors, paths.join(path, name)) for name, child in children
+        name: None if child is None else with_tensors(child, tensors, paths.join(path, name))
+        for name, child in children
     }
 
     # What install has added acts on the module itself, and has run around this call.

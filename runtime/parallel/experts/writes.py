@@ -10,8 +10,9 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
+
+from codegen.runtime.parallel.experts.parts import parts_of
 
 _versions = WeakIdKeyDictionary()  # by storage
 _numbers = itertools.count()
@@ -19,7 +20,7 @@ _numbers = itertools.count()
 
 def is_private(tensor: Tensor) -> bool:
     """Whether only this process's torch can write to it. Memory that NumPy or a file shares cannot be resized."""
-    if not tensor.is_cpu or is_traceable_wrapper_subclass(tensor):
+    if not tensor.is_cpu or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
     storage = tensor.untyped_storage()
     return storage.resizable() and not storage.is_shared()
@@ -31,23 +32,26 @@ def reading(tensors: Sequence[Tensor]) -> Iterator[Hashable | None]:
 
     The mark is off inside, since some kernels ask for write access to what they only read.
     """
-    if not all(map(is_private, tensors)):
+    parts = parts_of(tensors)
+    if not all(map(is_private, parts)):
         yield None
         return
-    version = tuple(map(_version, tensors))
-    for tensor in tensors:
-        tensor.untyped_storage().data_ptr()
+    forms = ((tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()) for tensor in (*tensors, *parts))
+    version = *map(_version, parts), *forms
+    for part in parts:
+        part.untyped_storage().data_ptr()
     try:
         yield version
     finally:
-        for tensor in tensors:
+        for part in parts:
             # Memory from another allocator takes no mark, and so has a new version each time.
             with contextlib.suppress(RuntimeError), torch._C._DisableTorchDispatch():
-                torch._lazy_clone(tensor.detach())
+                torch._lazy_clone(part.detach())
 
 
-def _version(tensor: Tensor) -> Hashable:
+def _version(tensor: Tensor) -> int:
     storage = tensor.untyped_storage()
     if storage not in _versions or not torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
         _versions[storage] = next(_numbers)
-    return _versions[storage], tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    version: int = _versions[storage]
+    return version

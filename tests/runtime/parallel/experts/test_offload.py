@@ -8,6 +8,7 @@ from unittest import mock
 
 import expert_models as plain
 import pytest
+import quantized_checkpoints
 import torch
 import torch.distributed as dist
 import transformers
@@ -18,6 +19,7 @@ from equality import (
     assert_same_outputs,
     assert_same_step,
     on_first_rank,
+    perturbed,
     tiny,
     tokens,
 )
@@ -27,6 +29,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import codegen
@@ -56,7 +59,7 @@ def equal(block, ranks, folder):
     assert count(fetches(parallel, plain.rows(3, 7))[1]) >= 4
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [slow(1), 2])
 @pytest.mark.parametrize(
     "block", [plain.Routed, plain.Picked, plain.Sorted, plain.Dense, plain.Listed, slow(plain.BySlot), slow(plain.Soft)]
 )
@@ -205,6 +208,45 @@ def narrow(folder):
 
 def test_tensors_of_any_dtype_may_be_swapped_in_after_install(ranks, tmp_path):
     ranks(2).run(narrow, tmp_path)
+
+
+def pruned(folder):
+    model, x = plain.network(plain.Picked), plain.rows(3, 7)
+    parallel, _ = offloaded(model, frozen(model, folder), alone(), share=PART)
+    for side in (model, parallel):
+        for block in side.layers[::2]:
+            prune.custom_from_mask(block.experts, "up", torch.arange(1200).view(5, 12, 20) % 7 > 1)
+    for _ in range(2):
+        assert_same_outputs(fetches(parallel, x)[0], model(x))
+
+
+def test_a_weight_that_a_hook_computes_is_fetched_too(ranks, tmp_path):
+    ranks(2).run(pruned, tmp_path)
+
+
+def quantized(size, folder):
+    warnings.simplefilter("ignore")
+    with settings(folder / "generated", share=PART):
+        mesh = alone() if size == 1 else mesh_of(tp=2)
+        parallel = codegen.from_pretrained(folder / "quantized", mesh=mesh, offload_experts=True)
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(folder / "floats"), tokens(2, 9)
+    for name, parameter in parallel.named_parameters():
+        model.get_parameter(name).requires_grad_(parameter.requires_grad)
+    stacks = [stack for stack in model.model.layers[0].mlp.experts.parameters() if stack.dim() == 3]
+    with codegen.record(parallel) as log:
+        assert_same_generation(parallel, model)
+    sizes = {op.bytes for op in log if op.name == "fetch"}
+    assert sizes and max(sizes) < 0.6 * sum(stack[0].nbytes for stack in stacks)
+    assert_same_step(parallel, model, input_ids=ids, use_cache=False)
+    assert [count(fetches(parallel, ids)[1]) for _ in range(8)][-1] == 0
+    assert_same_outputs(fetches(parallel.double().float(), ids)[0].logits, model(ids).logits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "scheme", "size"), [("qwen3_moe", "int4", 1), ("gpt_oss", "fp8", 2)])
+def test_quantized_experts_stay_narrow(ranks, tmp_path, name, scheme, size):
+    quantized_checkpoints.write(tiny(name), tmp_path, scheme)
+    ranks(2).run(quantized, size, tmp_path)
 
 
 def overlapped(folder):
@@ -404,12 +446,33 @@ def is_mixture(folder):
     return any("expert" in name or "input_linear" in name for name, p in model.named_parameters() if p.dim() > 1)
 
 
+def switch(folder):
+    """Its experts are a list of modules."""
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 23, "num_heads": 4, "num_experts": 5, "vocab_size": 256}
+    layers = {"num_layers": 2, "num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+    config = transformers.AutoConfig.for_model("switch_transformers", **sizes, **layers, decoder_start_token_id=0)
+    model = perturbed(transformers.AutoModelForSeq2SeqLM.from_config(config))
+    parallel, _ = offloaded(model, frozen(model, folder, tp=2))
+    with codegen.record(parallel) as log:
+        assert assert_same_generation(parallel, model)
+        assert_same_step(parallel, model, input_ids=tokens(2, 11), decoder_input_ids=tokens(2, 5), use_cache=False)
+    return sum(op.name == "fetch" for op in log)
+
+
+@pytest.mark.slow
+def test_an_encoder_and_decoder_with_listed_experts(ranks, tmp_path):
+    assert all(ranks(2).run(switch, tmp_path))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in CONFIGS.iterdir()))
 def test_every_mixture(ranks, tmp_path, name):
     if not is_mixture(CONFIGS / name):
         pytest.skip("it has no experts")
     assert any(ranks(2).run(language_model, name, {"tp": 2}, tmp_path))
+    assert "not offloaded" not in (tmp_path / "generated/plan.json").read_text()
 
 
 def loaded_and_saved(size, folder):
