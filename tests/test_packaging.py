@@ -74,7 +74,7 @@ def test_the_wheel_holds_one_package_with_all_its_files(wheel):
     folders = [(Path(folder), files) for folder, _, files in os.walk(ROOT / "codegen", followlinks=True)]
     paths = [folder / file for folder, files in folders if folder.name != "__pycache__" for file in files]
     assert packed == {path.relative_to(ROOT).as_posix() for path in paths}
-    assert "codegen/templates/module.py.jinja" in packed
+    assert {"codegen/templates/module.py.jinja", "codegen/runtime/kernels/quantized/matmul.cpp"} <= set(packed)
 
 
 def test_a_light_install_emits_and_checks(wheel, tmp_path):

@@ -18,7 +18,7 @@ from torch.nn import functional
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
 from codegen.runtime.collectives.differentiable import Collectives, paired
 from codegen.runtime.collectives.gradient_sums import is_summed
-from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
+from codegen.runtime.kernels.matmul import as_operand, can_swap_matmul, swap_matmul
 from codegen.runtime.sharding.installation import InstalledModule, Usage, after_forward, before_forward
 from codegen.runtime.sharding.lockstep import serve_calls
 from codegen.runtime.sharding.recomputation import checkpoint_at_hand
@@ -148,10 +148,7 @@ def _matmul(
     free = once and weight is planned and not is_summed(weight)
     if not (usual and free and input.layout == torch.strided and checkpoint_at_hand() == saving):
         return functional.linear(input, weight, bias)
-    operands: list[Any] = [input, weight, bias]
-    if torch.is_autocast_enabled(input.device.type):
-        dtype = torch.get_autocast_dtype(input.device.type)
-        operands = [x if x is None or x.dtype == torch.float64 else x.to(dtype) for x in operands]
+    operands = [each if each is None else as_operand(each) for each in (input, weight, bias)]
     output: Tensor = _Linear.apply(*operands, *once.pop())
     return output
 

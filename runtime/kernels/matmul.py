@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
@@ -17,6 +18,16 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return (functional.linear if is_compiling() else self.matmul)(input, self.weight, self.bias)
+
+
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
+    """The one that autocast would give it for a linear layer."""
+    casts = torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(tensor.device.type) if casts else tensor.dtype
+
+
+def as_operand(tensor: Tensor) -> Tensor:
+    return tensor.to(matmul_dtype(tensor))
 
 
 def can_swap_matmul(layer: nn.Module) -> bool:

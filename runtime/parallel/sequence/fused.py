@@ -16,7 +16,7 @@ from torch.nn import functional
 from codegen.plan.contracts import Site
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.collectives.stand_ins import Deferred, Origin, is_open, real
-from codegen.runtime.kernels.matmul import can_swap_matmul, swap_matmul
+from codegen.runtime.kernels.matmul import as_operand, can_swap_matmul, matmul_dtype, swap_matmul
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.installation import InstalledModule, Usage, after_forward
 from codegen.runtime.sharding.parameters import spec_of
@@ -62,21 +62,21 @@ class _Block:
         weights = [layer.weight for layer in self._first_layers if layer.weight.shape[1] == value.shape[-1]]
         if len(set(sizes)) > 1 or value.shape[:-1].numel() < _FEWEST_ROWS or not _can_multiply(value, weights):
             return tp.gather(value, dim, sizes, sum_grad)
-        full, *products = _GatherMatmuls.apply(tp, dim, value, *map(_cast, weights))
+        full, *products = _GatherMatmuls.apply(tp, dim, value, *map(as_operand, weights))
         self._gathered, self._products = (full, full._version), dict(zip(weights, products, strict=True))
         return full
 
     def first_matmul(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         is_ready = self._gathered and input is self._gathered[0] and input._version == self._gathered[1]
         product = self._products.pop(weight, None) if is_ready else None
-        if product is None or product.dtype != _cast(weight).dtype or not torch.is_grad_enabled():
+        if product is None or product.dtype != matmul_dtype(weight) or not torch.is_grad_enabled():
             return functional.linear(input, weight, bias)
         return product if bias is None else product + bias.to(product.dtype)
 
     def last_matmul(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not (self._gathered and _is_plain(input) and _can_multiply(input, [weight])):
             return functional.linear(input, weight, bias)
-        operands = [_cast(each) for each in (input, weight, bias) if each is not None]
+        operands = [as_operand(each) for each in (input, weight, bias) if each is not None]
         self._deferred = Deferred.of(Origin(operands), operands[0], lambda rows: functional.linear(rows, *operands[1:]))
         return self._deferred
 
@@ -101,16 +101,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _can_multiply(rows: Tensor, weights: Sequence[Tensor]) -> bool:
-    return bool(weights) and all(
-        type(w) is nn.Parameter and _cast(w[:0]).dtype == _cast(rows[:0]).dtype for w in weights
-    )
-
-
-def _cast(tensor: Tensor) -> Tensor:
-    """As autocast would for a linear layer."""
-    device = tensor.device.type
-    casts = torch.is_autocast_enabled(device) and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(device)) if casts else tensor
+    return bool(weights) and all(type(w) is nn.Parameter and matmul_dtype(w) == matmul_dtype(rows) for w in weights)
 
 
 def _fused(tp: Collectives, name: str, tensor: Tensor, matrices: Sequence[Tensor], dim: int) -> Any:
