@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,6 +20,7 @@ from codegen.plan import Plan
 from codegen.plan.contracts import Site
 from codegen.plan.errors import InstallError, PlanError, first_line
 from codegen.plan.placement import R
+from codegen.plan.tp_on_ep import as_simulated
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
 from codegen.runtime.install.changes import has_own_code
 from codegen.runtime.install.optional_outputs import FLAGS, refusal
@@ -217,7 +219,8 @@ def _mismatch(model: nn.Module, prepared: Prepared, step: Callable[[nn.Module], 
     except Exception as error:
         raise _NoReference(first_line(error)) from error
     try:
-        ranks = simulate(model, prepared, precise_step)
+        generated = attrs.evolve(prepared.generated, plan=as_simulated(prepared.generated.plan))
+        ranks = simulate(model, attrs.evolve(prepared, generated=generated), precise_step)
     except _NotSimulated:
         raise
     except Exception as error:

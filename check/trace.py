@@ -24,6 +24,7 @@ from codegen.parallelize import parallelize
 from codegen.plan import files, paths
 from codegen.plan.errors import CodegenError, PlanError, UnsoundPlanError, first_line
 from codegen.plan.experts import offloads
+from codegen.plan.tp_on_ep import as_simulated
 from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.oplog import Op, record
 from codegen.runtime.install.model_checks import live_inventory
@@ -90,6 +91,7 @@ def trace(
     loaded, built = weightless(files.load(plan), model)
     if findings := find_unsound(loaded, live_inventory(built.model, loaded)):
         raise UnsoundPlanError("\n".join(["the plan is unsound, so it has no run to trace:", *map(str, findings)]))
+    loaded = as_simulated(loaded)
     sizes = loaded.own_axis_sizes
     run = closest_run(runs, _dtype_of(built.model), max(sizes.values(), default=1)) if runs else None
     if run and offloads(loaded):

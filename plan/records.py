@@ -282,6 +282,11 @@ class Plan:
         return {axis: self.parallel_dims.size(axis) for axis in self.mesh_dim_names}
 
     @property
+    def has_derived_ep(self) -> bool:
+        """Whether the experts are meant for the ranks of the other axes, as offloaded ones are by default."""
+        return self.frozen_with is not None and self.frozen_with.derived_ep
+
+    @property
     def own_axis_sizes(self) -> dict[str, int]:
         """Without an axis that is known to share another's ranks."""
         return {TP: self.parallel_dims.tp_size} if self.parallel_dims.tp_on_ep else self.axis_sizes

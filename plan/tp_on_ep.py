@@ -26,6 +26,13 @@ def experts_only(plan: Plan) -> Plan:
     )
 
 
+def as_simulated(plan: Plan) -> Plan:
+    """Where freeze has given the experts the ranks of tp, a simulation needs no others."""
+    dims = plan.parallel_dims
+    is_folded = plan.has_derived_ep and dims.tp_size == dims.ep_size > dims.cp_size == 1
+    return attrs.evolve(plan, parallel_dims=attrs.evolve(dims, tp_on_ep=True)) if is_folded else plan
+
+
 def tangled(plan: Plan) -> list[str]:
     """The experts' modules whose generated code needs tp, and so would not run in `experts_only`."""
     sites = resolve(plan)

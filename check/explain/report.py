@@ -116,9 +116,10 @@ def build_report(plan: Plan) -> Report:
     for pattern, reason in plan.replicated.items():
         replicated[reason].append(paths.shown(pattern))
     source = plan.source
+    mesh = {axis: size for axis, size in plan.axis_sizes.items() if not (axis == "ep" and plan.has_derived_ep)}
     return Report(
         model=source.architecture or source.model_type or source.factory or source.modules.get(Pattern("")),
-        mesh={"ep": plan.parallel_dims.ep_size} if plan.parallel_dims.tp_on_ep else plan.axis_sizes,
+        mesh={"ep": plan.parallel_dims.ep_size} if plan.parallel_dims.tp_on_ep else mesh,
         dtype=sizes.dtype_of(subject),
         boundaries=groups,
         parameter_bytes_outside_boundaries=by_site[None] if held else None,

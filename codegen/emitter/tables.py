@@ -22,6 +22,8 @@ Row = tuple[str, str]
 def options(plan: Plan) -> list[Row]:
     found: dict[str, list[str]] = defaultdict(list)
     found["mesh"] = [f"{axis}={size}" for axis, size in plan.axis_sizes.items()] or ["no axis"]
+    if plan.has_derived_ep:
+        found["ep"] = ["has the ranks of the other axes, so the mesh leaves it out"]
     for name, value in attrs.asdict(plan.parallel_dims).items():
         if name == "tp_on_ep":
             found |= {name: ["tp has the ranks of ep, or is off if the mesh has no ep axis"]} if value else {}

@@ -33,7 +33,7 @@ def layout_on(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> t
     Where freeze chose the size of ep, the mesh need not know of that axis: it may have it at size 1, or have no names.
     """
     sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
-    if plan.frozen_with and plan.frozen_with.derived_ep and (sizes.get(EP) == 1 or not sizes):
+    if plan.has_derived_ep and (sizes.get(EP) == 1 or not sizes):
         names = [f"unused {EP}" if name == EP else name for name in sizes] or [f"axis {n}" for n in range(mesh.ndim)]
         return plan, _renamed(mesh, names)
     if not plan.parallel_dims.tp_on_ep or sizes.get(TP, 1) > 1:

@@ -68,7 +68,9 @@ def test_emit_check_explain_and_trace_show_the_fetch(capsys, tp):
     assert json.loads(capsys.readouterr().out)["offloaded_bytes_per_rank"] == total // tp
 
     assert main(["trace", "plan.json", "--decode", "--json"]) == 0
-    fetched = [op for op in json.loads(capsys.readouterr().out) if (op["name"], op["rank"]) == ("fetch", 0)]
+    ops = json.loads(capsys.readouterr().out)
+    assert {op["rank"] for op in ops} == set(range(tp))
+    fetched = [op for op in ops if (op["name"], op["rank"]) == ("fetch", 0)]
     assert len(fetched) == len(stacks) // 2
     assert sum(op["bytes"] for op in fetched) == total // next(iter(stacks.values()))[0]
     assert main(["trace", "plan.json"]) == 0

@@ -475,6 +475,38 @@ def test_every_mixture(ranks, tmp_path, name):
     assert "not offloaded" not in (tmp_path / "generated/plan.json").read_text()
 
 
+def with_a_hook(block, folder):
+    model, x = plain.network(block), plain.rows(3, 7)
+    generated = frozen(model, folder, tp=2)
+    model.first.register_forward_hook(lambda module, args, result: 2 * result)
+    parallel, report = offloaded(model, generated)
+    assert "a dry run equalled the single-process model" in str(report)
+    assert_same_step(parallel, model, x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block", [plain.Routed, plain.Listed])
+def test_the_dry_run_simulates_offloaded_experts(ranks, tmp_path, block):
+    ranks(2).run(with_a_hook, block, tmp_path)
+
+
+def batched(folder):
+    model, prompts = tiny("qwen3_moe"), [tokens(1, length)[0].tolist() for length in (3, 9, 14)]
+    parallel, _ = offloaded(model, frozen(model, folder, tp=2), share=PART)
+    config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    sizes = transformers.ContinuousBatchingConfig(page_size=16, num_blocks=16, max_batch_tokens=32)
+    with codegen.record(parallel) as log:
+        results = parallel.generate_batch(prompts, config, continuous_batching_config=sizes, progress_bar=False)
+    wanted = [model.generate(torch.tensor([ids]), config)[0, len(ids) :].tolist() for ids in prompts]
+    assert [result.generated_tokens for result in results.values()] == wanted
+    assert any(op.name == "fetch" for op in log)
+
+
+@pytest.mark.slow
+def test_continuous_batching(ranks, tmp_path):
+    ranks(2).run(batched, tmp_path)
+
+
 def loaded_and_saved(size, folder):
     model, mesh = tiny("qwen3_moe"), alone() if size == 1 else mesh_of(tp=2)
     on_first_rank(lambda: copy.deepcopy(model).save_pretrained(folder / "source"))
