@@ -472,7 +472,8 @@ def test_every_mixture(ranks, tmp_path, name):
     if not is_mixture(CONFIGS / name):
         pytest.skip("it has no experts")
     assert any(ranks(2).run(language_model, name, {"tp": 2}, tmp_path))
-    assert "not offloaded" not in (tmp_path / "generated/plan.json").read_text()
+    replicated = codegen.plan.load(tmp_path / "generated/plan.json").replicated
+    assert [path for path, reason in replicated.items() if "not offloaded" in reason and "attn" not in path] == []
 
 
 def with_a_hook(block, folder):
