@@ -13,7 +13,7 @@ import torch.distributed as dist
 from compiled import without_building
 from equality import installed, perturbed, tiny, tokens
 from expert_parallel import emitted, mesh_of, spread
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching.initialization import FALLBACK_DEFAULTS
 
 import codegen
@@ -67,7 +67,8 @@ def is_first():
 
 
 def greedy(parallel, model):
-    assert_batches(parallel, model)
+    with torch.inference_mode():
+        assert_batches(parallel, model)
     assert_batches(parallel, model, count=20, cache={"num_blocks": 7})  # so that requests are evicted
     with pytest.raises(codegen.RanksDiffer, match="inputs"):
         answers(parallel, PROMPTS[dist.get_rank() :])
@@ -76,7 +77,8 @@ def greedy(parallel, model):
 
 
 def sampling(parallel, model):
-    options = {"do_sample": True, "top_k": 9, "cache": {"seed": 5 + dist.get_rank()}}
+    cache = {"seed": 5 + dist.get_rank(), "return_logprobs": True}
+    options = {"do_sample": True, "top_k": 9, "num_return_sequences": 2, "cache": cache}
     assert answers(parallel, **options) == of_ranks(answers(model, **options))[0]
     torch.manual_seed(dist.get_rank())
     # As another thread of the script would, between the ranks' agreement and the draw.
@@ -269,6 +271,18 @@ def _context_parallel(folder):
 
 def test_cp_is_refused_on_every_rank(ranks, tmp_path):
     ranks(2).run(_context_parallel, tmp_path)
+
+
+def _compiled_by_transformers(folder):
+    model, config = llama(), CompileConfig(backend="eager", mode=None, fullgraph=False, dynamic=True)
+    parallel = installed(model, folder, loss_parallel=True)
+    cache = {"decode_compile_config": config, "max_requests_per_batch": 4, "kv_padding_interval_size": 64}
+    assert_batches(parallel, model, cache=cache)
+
+
+@pytest.mark.slow
+def test_with_a_compile_config(ranks, tmp_path):
+    ranks(2).run(_compiled_by_transformers, tmp_path)
 
 
 def _adapted_and_compiled(folder):
