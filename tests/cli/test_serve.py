@@ -11,6 +11,7 @@ from unittest import mock
 
 import openai
 import pytest
+import quantized_checkpoints
 from equality import tiny
 from servers import SERVE, alone, are_gone, checkpoint, serving
 
@@ -131,6 +132,17 @@ def test_a_key_an_end_token_no_chat_template_and_a_rank_that_is_stopped_while_id
         assert answer.usage.completion_tokens == len(tokens) <= 9
         server.ranks[1].terminate()
         assert server.process.wait(20) == 1 and are_gone(server.ranks)
+
+
+@pytest.mark.slow
+def test_a_quantized_checkpoint(tmp_path):
+    saved = checkpoint(tmp_path / "plain")
+    quantized_checkpoints.write(saved.model, tmp_path, "int8")
+    saved.tokenizer.save_pretrained(tmp_path / "quantized")
+    saved.model = type(saved.model).from_pretrained(tmp_path / "floats")
+    with serving(tmp_path / "quantized", "--tp", "2") as server:
+        assert "batch 32," in server.line, server.said()
+        assert_serves(server, saved)
 
 
 @pytest.mark.slow

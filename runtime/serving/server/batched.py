@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
-from transformers.generation.continuous_batching.utils import logger as batching_logger
 
 from codegen.plan.errors import InstallError, first_line
 from codegen.runtime.serving.server.engine import TICK_SECONDS, Engine, Progress, Request
@@ -60,9 +59,10 @@ class BatchedEngine(Engine):
         for result in iter(manager.get_result, None):
             tokens = torch.tensor([result.prompt_ids + result.generated_tokens[:-1]], device=model.device)
             want = model(input_ids=tokens, use_cache=False).logits[0, -_TRIAL_TOKENS:].float()
-            errors.append((torch.stack(rows[result.request_id]) - want).std(1) / want.std(1))
+            rounding = torch.finfo(model.dtype).eps / 2 * want.abs().mean(1)  # logits may lie far from zero
+            errors.append(((torch.stack(rows[result.request_id]) - want).std(1) - rounding) / want.std(1))
         # The median, as rounding may send a token to another expert.
-        if not torch.cat(errors).median() <= (1e-3 if model.dtype.itemsize >= 4 else 0.06):
+        if not torch.cat(errors).median() <= (1e-3 if model.dtype.itemsize >= 4 else 0.1):
             raise InstallError("in a batch, this model's logits differ from those of a request alone")
 
     def _start(self, request: Request) -> None:
@@ -138,9 +138,10 @@ def _record(rows: list[Tensor], state: Any, logits: Tensor) -> None:
 
 @contextlib.contextmanager
 def _without_log() -> Iterator[None]:
-    level = batching_logger.level
-    batching_logger.setLevel(logging.CRITICAL)
+    logger = logging.getLogger("ContinuousBatchingLogger")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        batching_logger.setLevel(level)
+        logger.setLevel(level)

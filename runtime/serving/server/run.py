@@ -55,7 +55,9 @@ def _engine_for(model: Any, settings: Settings) -> Engine:
     context = _context(model, limits)
 
     def batched() -> Engine:
-        from codegen.runtime.serving.server.batched import BatchedEngine  # which older transformers cannot import
+        from codegen.runtime.serving.server.batched import (
+            BatchedEngine,  # which imports parts of transformers that move
+        )
 
         return BatchedEngine(model, limits, context)
 
