@@ -24,6 +24,7 @@ from codegen.runtime.sharding import boxes
 from codegen.runtime.sharding.boxes import Box
 
 _LENGTH = struct.Struct("<Q")
+_DTYPES = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}  # in which some checkpoints store scales
 _LONGEST_HEADER = 100_000_000  # by the format's own limit
 
 
@@ -58,7 +59,7 @@ class _File:
         found: dict[str, Tensor] = {}
         for name in sorted(self._header.keys() - {"__metadata__"}):
             entry = self._header[name]
-            form = torch.empty(entry["shape"], dtype=str_to_torch_dtype[entry["dtype"]], device="meta")
+            form = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
             start, stop = entry["data_offsets"]
             if start < 0 or stop - start != form.nbytes or self._data + stop > self._size:
                 raise ValueError(f"the data of {name} is incomplete")

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -87,6 +87,9 @@ def build_model(
 ) -> None:
     _refuse_prompts(peft_config.is_prompt_learning and installation_of(model))
     original(outer, model, peft_config, *args, **kwargs)
+    for wrapper in filter(_keeps_copies, model.modules()):  # the copies are there to be trained
+        for weight in list(wrapper.get_submodule("modules_to_save").parameters()):
+            _dequantize(weight, model.modules())
 
 
 def update_layer(original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -244,14 +247,19 @@ def _adapted_weight(wrapper: Any) -> Any:
 
 def _merge_in_floats(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     """Rounding the sum to the old codes would lose most of the adapter."""
-    if isinstance(weight := _adapted_weight(wrapper), Quantized):
-        with torch.inference_mode(False):
-            floats = nn.Parameter(weight.dequantized(), requires_grad=False)
-        for record in record_of(wrapper).installation.modules.values():
-            for attribute in [name for name, held in record.module._parameters.items() if held is weight]:
-                record.module._parameters[attribute] = floats
-                guard_tensors(record.module)
+    _dequantize(_adapted_weight(wrapper), (each.module for each in record_of(wrapper).installation.modules.values()))
     type(wrapper).merge(wrapper, *args, **kwargs)
+
+
+def _dequantize(weight: Tensor, modules: Iterable[nn.Module]) -> None:
+    """In each of these modules that holds it."""
+    if isinstance(weight, Quantized):
+        with torch.inference_mode(False):
+            floats = nn.Parameter(weight.dequantized(), weight.requires_grad)
+        for module in modules:
+            for attribute in [name for name, held in module._parameters.items() if held is weight]:
+                module._parameters[attribute] = floats
+                guard_tensors(module)
 
 
 def _fit_on_parameter(wrapper: Any, adapter: str, collectives: Mapping[str, Collectives]) -> None:

@@ -63,7 +63,7 @@ def _local_delta(wrapper: Any, adapter: str) -> Tensor:
     experts, weight = len(first) // rank, wrapper.get_param()
     factors = second.unflatten(1, (rank, experts)), first.unflatten(0, (experts, rank))
     product = torch.einsum(f"ore,eri->{_roles(wrapper)}", *factors)
-    return (product * wrapper.scaling[adapter]).to(weight.dtype)
+    return (product * wrapper.scaling[adapter]).to(weight.device, weight.dtype)
 
 
 def _roles(wrapper: Any) -> str:

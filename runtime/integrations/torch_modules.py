@@ -1,8 +1,9 @@
 """torch's modules and autograd: replacing a parameter, compiling a model, and the backward pass."""
 
+import contextlib
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from codegen.runtime.checkpoint.module_state import register_state_dict_hooks
 from codegen.runtime.collectives.guarded_tensors import UNGUARDED, for_autograd_function, spec_on, starts_backward
 from codegen.runtime.collectives.ownership import guard_tensors, replacing_tensors
 from codegen.runtime.install.calls import call
+from codegen.runtime.kernels.quantized import Quantized
 from codegen.runtime.sharding.installation import installed, installed_modules
 from codegen.runtime.sharding.lockstep import backward_as_call
 from codegen.runtime.sharding.modules import setting
@@ -21,11 +23,29 @@ from codegen.runtime.sharding.spec import ShardSpec
 from codegen.runtime.transport.cuda_graphs import release_compiled_graphs
 
 
-def apply_to_tensors(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def apply_to_tensors(original: Callable[..., Any], module: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
     if not installed(module):
-        return original(module, *args, **kwargs)
-    with replacing_tensors(module):
-        return original(module, *args, **kwargs)
+        return original(module, fn, *args, **kwargs)
+    with replacing_tensors(module), _applying_to_quantized(module, fn):
+        return original(module, fn, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _applying_to_quantized(module: nn.Module, fn: Callable[[Any], Any]) -> Iterator[None]:
+    """torch would swap a subclass for a new object, which it cannot while a graph or a compiled step holds it."""
+    quantized: dict[str, Any] = {name: held for name, held in module._parameters.items() if isinstance(held, Quantized)}
+    module._parameters.update(dict.fromkeys(quantized))
+    try:
+        yield
+        for name, held in quantized.items():
+            with torch.no_grad():
+                changed = fn(held)
+            if changed.is_meta:
+                quantized[name] = nn.Parameter(changed, requires_grad=False)
+            elif changed is not held:
+                held.data = changed
+    finally:
+        module._parameters.update(quantized)
 
 
 def register_parameter(module: nn.Module, attribute: str, parameter: nn.Parameter | None) -> None:

@@ -17,13 +17,15 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from codegen.plan.errors import InstallError
 from codegen.runtime.checkpoint.holders import state_on_first_rank
 from codegen.runtime.checkpoint.optimizer_state import full_state, load_full_state
 from codegen.runtime.checkpoint.save import save_pretrained
 from codegen.runtime.integrations.accelerate import count_replicas
 from codegen.runtime.integrations.trl import note_replicas, with_generation_batch
+from codegen.runtime.kernels.quantized import Quantized
 from codegen.runtime.loading.pretrained import reload
-from codegen.runtime.sharding.installation import Installation
+from codegen.runtime.sharding.installation import Installation, installed
 from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.sharding.modules import beneath, overridden, setting, unwrapped
 from codegen.runtime.training.batches import current_data_ranks
@@ -49,6 +51,17 @@ def adapt(trainer: Any, installation: Installation) -> None:
 
 class ReplicaTrainer(Trainer):
     args: Any
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        floats = [parameter for parameter in self.model.parameters() if not isinstance(parameter, Quantized)]
+        is_quantized = len(floats) < len(list(self.model.parameters()))
+        is_adapted = any(record and record.is_adapter for record in map(installed, self.model.modules()))
+        if is_quantized and not is_adapted and all(parameter.requires_grad for parameter in floats):
+            raise InstallError(
+                "the model's quantized weights cannot train, so only the few others would; add a LoRA adapter, or load "
+                "the model with dequantize=True"
+            )
+        return super().train(*args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self._train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes

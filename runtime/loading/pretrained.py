@@ -128,7 +128,26 @@ def deferred_state(model: Any, files: Sequence[Any]) -> dict[str, Tensor]:
     if getattr(model, "_hf_peft_config_loaded", False):
         raise CheckpointError("it is an adapter; load its base model, and then call model.load_adapter with it")
     tensors = {name: tensor for file in files for name, tensor in stored_tensors(str(file)).items()}
-    return as_floats(tensors, _scheme.get(), model.state_dict())
+    floats = as_floats(tensors, _scheme.get(), model.state_dict())
+    return _with_stacked_experts(floats) if _scheme.get() and _lists_experts_when_quantized(model) else floats
+
+
+def _lists_experts_when_quantized(model: nn.Module) -> bool:
+    """transformers' quantizer would replace these stacks by lists of layers, and so converts nothing for them."""
+    swapped = transformers.quantizers.base.MODULES_TO_PATCH_FOR_QUANTIZATION
+    methods = (swapped.get(type(module).__name__, {}).get("quantization_methods", ()) for module in model.modules())
+    return any("compressed-tensors" in each for each in methods)
+
+
+def _with_stacked_experts(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    for prefix in [key.removesuffix(first) for key in tensors if key.endswith(first := ".0.down_proj.weight")]:
+        stacks: dict[str, list[Tensor]] = {"gate": [], "up": [], "down": []}
+        for layer, stack in stacks.items():
+            while (key := f"{prefix}.{len(stack)}.{layer}_proj.weight") in tensors:
+                stack.append(tensors.pop(key))
+        gate, up, down = (torch.stack(stack).transpose(1, 2) for stack in stacks.values())
+        tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], 2), f"{prefix}.down_proj": down}
+    return tensors
 
 
 def _widest_dtype(model: Any) -> torch.dtype:

@@ -91,7 +91,7 @@ class ShardSpec:
 
     def gather(self, held: Any, name: str = "a parameter") -> Tensor:
         """The full tensor, outside autograd. All ranks must call this."""
-        tensor = dequantized(held) if self.splits else held
+        tensor = dequantized(held)
         if is_distributed(held):  # FSDP may have offloaded it to the host
             tensor = held.to(held.device_mesh.device_type).full_tensor().to(held.device)
         with call_on(self.axes, f"gathers {name}"):

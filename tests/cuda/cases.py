@@ -7,6 +7,7 @@ from pathlib import Path
 
 import equality
 import offloading
+import quantized_checkpoints
 import torch
 import torch.distributed as dist
 import transformers
@@ -201,6 +202,22 @@ def randomness():
     text, seen = parallel.eval().generate(tokens(5), max_new_tokens=6, do_sample=True, max_time=60), [None, None]
     dist.all_gather_object(seen, (loss.item(), text.tolist()))
     assert seen[0] == seen[1]
+
+
+@case(fp8={}, int8={"scheme": "int8"}, int4={"scheme": "int4"}, experts={"name": "qwen3_moe"})
+def quantized(name="llama", scheme="fp8"):
+    folder = shared_folder()
+    equality.on_first_rank(lambda: quantized_checkpoints.write(equality.tiny(name), folder, scheme))
+    parallel = codegen.from_pretrained(
+        folder / "quantized", mesh=init_device_mesh(DEVICE, (2,), mesh_dim_names=("tp",))
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "floats").to(DEVICE)
+    for key, parameter in parallel.named_parameters():
+        model.get_parameter(key).requires_grad_(parameter.requires_grad)
+    assert_same_step(parallel, model, input_ids=tokens(), use_cache=False)
+    assert_same_text(parallel, model)
+    codegen.compile_decode(parallel)
+    assert_same_text(parallel, model)
 
 
 @case(4)

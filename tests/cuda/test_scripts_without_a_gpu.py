@@ -9,6 +9,7 @@ from folders import ROOT
 SCRIPTS = {
     "cases": ["tests/cuda/run.py", "equal_ep", "half_ring", "sharded_on_the_host", "load_save_resume"],
     "offload cases": ["tests/cuda/run.py", "offload_one_rank", "offload_shared_expert"],
+    "quantized cases": ["tests/cuda/run.py", "quantized_int8"],
     "offload": ["-m", "benchmarks.offload", "--tiny", "--rounds", "1"],
     "speed": ["-m", "benchmarks.gpu.speed", "--tiny", "--rounds", "1"],
 }

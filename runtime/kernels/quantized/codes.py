@@ -43,21 +43,23 @@ class Codes(NamedTuple):
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         if not self.codes.numel():
             return self.scales.new_zeros(self.shape, dtype=dtype)
-        values = as_float(self.codes).unflatten(-1, (self.scales.shape[-1], -1))
+        # Every float holds a code exactly. The CPU is quickest in fp32, and a GPU waits for memory.
+        wide = torch.promote_types(dtype, torch.float32) if self.codes.is_cpu else dtype
+        values = as_float(self.codes, wide).unflatten(-1, (self.scales.shape[-1], -1))
         if self.zeros is not None:
-            values = values - self.zeros.unsqueeze(-1)
-        values = (values * self.scales.unsqueeze(-1)).flatten(-2).to(dtype)
+            values -= self.zeros.unsqueeze(-1)
+        values = values.mul_(self.scales.unsqueeze(-1)).flatten(-2).to(dtype)
         return values if self.places is None else values.index_select(-1, self.places)
 
 
-def as_float(codes: Tensor) -> Tensor:
+def as_float(codes: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     if codes.dtype == INT4:
         halves = codes.unflatten(-1, (-1, LANES // 2))
-        return torch.cat([halves & 15, halves >> 4], -1).flatten(-2).float() - INT4_OFFSET
+        return torch.cat([halves & 15, halves >> 4], -1).flatten(-2).to(dtype).sub_(INT4_OFFSET)
     if codes.is_floating_point() and codes.is_cpu:
         # torch converts these one at a time. Moved into a half's bits, each is a 256th of its value.
-        return ((codes.view(torch.int8).short() << 7) & ~0x4000).view(torch.float16).float() * 256
-    return codes.float()
+        return ((codes.view(torch.int8).short() << 7) & ~0x4000).view(torch.float16).to(dtype).mul_(256)
+    return codes.to(dtype)
 
 
 def as_int4(codes: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The operators that work on a quantized tensor's codes: matmuls, lookups, and the views that lead to them."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from codegen.runtime.kernels.quantized.codes import Codes
-from codegen.runtime.kernels.quantized.matmul import matmul
+from codegen.runtime.kernels.quantized.matmul import grouped_matmul, matmul
 from codegen.runtime.kernels.quantized.tensor import RULES, Quantized, ReadOnly, swapped
 
 aten = torch.ops.aten
@@ -39,7 +38,7 @@ def _rule(*operators: Any, weight_at: int = 0) -> Callable[[Callable[..., Any]],
                 return NotImplemented
             return rule(func, *args, **kwargs)
 
-        RULES.update(dict.fromkeys(operators, checked))
+        RULES.update(dict.fromkeys(map(str, operators), checked))
 
     return register
 
@@ -98,7 +97,7 @@ def _form(weight: Quantized) -> Any:
     return weight.dtype, weight.transposed, weight.shape[1:]
 
 
-RULES[aten.cat.default] = _joined
+RULES[str(aten.cat.default)] = _joined
 
 
 @_rule(aten.t.default, aten.transpose.int)
@@ -189,17 +188,13 @@ def _bmm(_: Any, inputs: Tensor, weight: Quantized) -> Any:
     return torch.stack([matmul(rows, _expert(weight, at), weight.transposed) for at, rows in enumerate(inputs)])
 
 
-@_rule(aten._grouped_mm.default, weight_at=1)
+@_rule(aten._grouped_mm.default, "transformers.grouped_mm_fallback.default", weight_at=1)
 def _grouped_mm(_: Any, inputs: Tensor, weight: Quantized, ends: Any = None, *others: Any) -> Any:
-    if ends is None or any(each is not None for each in others) or torch.compiler.is_compiling():
+    if ends is None or any(each is not None for each in others):
         return NotImplemented
     if not _fits(inputs, weight, (2, 3)) or len(ends) != len(weight):
         return NotImplemented
-    product = inputs.new_zeros(len(inputs), weight.shape[2])
-    for at, (start, stop) in enumerate(itertools.pairwise([0, *ends.tolist()])):
-        if start < stop:
-            product[start:stop] = matmul(inputs[start:stop], _expert(weight, at), weight.transposed)
-    return product
+    return grouped_matmul(inputs, weight.parts, ends, weight.transposed)
 
 
 def _expert(weight: Quantized, at: int) -> Codes:

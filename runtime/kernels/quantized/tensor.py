@@ -17,7 +17,7 @@ from codegen.runtime.kernels.quantized.codes import Codes
 
 aten = torch.ops.aten
 _DATA: Any = Tensor.data
-RULES: dict[Any, Callable[..., Any]] = {}  # by operator; see operators.py
+RULES: dict[str, Callable[..., Any]] = {}  # by the name of an operator; see operators.py
 
 
 @attrs.frozen(eq=False)
@@ -46,7 +46,7 @@ class ReadOnly(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if (rule := RULES.get(func)) and (result := rule(func, *args, **kwargs)) is not NotImplemented:
+        if (rule := RULES.get(str(func))) and (result := rule(func, *args, **kwargs)) is not NotImplemented:
             return result
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # in inference mode, autograd has not
             return result
@@ -54,13 +54,19 @@ class ReadOnly(Tensor):
         written = [given.get(each.name) for each in func._schema.arguments if each.alias_info and each.is_write]
         for target in (each for each in tree_leaves(written) if isinstance(each, ReadOnly)):
             # Loading a state dict, and DDP's first broadcast, write the values that are there.
-            if func is aten.copy_.default and (target.dequantized() == dequantized(args[1]).to(target)).all():
+            if func is aten.copy_.default and target._holds(dequantized(args[1])):
                 return target
             raise target._refusal("be changed")
         result = func(*tree_map_only(ReadOnly, dequantized, args), **tree_map_only(ReadOnly, dequantized, kwargs))
         if func.is_view and not torch.compiler.is_compiling():
             return tree_map_only(Tensor, lambda values: ReadOnly.of(values, args[0]), result)
         return result
+
+    def _holds(self, values: Tensor) -> bool:
+        """As far as the coarser of the two dtypes can tell."""
+        own = self.dequantized()
+        dtype = values.dtype if values.is_floating_point() and values.itemsize < own.itemsize else own.dtype
+        return bool((own.to(dtype) == values.to(own.device, dtype)).all())
 
     def _refusal(self, what: str) -> ShardError:
         return ShardError(
@@ -119,6 +125,11 @@ class Quantized(ReadOnly):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(part.nbytes for part in self.parts if part is not None)
+
+    def share_memory_(self) -> "Quantized":
+        for part in (part for part in self.parts if part is not None):
+            part.share_memory_()
+        return self
 
     def element_size(self) -> int:
         return self.codes.element_size()

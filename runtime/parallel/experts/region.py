@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.eager import Eager
 from codegen.runtime.collectives.generators import dropout_rates, generator_for
 from codegen.runtime.collectives.ports import Values, by_key, call_with
+from codegen.runtime.kernels.quantized import Quantized
 from codegen.runtime.parallel.experts.exchange import AllToAll, InPlace, Masked, Pairs, Ranks
 from codegen.runtime.parallel.experts.fsdp import cast_as_fsdp_would
 from codegen.runtime.parallel.experts.gradients import Sums, tied
@@ -72,8 +74,9 @@ class Region:
         return combined
 
     def parameter_places(self) -> list[tuple[nn.Module, str]]:
-        owners = self.module.modules()
-        return [(owner, name) for owner in owners for name in owner._parameters if getattr(owner, name) is not None]
+        """Of the operator's operands. A quantized weight gets no gradient, and would arrive there in floats."""
+        places = [(owner, name) for owner in self.module.modules() for name in owner._parameters]
+        return [place for place in places if not isinstance(getattr(*place), (NoneType, Quantized))]
 
     def _from_operator(self, tensors: list[Tensor], numbers: list[float], names: str) -> Tensor:
         keys = [int(name) if name.isdecimal() else name for name in names.split()]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+from unittest import mock
 
 import pytest
 import quantized_checkpoints as quantized
@@ -27,7 +28,7 @@ from expert_parallel import mesh_of
 from safetensors.torch import load_file, save_file
 
 import codegen
-from codegen.plan.errors import CheckpointError, ShardError
+from codegen.plan.errors import CheckpointError, InstallError, ShardError
 from codegen.runtime.kernels.quantized.tensor import Quantized
 from codegen.runtime.loading.quantized_formats import StoredWeight
 
@@ -63,7 +64,8 @@ def narrow(model):
 
 def _equals_one_process(folder, sizes=None, **options):
     parallel, model = pair(folder, sizes and mesh_of(**sizes), **options)
-    torch.testing.assert_close(codegen.full_state_dict(parallel), model.state_dict(), rtol=1e-6, atol=1e-8)
+    torch.testing.assert_close(state := codegen.full_state_dict(parallel), model.state_dict(), rtol=1e-6, atol=1e-8)
+    assert not any(isinstance(tensor, Quantized) for tensor in state.values())
     assert ties(parallel) == ties(model)
     for length in (3, 20):  # few rows and many take different kernels
         if model(tokens(1, 2), use_cache=False).logits.requires_grad:  # some have no other parameters
@@ -119,6 +121,40 @@ def test_columns_that_were_quantized_in_another_order(ranks, tmp_path):
     assert all(DOWN in held for held, _ in ranks(3).run(_equals_one_process, tmp_path))
 
 
+def test_scales_that_are_bare_exponents(ranks, tmp_path):
+    quantized.write(tiny("llama", **ODD), tmp_path, "fp8")
+    floats, scale = load_file(tmp_path / "floats" / "model.safetensors"), f"{DOWN}_scale_inv"
+
+    def change(tensors):
+        tensors[scale] = torch.full_like(tensors[scale], 2**-11).to(torch.float8_e8m0fnu)
+        changed = {key: tensors[key].float() * 2**-11 if key == DOWN else t.clone() for key, t in floats.items()}
+        save_file(changed, tmp_path / "floats" / "model.safetensors", {"format": "pt"})
+
+    quantized.edit(tmp_path, change)
+    assert all(DOWN in held for held, _ in ranks(3).run(_equals_one_process, tmp_path))
+
+
+@pytest.mark.slow
+def test_stacked_experts_that_are_stored_as_a_list_of_layers(ranks, tmp_path):
+    quantized.write(tiny("llama4_text"), tmp_path, "float8")
+    floats = {key: tensor.clone() for key, tensor in load_file(tmp_path / "floats" / "model.safetensors").items()}
+
+    def as_list(tensors):
+        for prefix in [key.removesuffix("gate_up_proj") for key in tensors if key.endswith("experts.gate_up_proj")]:
+            stacks = *floats[f"{prefix}gate_up_proj"].chunk(2, 2), floats[f"{prefix}down_proj"]
+            del tensors[f"{prefix}gate_up_proj"], tensors[f"{prefix}down_proj"]
+            for layer, stack in zip(("gate", "up", "down"), stacks, strict=True):
+                for at, weight in enumerate(stack):
+                    stored, rounded = quantized.compressed(weight.t().contiguous(), "float8")
+                    tensors |= {f"{prefix}{at}.{layer}_proj.weight{suffix}": t for suffix, t in stored.items()}
+                    weight.copy_(rounded.t())
+
+    quantized.edit(tmp_path, as_list)
+    save_file(floats, tmp_path / "floats" / "model.safetensors", {"format": "pt"})
+    for held, _ in ranks(2).run(_equals_one_process, tmp_path):
+        assert any(name.endswith("experts.gate_up_proj") for name in held)
+
+
 def _reads_and_holds(folder):
     read, original = [], StoredWeight.read_codes
     with pytest.MonkeyPatch.context() as patch:
@@ -171,7 +207,7 @@ def _trains_lora(folder, out, **options):
 
 
 def test_lora_trains_saves_and_merges(ranks, written, tmp_path):
-    ranks(3).run(_trains_lora, written(), tmp_path, target_modules="all-linear")
+    ranks(3).run(_trains_lora, written(), tmp_path, target_modules="all-linear", modules_to_save=["lm_head"])
 
 
 @pytest.mark.slow
@@ -222,6 +258,12 @@ def _in_a_script(folder, out):
     assert_bit_equal(torch.load(out / "state.pt"), model.state_dict())
     assert_bit_equal(type(model).from_pretrained(out / "saved").state_dict(), model.state_dict())
 
+    alive = parallel(tokens(2, 5)).logits
+    assert parallel.double().float().share_memory() is parallel and alive.requires_grad
+    trainer = transformers.Trainer(parallel, transformers.TrainingArguments(out, use_cpu=True, report_to=[]))
+    with pytest.raises(InstallError, match="add a LoRA adapter"):
+        trainer.train()
+
     twin = copy.deepcopy(parallel).double()
     assert narrow(twin) == narrow(parallel) == before and (twin.dtype, parallel.dtype) == (torch.float64, torch.float32)
     want = model(tokens(2, 5)).logits
@@ -250,7 +292,8 @@ def _decodes_compiled(folder, sizes):
     torch.compiler.reset()
     parallel, model = pair(folder, mesh_of(**sizes))
     compilations = codegen.compile_decode(parallel)
-    assert_same_text(parallel, model, tokens=8)
+    with mock.patch.object(Quantized, "dequantized", side_effect=AssertionError("a whole weight was dequantized")):
+        assert_same_text(parallel, model, tokens=8)
     assert [each.graphs for each in compilations] == [1]
 
 
