@@ -28,6 +28,7 @@ class BatchedEngine(Engine):
 
     def __init__(self, model: Any, limits: Limits, context: int) -> None:
         super().__init__(limits, context)
+        model.generate_batch([])  # which names a transformers that is too old, before its config fails
         _refuse_long_rope(model, context)
         self._model, self._reported = model, dict[str, int]()
         greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
