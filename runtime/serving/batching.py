@@ -125,7 +125,9 @@ class _Helper(DistributedHelper):
             state = self._group.max(payload_size, stop_status, pause_requested)
         except TransportError:
             self.has_ended = True
-            raise
+            if stop_status != _HARD_STOP:  # or this rank knows already, and nobody is left to tell
+                raise
+            return 0, _HARD_STOP, 0
         self.has_ended = state[1] == _HARD_STOP
         return tuple(state)
 
