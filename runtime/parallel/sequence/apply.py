@@ -35,12 +35,12 @@ def apply_sequence_parallel(model: nn.Module, installation: Installation) -> Non
         if installation.axes["tp"].transport.fused:
             fuse_matmuls(site, record)
         if inside := inner_stream(site, sites, "tp"):
+            before_forward(model, model_input, with_kwargs=True)
             _note_the_length(site, record, inside.dim, model_input)
         elif _gathers_the_sequence(site, sites):
             hook = functools.partial(_note_first_input, record.collectives["tp"])
             before_forward(record.module, hook, with_kwargs=True)
         if (dim := stream_dim(site, sites)) is not None:
-            before_forward(model, model_input, with_kwargs=True)
             after_forward(record.module, functools.partial(_mark, dim, record.collectives["tp"]))
             gather_marks_around(model, site.path)
             record.usages.append(Usage(on_request=(("tp", "all_gather"),)))  # of hidden states

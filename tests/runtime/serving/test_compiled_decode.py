@@ -108,6 +108,7 @@ def t5():
 
 KINDS = {
     "sequence parallel": (lambda: tiny("llama"), {"sequence_parallel": True, "loss_parallel": True}),
+    "one sequence-parallel layer": (lambda: tiny("llama", num_hidden_layers=1), {"sequence_parallel": True}),
     "windows": (lambda: tiny("gemma2", sliding_window=7), {}),
     "encoder and decoder": (t5, {}),
     "experts": (lambda: tiny("qwen3_moe"), {"ep": 2}),
