@@ -22,9 +22,16 @@ def start_together(axes: Sequence[Axis], device: torch.device, criteria: Sequenc
     """Gives all ranks one random state. Returns the stopping criteria to use, or None where these will do."""
     share_generator(axes, device)
     unsafe = [criterion for criterion in criteria if type(criterion).__name__ not in _SAFE_CRITERIA]
-    if not any_rank(axes, torch.tensor([bool(unsafe)])).item():
+    flags = [bool(unsafe), not all(isinstance(criterion, GuardedStreamer) for criterion in unsafe)]
+    has_any, has_others = any_rank(axes, torch.tensor(flags)).tolist()
+    if not has_any:
         return None
-    return [*(criterion for criterion in criteria if criterion not in unsafe), _Agreed(unsafe, axes)]
+    return [*(criterion for criterion in criteria if criterion not in unsafe), _Agreed(unsafe, axes, not has_others)]
+
+
+def without_streamers(criteria: Any) -> Any:
+    """For a loop that tells the other ranks of a streamer's exception itself."""
+    return type(criteria)(each for each in criteria if not (isinstance(each, _Agreed) and each.has_only_streamers))
 
 
 class GuardedStreamer:
@@ -57,8 +64,8 @@ class GuardedStreamer:
 class _Agreed:
     """A clock, or a user's own criterion, stops a sequence on all ranks once it does on one."""
 
-    def __init__(self, criteria: Sequence[Any], axes: Sequence[Axis]) -> None:
-        self._criteria, self._axes = criteria, axes
+    def __init__(self, criteria: Sequence[Any], axes: Sequence[Axis], has_only_streamers: bool) -> None:
+        self._criteria, self._axes, self.has_only_streamers = criteria, axes, has_only_streamers
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         done = input_ids.new_zeros(len(input_ids), dtype=torch.bool)

@@ -18,7 +18,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from codegen.plan.errors import RanksDiffer
 from codegen.runtime.collectives.generators import generator_for
 from codegen.runtime.serving.fixed_cache import ALIGNMENT, FixedCache
-from codegen.runtime.serving.generation import any_rank, cache_name
+from codegen.runtime.serving.generation import GuardedStreamer, any_rank, cache_name, without_streamers
 from codegen.runtime.serving.sampler import Sampler
 from codegen.runtime.serving.segments import Run, recorded_runs
 from codegen.runtime.sharding.installation import record_of
@@ -65,11 +65,10 @@ class TokenLoop:
         self._captures = cuda_graphs.has_graphs(self._device) and all(a.can_be_captured for a in installation.all_axes)
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self._is_done = False
-        self._failure: Exception | None = None
 
     def run(self, prompt: Tensor, processors: Any, criteria: Any, inputs: dict[str, Any]) -> Any:
         model, name = self._model, cache_name(inputs)
-        self._sampler = sampler = Sampler(prompt, processors, criteria, self._config, self._axes)
+        self._sampler = sampler = Sampler(prompt, processors, without_streamers(criteria), self._config, self._axes)
         outputs = model._prefill(prompt, self._config, inputs, is_first_iteration=True)
         inputs = model._update_model_kwargs_for_generation(outputs, inputs, model.config.is_encoder_decoder)
         logits = outputs.logits[:, -1].to(prompt.device, torch.float32, copy=True)
@@ -79,8 +78,6 @@ class TokenLoop:
         # Older versions of transformers pick another kernel for the experts here.
         with getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)():
             self._decode(inputs, inputs[name])
-        if self._failure:
-            raise self._failure
         if self._streamer is not None:
             self._streamer.end()
         sequences = sampler.ids[:, : sampler.length].contiguous()
@@ -199,12 +196,10 @@ class TokenLoop:
             self._logits += (choice.logits,)
         if sampler.scores is not None:
             sampler.scores += (choice.scores,)
-        if self._streamer is not None and not self._failure:
-            try:
-                self._streamer.put(_on_host(rows[0][:batch]))
-            except Exception as error:  # the others may have queued their next step, and learn of this from its rows
-                self._failure = error
-                sampler.has_failed.fill_(1)
+        if self._streamer is not None:
+            self._streamer.put(_on_host(rows[0][:batch]))
+        if isinstance(self._streamer, GuardedStreamer) and self._streamer.error:
+            sampler.has_failed.fill_(1)  # the others may have queued their next step, and learn of this from its rows
 
 
 def _for_one_token(inputs: dict[str, Any], positions: str, cache: Any) -> dict[str, Any]:

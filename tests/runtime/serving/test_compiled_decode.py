@@ -162,6 +162,9 @@ def in_cuda_graphs(folder):
         assert_same_text(parallel, model, tokens=8, no_repeat_ngram_size=1)
         assert device.counts == {"capture": 1, "replay": 6, "release": 1}
 
+        device.events.clear()
+        parallel.generate(tokens(2, 5), max_new_tokens=8, min_new_tokens=8, streamer=Streamer(), **sampling)
+        assert device.events == ["capture", "replay", *["replay", "wait"] * 5, "wait", "release"]
         streamers = Streamer(), Streamer()
         for side, streamer in zip((model, parallel), streamers, strict=True):
             torch.manual_seed(0)
