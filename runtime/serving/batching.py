@@ -26,6 +26,7 @@ from codegen.plan.context import CP
 from codegen.plan.errors import InstallError, RankFailed, RanksDiffer, TransportError
 from codegen.plan.experts import EP, offloads
 from codegen.runtime.install.calls import call
+from codegen.runtime.kernels.quantized import Quantized
 from codegen.runtime.parallel.loss.sharded_logits import full_logits
 from codegen.runtime.sharding.installation import Installation, record_of
 from codegen.runtime.sharding.modules import beneath
@@ -48,7 +49,7 @@ def build_manager(
     alike = {"generation_config": generation_config.to_dict(), "continuous_batching_config": settings}
     name = agree(installation, "makes a manager for", alike, uuid.uuid4().hex)[0]
     batching_config = copy.copy(batching_config)
-    if batching_config.use_cuda_graph is None and _needs_the_host(installation):
+    if batching_config.use_cuda_graph is None and _needs_the_host(model, installation):
         batching_config.use_cuda_graph = False
     helper = _Helper(model, name, batching_config.cpu_group_timeout)
     helper.together("makes", lambda: construct(batching_config))
@@ -75,10 +76,15 @@ def _refuse_layout(installation: Installation) -> None:
         raise InstallError("continuous batching cannot start inside another call of the model, which its thread awaits")
 
 
-def _needs_the_host(installation: Installation) -> bool:
+def _needs_the_host(model: nn.Module, installation: Installation) -> bool:
     """Then a CUDA graph cannot hold a batch."""
     axes = installation.axes.values()
-    return offloads(installation.plan) or any(axis.name == EP or not axis.can_be_captured for axis in axes)
+    has_quantized_experts = any(isinstance(each, Quantized) and each.dim() > 2 for each in model.parameters())
+    return (
+        has_quantized_experts
+        or offloads(installation.plan)
+        or any(axis.name == EP or not axis.can_be_captured for axis in axes)
+    )
 
 
 def agree(installation: Installation, verb: str, alike: Mapping[str, Any], own: str = "") -> list[str]:
