@@ -15,6 +15,7 @@ TESTS = [
     "tests/runtime/integrations/test_trainer.py",
     "tests/runtime/integrations/test_data_parallel.py",
     "tests/runtime/loading/test_slices.py",
+    "tests/runtime/kernels/test_quantized_tensor.py",
     "tests/runtime/training/test_optimizers.py",
     "tests/runtime/parallel/context/test_joined.py",
     "tests/runtime/parallel/context/test_context_attention.py",

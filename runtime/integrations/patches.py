@@ -33,6 +33,7 @@ from codegen.runtime.integrations import (
     trl,
 )
 from codegen.runtime.integrations.patching import Hook, Override, Patch
+from codegen.runtime.parallel.experts import writes
 from codegen.runtime.parallel.loss.sharded_logits import sharded_head
 from codegen.runtime.sharding.installation import installed, record_of
 from codegen.runtime.sharding.modules import generates
@@ -84,6 +85,8 @@ _TORCH = (
         {"torch.distributed:destroy_process_group": "shutdown"},
     ),
     Patch("torch.nn:Module._apply(self, fn)", torch_modules.apply_to_tensors, "to_empty would leave shards unguarded"),
+    Patch("torch:Tensor.__dlpack__(self)", writes.export, "the cache would miss writes to an offloaded expert"),
+    Patch("torch:UntypedStorage.resize_", writes.resize, "an offloaded expert could not be freed and restored"),
     Hook(
         "torch.nn.modules.module:register_module_parameter_registration_hook",
         torch_modules.register_parameter,

@@ -48,7 +48,8 @@ def _generate(original: Callable[..., Any], model: Any, installation: Installati
     values = by_key(args, kwargs)
     config_at, criteria_at = 1 if len(args) > 1 else "generation_config", 3 if len(args) > 3 else "stopping_criteria"
     config, criteria = values.get(config_at), list(values.get(criteria_at) or ())
-    limits = kwargs.get("max_time"), getattr(config, "max_time", None), model.generation_config.max_time
+    stated = getattr(config, "max_time", None), model.generation_config.max_time
+    limits = (kwargs["max_time"],) if "max_time" in kwargs else stated  # None, too, overrides the configs
     if (seconds := next((limit for limit in limits if limit is not None), math.inf)) < math.inf:
         # Our clock replaces the one that transformers would add, which each rank would read alone.
         if not any(type(criterion) is MaxTimeCriteria for criterion in criteria):

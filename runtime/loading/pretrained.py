@@ -84,8 +84,9 @@ def load_in_slices(
     with torch.inference_mode(False):
         with _drawing_alike(group), _deferring_reads():
             model, stored = group.attempt(f"load {name}", outline)
+            is_quantized = _scheme.get() is not None
         install_on(model)
-        if not in_floats:
+        if is_quantized and not in_floats:
             stored = group.attempt(f"load {name}", lambda: read_quantized(model, stored))
         group.attempt(f"load {name}", lambda: allocate(model, stored, torch.device(group.device_type)))
         group.attempt(f"load {name}", lambda: fill(model, stored, group))

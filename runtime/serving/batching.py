@@ -10,7 +10,7 @@ import pickle
 import sys
 import uuid
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from codegen.plan.errors import InstallError, RankFailed, RanksDiffer, Transport
 from codegen.plan.experts import EP, offloads
 from codegen.runtime.install.calls import call
 from codegen.runtime.kernels.quantized import Quantized
+from codegen.runtime.parallel.experts.region import REGION
 from codegen.runtime.parallel.loss.sharded_logits import full_logits
 from codegen.runtime.sharding.installation import Installation, record_of
 from codegen.runtime.sharding.modules import beneath
@@ -55,9 +56,23 @@ def build_manager(
     helper.together("makes", lambda: construct(batching_config))
     manager.__class__ = beneath(manager.__class__, _Manager)
     manager.distributed_helper, manager.is_tp_driver = helper, helper.is_tp_driver
-    manager.background_thread_status = _Status(helper)
+    manager.background_thread_status, manager._prompts = _Status(helper), {}
     if model.device.type == "cpu":  # each rank would take this share of the one host's memory
         manager.continuous_batching_config.max_memory_percent /= host.ranks_on_host()
+    elif model.device.type == "cuda":
+        manager.continuous_batching_config.max_memory_percent *= _share_left_by_experts(model)
+
+
+def _share_left_by_experts(model: Any) -> float:
+    """Of the device's free memory. The cache of offloaded experts has yet to grow to its budget."""
+    regions = (vars(module).get(REGION) for module in model.modules())
+    caches = {region.offload.cache for region in regions if region and region.offload}
+    needed = sum(cache.budget - cache.nbytes for cache in caches)
+    return max(0.1, 1 - needed / torch.cuda.mem_get_info(model.device)[0])
+
+
+def _digest(tokens: Iterable[int]) -> int:
+    return hash(tuple(map(int, tokens)))
 
 
 def _refuse_layout(installation: Installation) -> None:
@@ -187,6 +202,7 @@ class _Status(BackgroundThreadStatus):
 class _Manager(ContinuousBatchingManager):
     distributed_helper: _Helper
     _request_counter: int
+    _prompts: dict[str, int]  # digests by request id, on the ranks that submit nothing
 
     def start(self) -> None:
         if not self.is_running():
@@ -203,7 +219,7 @@ class _Manager(ContinuousBatchingManager):
         hard_stop: bool = False,
     ) -> None:
         """A rank with nothing to submit is the first to get here, and must not turn the driver's requests away."""
-        is_calm = block and timeout is None and not hard_stop and sys.exception() is None
+        is_calm = block and not hard_stop and sys.exception() is None
         is_pausing = self.background_thread_status.is_pause_requested(local=True)
         if is_calm and not is_pausing and not self.is_tp_driver and self.is_running():
             self._generation_thread.join()
@@ -216,17 +232,37 @@ class _Manager(ContinuousBatchingManager):
         if request_id is None:
             with self._request_lock:
                 request_id, self._request_counter = f"req_{self._request_counter}", self._request_counter + 1
+        self._prompts[request_id] = _digest(input_ids)
         return request_id
+
+    def cancel_request(self, request_id: str) -> None:
+        self._prompts.pop(request_id, None)
+        super().cancel_request(request_id)
+
+    def register_result_handler(self, request_id: str, callback: Callable[[Any], object]) -> None:
+        super().register_result_handler(request_id, lambda result: callback(self._checked(result)))
 
     def get_result(self, request_id: str | None = None, timeout: float | None = None) -> Any:
         """If the loop ends, a request that the driver had not handed on never gets a result on the other ranks."""
         if timeout is not None:
-            return super().get_result(request_id, timeout)
+            return self._checked(super().get_result(request_id, timeout))
         results = self.output_router.output_queue
         with results.not_empty:
             while not results.queue and self.is_running():
                 results.not_empty.wait(_TICK_SECONDS)
-        return super().get_result(request_id, 0)
+        return self._checked(super().get_result(request_id, 0))
+
+    def _checked(self, result: Any) -> Any:
+        """Ranks count their requests, so one that has left some out has the id of another prompt."""
+        if result is not None and (own := self._prompts.get(result.request_id)) is not None:
+            if result.is_finished():
+                del self._prompts[result.request_id]
+            if own != _digest(result.prompt_ids):
+                raise RanksDiffer(
+                    f"{result.request_id} has another prompt on the first rank than on this one; add the same requests "
+                    "on all ranks, or on the first alone, or give each a request_id"
+                )
+        return result
 
     def _generation_loop_body(self, *args: Any, **kwargs: Any) -> bool:
         if not self.is_tp_driver:  # it then sleeps in the next round, from which a new request wakes it at once
@@ -270,8 +306,6 @@ def _compute_batch(compute: Callable[..., None], runner: Any, helper: _Helper, m
 def _cancel(clear: Callable[[], list[Any]], scheduler: Any) -> list[Any]:
     # Each process walks a set of strings in an order of its own, and the ranks must free the same blocks.
     scheduler._requests_to_cancel = sorted(scheduler._requests_to_cancel)
-    if cancelled := clear():
-        scheduler.block_new_requests = (
-            False  # after a full cache it waits for a request to finish, and none may be left
-        )
+    if cancelled := clear():  # after a full cache it waits for a request to finish, and none may be left
+        scheduler.block_new_requests = False
     return cancelled

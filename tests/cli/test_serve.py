@@ -135,6 +135,17 @@ def test_a_key_an_end_token_no_chat_template_and_a_rank_that_is_stopped_while_id
 
 
 @pytest.mark.slow
+def test_a_window_that_the_paged_cache_does_not_know_and_an_odd_generation_config(tmp_path):
+    odd = {"do_sample": True, "num_return_sequences": 2, "max_time": 1e-9}
+    saved = checkpoint(tmp_path, "doge", generation=odd, keep_window_size=40)
+    with serving(tmp_path, "--tp", "2") as server:
+        assert "batch 1," in server.line
+        options = {"prompt": "a window " * 6, "max_tokens": 9, "temperature": 0, "frequency_penalty": 1e-9}
+        text = server.client.completions.create(model="tiny", **options).choices[0].text
+    assert text == alone(saved, options["prompt"], 9, do_sample=False, num_return_sequences=1, max_time=None)[0]
+
+
+@pytest.mark.slow
 def test_a_quantized_checkpoint(tmp_path):
     saved = checkpoint(tmp_path / "plain")
     quantized_checkpoints.write(saved.model, tmp_path, "int8")

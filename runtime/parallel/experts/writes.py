@@ -6,7 +6,8 @@ operator that asks to write to it takes the mark off, and copies nothing.
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from codegen.runtime.parallel.experts.parts import parts_of
 
 _versions = WeakIdKeyDictionary()  # by storage
+_exported = WeakIdKeyDictionary()
 _numbers = itertools.count()
 
 
@@ -23,7 +25,22 @@ def is_private(tensor: Tensor) -> bool:
     if not tensor.is_cpu or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
     storage = tensor.untyped_storage()
-    return storage.resizable() and not storage.is_shared()
+    return storage.resizable() and not storage.is_shared() and storage not in _exported
+
+
+def export(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """By DLPack, after which another library can write unseen."""
+    capsule = original(tensor, *args, **kwargs)
+    if is_private(tensor):
+        _exported[tensor.untyped_storage()] = True
+    return capsule
+
+
+def resize(original: Callable[..., Any], storage: torch.UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
+    """torch loses track of the mark when it resizes a storage, and then fails at the next write."""
+    if storage in _versions:
+        storage.data_ptr()
+    return original(storage, *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ class _Choice:
 
 
 class Answer:
-    """It has a choice for each prompt, and holds their slots in the engine until they end or `close` is called."""
+    """It has `n` choices for each prompt, and holds their slots in the engine until they end or `close` is called."""
 
     def __init__(self, engine: Engine, prompts: Prompts, body: Body, tokens: list[list[int]]) -> None:
         self._engine, self._body, self._ends = engine, body, prompts.end_tokens
@@ -34,8 +34,9 @@ class Answer:
         self._id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._arrived: asyncio.Queue[tuple[int, Progress]] = asyncio.Queue()
         self._loop, self._choices = asyncio.get_running_loop(), list[_Choice]()
-        for index, prompt in enumerate(tokens):
-            seed, options = secrets.randbits(63) if body.seed is None else body.seed, prompts.options(body, prompt)
+        for index, prompt in enumerate(prompt for prompt in tokens for _ in range(body.n)):
+            seed = secrets.randbits(63) if body.seed is None else body.seed + index % body.n
+            options = prompts.options(body, prompt)
             request = Request(f"{self._id}-{index}", prompt, options, seed, functools.partial(self._report, index))
             text = Detokenizer(prompts.tokenizer, prompts.stops(body), () if self._is_chat else prompt)
             self._choices.append(_Choice(request, text))
@@ -64,8 +65,8 @@ class Answer:
 
     async def _chunks(self) -> AsyncIterator[dict[str, Any]]:
         chunk = functools.partial(self._envelope, "chat.completion.chunk")
-        if self._is_chat:
-            yield chunk([self._choice(0, {"delta": {"role": "assistant", "content": ""}}, "")])
+        for index in range(len(self._choices) * self._is_chat):
+            yield chunk([self._choice(index, {"delta": {"role": "assistant", "content": ""}}, "")])
         try:
             async for index, text in self._pieces():
                 yield chunk([self._choice(index, {"delta": {"content": text} if text else {}}, text)])
@@ -109,6 +110,6 @@ class Answer:
         return {"id": self._id, "object": kind, "created": self._created, "model": self._body.model, "choices": choices}
 
     def _usage(self) -> dict[str, int]:
-        given = sum(len(choice.request.prompt) for choice in self._choices)
+        given = sum(len(choice.request.prompt) for choice in self._choices[:: self._body.n])
         made = sum(choice.tokens for choice in self._choices)
         return {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}

@@ -40,9 +40,9 @@ def make_app(engine: Engine, prompts: Prompts, settings: Settings) -> FastAPI:
     async def complete(request: Request, form: type[Body]) -> Response:
         body = form.read(await _read(request, engine.limits.body_bytes))
         require_model(body.model)
-        count, most = len(getattr(body, "prompt", [body])), engine.limits.batch + engine.limits.queue
+        count, most = body.n * len(getattr(body, "prompt", [body])), engine.limits.batch + engine.limits.queue
         if count > most:
-            raise ApiError(400, f"a request may have {most} prompts, and this one has {count}", "prompt")
+            raise ApiError(400, f"a request may ask for {most} choices, and this one asks for {count}", "prompt")
         engine.require_room(count)
         answer = Answer(engine, prompts, body, await run_in_threadpool(prompts.tokens, body))
         watchers.add(watcher := asyncio.create_task(_close_on_disconnect(request, answer)))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ _PAGE = 32
 _CPU_CACHE_TOKENS = 16384  # transformers would fill most of the host's memory
 _BATCH_TOKENS = {"cpu": 256, "cuda": 2048}  # a longer prompt runs in parts, between which the other requests go on
 _TRIAL_PROMPTS, _TRIAL_TOKENS = (5, 11, 19), 3
+_WINDOW, _LONGEST_TRIED_WINDOW = re.compile("window|attention_chunk|index_topk"), 1024
 _STOP_SECONDS = 5.0
 
 
@@ -46,8 +48,9 @@ class BatchedEngine(Engine):
     def _try_a_batch(self) -> None:
         model, manager, rows = self._model, self._manager, dict[str, list[Tensor]]()
         vocabulary, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
-        for length in _TRIAL_PROMPTS:
-            name, length = f"trial {length}", max(1, min(length, self.context - _TRIAL_TOKENS))
+        room = min(self.context, self.limits.cache_tokens or self.context) - _TRIAL_TOKENS
+        for length in (*_TRIAL_PROMPTS, *_past_the_windows(model, self.context)):
+            name, length = f"trial {length}", max(1, min(length, room))
             self._by_request.choosers[name] = functools.partial(_record, rows.setdefault(name, []))
             manager.add_request(torch.randint(vocabulary, (length,), generator=generator).tolist(), name, _TRIAL_TOKENS)
         with _without_log():
@@ -56,14 +59,17 @@ class BatchedEngine(Engine):
         if error := manager.background_thread_status.fatal_error:
             raise InstallError(f"transformers cannot batch this model ({first_line(error)})")
         self._by_request.choosers.clear()
-        errors = []
+        errors: dict[bool, list[Tensor]] = {}  # of the short prompts, and of the long one
+        options = {"use_cache": False} | ({"logits_to_keep": _TRIAL_TOKENS} if model._supports_logits_to_keep() else {})
         for result in iter(manager.get_result, None):
             tokens = torch.tensor([result.prompt_ids + result.generated_tokens[:-1]], device=model.device)
-            want = model(input_ids=tokens, use_cache=False).logits[0, -_TRIAL_TOKENS:].float()
+            want = model(input_ids=tokens, **options).logits[0, -_TRIAL_TOKENS:].float()
             rounding = torch.finfo(model.dtype).eps / 2 * want.abs().mean(1)  # logits may lie far from zero
-            errors.append(((torch.stack(rows[result.request_id]) - want).std(1) - rounding) / want.std(1))
+            error = ((torch.stack(rows[result.request_id]) - want).std(1) - rounding) / want.std(1)
+            errors.setdefault(len(result.prompt_ids) > max(_TRIAL_PROMPTS), []).append(error)
         # The median, as rounding may send a token to another expert.
-        if not torch.cat(errors).median() <= (1e-3 if model.dtype.itemsize >= 4 else 0.1):
+        tolerance = 1e-3 if model.dtype.itemsize >= 4 else 0.1
+        if not all(torch.cat(each).median() <= tolerance for each in errors.values()):
             raise InstallError("in a batch, this model's logits differ from those of a request alone")
 
     def _start(self, request: Request) -> None:
@@ -119,6 +125,17 @@ def _batching_config(model: Any, limits: Limits, context: int) -> Any:
         use_async_batching=False,
         disable_nccl_graph_mixing=False,
     )
+
+
+def _past_the_windows(model: Any, context: int) -> list[int]:
+    """A prompt's length for the trial, if attention changes after some number of tokens."""
+    settings = vars(model.config.get_text_config()).items()
+    windows = {name: size for name, size in settings if _WINDOW.search(name) and type(size) is int and size < context}
+    for name, size in windows.items():
+        if size > _LONGEST_TRIED_WINDOW and name != "sliding_window":  # which is the one that a paged cache knows
+            raise InstallError(f"a batch may not keep to {name}={size}; pass --max-context {size} to batch")
+    longest = max((size for size in windows.values() if size <= _LONGEST_TRIED_WINDOW), default=0)
+    return [longest * 3 // 2 + max(_TRIAL_PROMPTS) + 1] if longest > 0 else []
 
 
 def _refuse_long_rope(model: Any, context: int) -> None:

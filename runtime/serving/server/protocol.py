@@ -8,6 +8,7 @@ from pydantic import Field
 from codegen.runtime.serving.server.errors import ApiError
 
 _Count = Annotated[int, Field(ge=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -30,22 +31,30 @@ class _StreamOptions(_Strict):
 
 
 class Body(_Strict):
-    neutral = {"n": (1,), "frequency_penalty": (0,), "presence_penalty": (0,), "logit_bias": ({},)}
+    neutral = {"logit_bias": ({},), "service_tier": ("auto", "default")}
     model: str
+    n: _Count = 1
     max_tokens: _Count | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
+    frequency_penalty: _Penalty = 0
+    presence_penalty: _Penalty = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | None = None
     stop: Annotated[list[_Stop], Field(max_length=16)] = []
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str = ""  # it names the caller, and asks for nothing
+    # These name the caller, and ask for nothing.
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: dict[str, str] = {}
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+        return [stop] * bool(stop) if isinstance(stop, str) else stop
 
     @classmethod
     def read(cls, data: bytes | bytearray) -> Self:
@@ -63,7 +72,7 @@ class Body(_Strict):
 class _Message(_Strict):
     neutral = {"tool_calls": ([],), "annotations": ([],)}
     role: Literal["system", "developer", "user", "assistant"]
-    content: str
+    content: str = ""
     name: str | None = None
 
     @pydantic.field_validator("content", mode="before")
@@ -74,6 +83,12 @@ class _Message(_Strict):
         if not all(isinstance(it, dict) and it.get("type") == "text" and type(it.get("text")) is str for it in content):
             raise ValueError("only parts of the type text are supported")
         return "\n".join(part["text"] for part in content)
+
+    @pydantic.model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("it needs a content")
+        return self
 
     def for_template(self) -> dict[str, str]:
         return self.model_dump(exclude_none=True) | ({"role": "system"} if self.role == "developer" else {})
@@ -87,6 +102,7 @@ class ChatBody(Body):
         "tool_choice": ("none", "auto"),
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
+        "parallel_tool_calls": (False, True),
         "store": (False,),
     }
     messages: Annotated[list[_Message], Field(min_length=1)]

@@ -17,9 +17,13 @@ class Sampler:
     """Draws what `generate()` draws after `torch.manual_seed(seed)`, whatever else is in the batch."""
 
     def __init__(self, model: Any, request: Request) -> None:
-        config, _ = model._prepare_generation_config(None, **request.options)
+        options = dict(request.options)
+        own = options.pop("logits_processor", [])
+        config, _ = model._prepare_generation_config(None, **options)
         model._prepare_special_tokens(config, True, model.device)
-        self._processors = model._get_logits_processor(config, len(request.prompt), device=model.device)
+        self._processors = model._get_logits_processor(
+            config, len(request.prompt), logits_processor=own, device=model.device
+        )
         self._generator = torch.Generator(model.device).manual_seed(request.seed) if config.do_sample else None
         self.error: Exception | None = None
 

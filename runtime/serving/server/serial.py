@@ -12,6 +12,7 @@ from torch import Tensor
 from codegen.plan.errors import TransportError, first_line
 from codegen.runtime.serving.server.engine import TICK_SECONDS, Engine, Progress, Request
 from codegen.runtime.serving.server.errors import ApiError
+from codegen.runtime.serving.server.prompts import FIXED_OPTIONS
 from codegen.runtime.serving.server.settings import Limits
 from codegen.runtime.transport.host_group import HostGroup
 
@@ -22,7 +23,7 @@ class SerialEngine(Engine):
     def __init__(self, model: Any, limits: Limits, context: int, group: HostGroup) -> None:
         super().__init__(attrs.evolve(limits, batch=1), context)
         self._model, self._group, self._has_work = model, group, threading.Event()
-        self._generate([1], {"do_sample": False, "max_new_tokens": 2}, 0)
+        self._generate([1], FIXED_OPTIONS | {"do_sample": False, "max_length": 3}, 0)
 
     def _start(self, request: Request) -> None:
         self._has_work.set()
@@ -57,7 +58,8 @@ class SerialEngine(Engine):
             raise
         except Exception as error:  # it has ended on all ranks, and the next request works
             failure = ApiError(500, f"the request has failed: {first_line(error)}")
-        if request and (failure or client.has_all(options, len(prompt))):
+        (is_cut_short,) = self._group.max(self.is_stopping)
+        if request and (failure or not is_cut_short):
             self._report(request.id, Progress(is_last=True, error=failure))
 
     def _generate(self, prompt: list[int], options: dict[str, Any], seed: int) -> None:
@@ -71,21 +73,14 @@ class _Client:
 
     def __init__(self, engine: SerialEngine, request_id: str | None) -> None:
         self._engine, self._id, self._has_prompt = engine, request_id, False
-        self._tokens: list[int] = []
 
     def put(self, tokens: Tensor) -> None:
         if self._has_prompt and self._id:
-            self._tokens += (new := tokens.flatten().tolist())
-            self._engine._report(self._id, Progress(new))
+            self._engine._report(self._id, Progress(tokens.flatten().tolist()))
         self._has_prompt = True
 
     def end(self) -> None:
         pass
-
-    def has_all(self, options: dict[str, Any], prompt_length: int) -> bool:
-        """False if a rank that is stopping cut it short."""
-        is_full = prompt_length + len(self._tokens) >= options["max_length"]
-        return is_full or any(token in (options["eos_token_id"] or ()) for token in self._tokens[-1:])
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         is_cancelled = self._id is not None and self._id not in self._engine._open

@@ -117,6 +117,19 @@ def requests_of_the_first_rank(parallel, model):
     assert [result.generated_tokens for result in finished] == ([] if is_first() else [alone(model, PROMPTS[1])])
 
 
+def requests_that_some_ranks_leave_out(parallel, model):
+    with parallel.continuous_batching_context_manager(**configs(), timeout=5) as manager:
+        if is_first():  # the other waits for it, in spite of the timeout
+            time.sleep(0.3)
+            assert manager.add_request(PROMPTS[0]) and manager.get_result().generated_tokens == alone(model, PROMPTS[0])
+    with parallel.continuous_batching_context_manager(**configs()) as manager:
+        if is_first():
+            manager.add_request(PROMPTS[0])
+        name = manager.add_request(PROMPTS[1])
+        with contextlib.nullcontext() if is_first() else pytest.raises(codegen.RanksDiffer, match="another prompt"):
+            assert list(manager.request_id_iter(name))[-1].generated_tokens == alone(model, PROMPTS[1])
+
+
 def calls_beside_the_manager(parallel, model):
     with parallel.continuous_batching_context_manager(**configs(max_new_tokens=60)) as manager:
         time.sleep(0.2 * dist.get_rank())
@@ -209,6 +222,7 @@ def _with_tp(check, folder):
         sampling,
         sized_by_memory,
         requests_of_the_first_rank,
+        requests_that_some_ranks_leave_out,
         calls_beside_the_manager,
         failures,
         streamer_that_raises,

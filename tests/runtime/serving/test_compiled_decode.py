@@ -106,6 +106,7 @@ def t5():
     return perturbed(T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0)))
 
 
+SLOW_KINDS = ("sequence parallel", "windows", "encoder and decoder")
 KINDS = {
     "sequence parallel": (lambda: tiny("llama"), {"sequence_parallel": True, "loss_parallel": True}),
     "one sequence-parallel layer": (lambda: tiny("llama", num_hidden_layers=1), {"sequence_parallel": True}),
@@ -130,7 +131,9 @@ def replays(kind, folder):
             continues(parallel, model)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind in SLOW_KINDS)) for kind in KINDS]
+)
 def test_steps_are_replayed(ranks, kind, tmp_path):
     ranks(2).run(replays, kind, tmp_path)
 

@@ -189,6 +189,9 @@ def _generation(folder):
     assert parallel.generate(tokens(2, 5), max_time=1e-9 if only_last else 1e9, **lengths).shape[1] == 6
     config = transformers.GenerationConfig(max_time=1e-9 if only_last else 1e9, **lengths)
     assert parallel.generate(tokens(2, 5), config).shape[1] == 6 and config.max_time <= 1e9
+    parallel.generation_config.max_time = 1e-9
+    assert parallel.generate(tokens(2, 5), max_time=None, **lengths).shape[1] == 14
+    parallel.generation_config.max_time = None
 
 
 def test_generate_chooses_and_stops_together(ranks, tmp_path):

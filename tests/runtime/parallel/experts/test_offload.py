@@ -7,6 +7,7 @@ import warnings
 from unittest import mock
 
 import expert_models as plain
+import numpy as np
 import pytest
 import quantized_checkpoints
 import torch
@@ -143,8 +144,15 @@ def changed(block, size, folder):
         for parameter in experts(side):
             parameter.data = parameter.data * 0.8
 
+    def free_and_restore(side):
+        for local in map(codegen.local, experts(side)):
+            values, storage = local * 1.2, local.untyped_storage()
+            storage.resize_(0).resize_(values.nbytes)
+            local.copy_(values)
+
     changes = [
         step,
+        free_and_restore,
         lambda side: side.load_state_dict(state),
         lambda side: [p.data.mul_(1.1) for p in experts(side)],
         lambda side: [alias.add_(0.05) for alias in aliases[side]],
@@ -162,7 +170,8 @@ def changed(block, size, folder):
         assert count(fetched) == count(needed)
 
     twin, want = copy.deepcopy(parallel), model(x)
-    arrays = [codegen.local(p).numpy() for p in experts(parallel)]
+    share = np.from_dlpack if block is plain.Routed else torch.Tensor.numpy
+    arrays = [share(codegen.local(p)) for p in experts(parallel)]
     for _ in range(2):
         for array in (*arrays, *(p.detach().numpy() for p in experts(model))):
             array *= 0.9

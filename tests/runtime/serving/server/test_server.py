@@ -99,6 +99,25 @@ def test_each_request_of_a_batch_has_its_own_sampling(server, saved):
     assert len({complete(server, temperature=1).choices[0].text for _ in range(2)}) == 2
 
 
+def test_several_choices_and_penalties(server, saved):
+    def penalized(ids, scores):
+        counts = ids[0, 4:].bincount(minlength=scores.shape[1])
+        return scores + 0.5 * counts + 1.5 * (counts > 0)
+
+    options = {"do_sample": True, "top_k": 0, "temperature": 0.3, "repetition_penalty": 1.0}
+    want = [alone(saved, "Once", 20, seed, logits_processor=[penalized], **options)[0] for seed in (7, 8)]
+    extra = {"repetition_penalty": 1.0, "top_k": -1, "metadata": {"a": "b"}}
+    asked = {"temperature": 0.3, "frequency_penalty": -0.5, "presence_penalty": -1.5, "extra_body": extra}
+    answer = complete(server, max_tokens=20, n=2, seed=7, stop="", **asked)
+    assert (
+        [choice.text for choice in answer.choices]
+        == want
+        != [alone(saved, "Once", 20, s, **options)[0] for s in (7, 8)]
+    )
+    assert answer.usage.prompt_tokens == 4
+    assert {chunk.choices[0].index for chunk in chat(server, max_tokens=2, n=2, stream=True)} == {0, 1}
+
+
 def test_it_has_one_model(server):
     assert [model.id for model in server.client.models.list()] == ["tiny"]
     assert server.client.models.retrieve("tiny").max_model_len == CONTEXT
@@ -117,7 +136,9 @@ def test_it_has_one_model(server):
         (CHAT, {"messages": [{"role": "tool", "content": ""}]}, 400, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only parts"),
         (CHAT, {"messages": [{"role": "user", "content": "refuse"}]}, 400, "not that"),
-        (CHAT, {"messages": HELLO, "n": 2}, 400, "n is not supported, except as 1"),
+        (CHAT, {"messages": HELLO, "store": True}, 400, "store is not supported, except as False"),
+        (CHAT, {"messages": HELLO, "n": 7}, 400, "6 choices"),
+        (CHAT, {"messages": [{"role": "user"}]}, 400, "needs a content"),
         (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools is not supported"),
         (CHAT, {"messages": HELLO, "max_tokens": 2, "max_completion_tokens": 3}, 400, "differ"),
         (TEXT, {"prompt": "a", "logprobs": 0}, 400, "logprobs is not supported"),
@@ -125,15 +146,16 @@ def test_it_has_one_model(server):
         (TEXT, {"prompt": "a", "temperature": float("nan")}, 400, "temperature"),
         (TEXT, {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         (TEXT, {"prompt": "a", "seed": 1 << 64}, 400, "seed"),
-        (TEXT, {"prompt": "a", "stop": ""}, 400, "stop"),
+        (TEXT, {"prompt": "a", "stop": [""]}, 400, "stop"),
         (TEXT, {"prompt": "\ud800"}, 400, "Invalid JSON"),
         (TEXT, {"prompt": ""}, 400, "no tokens"),
         (TEXT, {"prompt": []}, 400, "no tokens"),
         (TEXT, {"prompt": [5, 259]}, 400, "0 to 258"),
         (TEXT, {"prompt": [-1]}, 400, "0 to 258"),
         (TEXT, {"prompt": [1, "a"]}, 400, "prompt"),
-        (TEXT, {"prompt": ["a"] * 7}, 400, "6 prompts"),
+        (TEXT, {"prompt": ["a"] * 7}, 400, "6 choices"),
         (TEXT, {"prompt": "a" * CONTEXT}, 400, "limited to 30000 tokens"),
+        (TEXT, {"prompt": "a" * 90000}, 400, "at least 32768 in its prompt"),
         (TEXT, {"prompt": "a", "max_tokens": CONTEXT}, 400, "limited to 30000 tokens"),
         (TEXT, {"prompt": "a" * 3_000_000}, 413, "100000 bytes"),
         (TEXT, [b" " * 60000] * 2, 413, "100000 bytes"),  # which is sent in chunks
