@@ -42,7 +42,7 @@ BAD = (
     {"messages": []},
     {"temperature": -1},
     {"max_tokens": 10**6},
-    {"n": 3},
+    {"tools": [{"type": "function"}]},
     {"messages": [{"role": "user", "content": "word " * 9000}]},
     {"messages": [{"role": "user", "content": "x" * (3 << 20)}]},
 )
