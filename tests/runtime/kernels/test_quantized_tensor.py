@@ -1,5 +1,6 @@
 """A quantized tensor beside the floats that it stands for."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -63,6 +64,25 @@ def test_every_fp8_value_is_widened_exactly():
     assert torch.equal(as_float(codes), codes.float())
     columns = [matmul.matmul(rows, Codes(codes[None], torch.ones(1, 1)), True) for rows in torch.eye(256).split(5)]
     assert torch.equal(torch.cat(columns).flatten(), codes.float())
+
+
+@pytest.mark.slow
+def test_the_kernel_for_other_processors(monkeypatch):
+    from torch._inductor.codecache import CppPythonBindingsCodeCache as Cache
+
+    build, sources = Cache.load_pybinding, []
+
+    def portable(types, source):
+        sources.append(source)
+        return build(types, source.replace("#define HAS_AVX2", ""))
+
+    monkeypatch.setattr(Cache, "load_pybinding", portable)
+    monkeypatch.setattr(matmul, "_kernel", functools.cache(matmul._kernel.__wrapped__))
+    test_every_fp8_value_is_widened_exactly()
+    for kind in FORMATS:
+        (weight, floats), inputs = made(kind, 23, zeros=kind != "fp8"), torch.randn(5, 43)
+        assert_close(functional.linear(inputs, weight), inputs @ floats.t())
+    assert matmul._kernel() and "#define HAS_AVX2" in sources[0]
 
 
 USES = {
