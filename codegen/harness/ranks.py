@@ -124,8 +124,10 @@ class LocalRanks:
                     results[rank] = value
                     del pending[rank]
                 if kind == "error" and raised is None:
-                    # A rank that raises stays connected, so only a peer's death can be a deeper cause.
+                    # A rank that raises stays connected, so a peer's death can be a deeper cause.
                     raised, deadline = RankFailure(rank, *value), time.monotonic() + _GRACE_SECONDS
+                elif kind == "error" and raised and _is_relayed(raised.cause) and not _is_relayed(value[0]):
+                    raised = RankFailure(rank, *value)
         if raised is not None:
             raise raised
         if pending:
@@ -157,6 +159,11 @@ class LocalRanks:
 def tell(message: object) -> None:
     """Pass `message` to the `on_message` of the current `run`. Outside a rank, do nothing."""
     _send("message", message)
+
+
+def _is_relayed(cause: str) -> bool:
+    """Such a rank only reports that another has failed, and may be heard before that one."""
+    return cause.startswith("RankFailed:")
 
 
 def environment(size: int) -> dict[str, str]:

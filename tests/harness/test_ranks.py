@@ -11,6 +11,7 @@ import torch.distributed as dist
 from folders import ROOT
 
 from codegen.harness.ranks import LocalRanks, RankFailure, tell
+from codegen.plan.errors import RankFailed
 
 
 def scaled_sum(tensor, *, scale):
@@ -86,6 +87,7 @@ def test_a_timeout_shows_where_the_rank_stands():
 SCRIPT = """
 import os, time
 {preamble}
+from codegen.plan.errors import RankFailed
 from codegen.harness.ranks import LocalRanks, tell
 
 def work():
@@ -140,3 +142,15 @@ def test_an_unguarded_script_is_refused(tmp_path):
         errors = parent.communicate(timeout=120)[1]
     assert "if __name__ == '__main__':" in errors and "rank 0: exited with code 1" in errors
     assert not list(tmp_path.glob("codegen-ranks-*"))
+
+
+def _relays_first():
+    if dist.get_rank() == 0:
+        raise RankFailed("rank 1 failed")
+    time.sleep(0.05)
+    raise ValueError("the cause")
+
+
+def test_the_rank_that_failed_is_named_and_not_one_that_relays_it():
+    with LocalRanks(2) as pool, pytest.raises(RankFailure, match="rank 1: ValueError: the cause"):
+        pool.run(_relays_first)
