@@ -15,6 +15,7 @@ from codegen.plan.configs import DIFFUSERS_CLASS, config_file, read_config
 from codegen.plan.convert import is_dotted_name
 from codegen.plan.errors import PlanError, first_line
 from codegen.plan.records import Source
+from codegen.runtime.sharding.modules import log_level
 
 
 @attrs.frozen
@@ -55,13 +56,8 @@ def build_recorded(source: Source) -> Built:
 @contextlib.contextmanager
 def without_warnings() -> Iterator[None]:
     """What transformers says about made-up weights and inputs is not the user's business."""
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
+    with log_level("transformers", logging.ERROR):
         yield
-    finally:
-        logger.setLevel(level)
 
 
 def _from_factory(name: str) -> Built:

@@ -29,7 +29,6 @@ from codegen.runtime.integrations import (
     torch_optim,
     transformers,
     transformers_batching,
-    transformers_generate,
     trl,
 )
 from codegen.runtime.integrations.patching import Hook, Override, Patch
@@ -179,7 +178,7 @@ _LOAD = Patch(
 _TRANSFORMERS = (
     Patch(
         "transformers:GenerationMixin.generate(self, inputs, generation_config, logits_processor, stopping_criteria)",
-        transformers_generate.generate,
+        transformers.generate,
         "the ranks would sample different tokens, and stop at different times",
     ),
     Patch(
@@ -377,7 +376,7 @@ OVERRIDES = (
     ),
     Override(
         "transformers:GenerationMixin.generate",
-        transformers_generate.generate,
+        transformers.generate,
         "a generate function that was set on the model would sample different tokens on each rank",
         applies=lambda module: generates(module) and "generate" in vars(module),
     ),

@@ -21,7 +21,7 @@ from codegen.runtime.collectives.ports import by_key, call_with
 from codegen.runtime.install.calls import call
 from codegen.runtime.loading import reads_are_deferred
 from codegen.runtime.parallel.loss.sharded_logits import full_logits
-from codegen.runtime.serving.generation import start_together
+from codegen.runtime.serving.generation import GuardedStreamer, start_together
 from codegen.runtime.sharding.installation import Installation, installation_of, installed, record_of
 from codegen.runtime.sharding.modules import named_tensors, original_name
 from codegen.runtime.sharding.parameters import held_state
@@ -33,20 +33,37 @@ _OF_ONE_RANK = ("streamer", "stopping_criteria", "max_time")
 def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Gives the ranks one random state, and `stopping_criteria` that end a sequence on all of them at once."""
     installation = record.installation if (record := installed(model)) else None
-    if not (installation and installation.group):
+    # With a paged cache it only calls `generate_batch`, whose thread makes the calls.
+    if not (installation and installation.group) or kwargs.get("cache_implementation") == "paged":
         return original(model, *args, **kwargs)
-    work = functools.partial(_generate, original, model, installation, args, kwargs)
-    if installation.lockstep is None or installation.lockstep.is_inside():
-        return work()
-    alike = {name: value for name, value in kwargs.items() if name not in _OF_ONE_RANK}
-    return call(record_of(model), "generates with", work, args[:1], alike)
+    lockstep, streamer, guarded = installation.lockstep, kwargs.get("streamer"), None
+    if lockstep and streamer is not None and not isinstance(streamer, GuardedStreamer):
+        kwargs["streamer"] = guarded = GuardedStreamer(streamer)
+    work = functools.partial(_generate, original, model, installation, guarded, args, kwargs)
+    if lockstep is None or lockstep.is_inside():
+        result = work()
+    else:
+        alike = {name: value for name, value in kwargs.items() if name not in _OF_ONE_RANK}
+        result = call(record_of(model), "generates with", work, args[:1], alike)
+    if guarded is not None and guarded.error:
+        raise guarded.error
+    return result
 
 
-def _generate(original: Callable[..., Any], model: Any, installation: Installation, args: Any, kwargs: Any) -> Any:
+def _generate(
+    original: Callable[..., Any],
+    model: Any,
+    installation: Installation,
+    guarded: GuardedStreamer | None,
+    args: Any,
+    kwargs: Any,
+) -> Any:
     from transformers import MaxTimeCriteria, StoppingCriteriaList
 
     values = by_key(args, kwargs)
     config_at, criteria_at = 1 if len(args) > 1 else "generation_config", 3 if len(args) > 3 else "stopping_criteria"
+    if guarded is not None:
+        values[criteria_at] = [*(values.get(criteria_at) or ()), guarded]
     config, criteria = values.get(config_at), list(values.get(criteria_at) or ())
     stated = getattr(config, "max_time", None), model.generation_config.max_time
     limits = (kwargs["max_time"],) if "max_time" in kwargs else stated  # None, too, overrides the configs

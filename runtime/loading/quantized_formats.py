@@ -155,12 +155,12 @@ def as_floats(tensors: Mapping[str, Tensor], scheme: Scheme | None, expected: Ma
     """
     rest = dict(tensors)
     for key, tensor in tensors.items():
+        if tensor.dim() < 2 or key not in rest or key.endswith(("_zero_point", "_scale", "_scale_inv", ".scale")):
+            continue
         is_packed = key.endswith("_packed") and tensor.dtype == torch.int32 and key not in expected
         name = key.removesuffix("_packed") if is_packed else key
         is_narrow = is_packed or (tensor.itemsize == 1 and tensor.dtype != torch.bool)
         scale_key = next((each for each in _scale_keys(name, is_narrow) if each in rest and each not in expected), None)
-        if tensor.dim() < 2 or key not in rest or key.endswith(("_zero_point", "_scale", "_scale_inv", ".scale")):
-            continue
         if scale_key is None:
             if scheme and (is_packed or (tensor.dtype in _NARROW and name.endswith("weight"))):
                 raise CheckpointError(f"its {key} is quantized, and has no scales")

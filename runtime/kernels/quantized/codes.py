@@ -24,6 +24,10 @@ class Codes(NamedTuple):
     places: Tensor | None = None
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return [part for part in self if part is not None]
+
+    @property
     def padded_width(self) -> int:
         return self.codes.shape[-1] * (2 if self.codes.dtype == INT4 else 1)
 

@@ -1,6 +1,5 @@
 """The operators that work on a quantized tensor's codes: matmuls, lookups, and the views that lead to them."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,7 +61,7 @@ def _moved(func: Any, weight: Quantized, dtype: Any = None, **options: Any) -> A
 
 @_rule(aten.record_stream.default)
 def _in_use(func: Any, weight: Quantized, stream: Any) -> None:
-    for part in (part for part in weight.parts if part is not None):
+    for part in weight.parts.tensors:
         func(part, stream)
 
 
@@ -131,14 +130,14 @@ def _selected(func: Any, weight: Quantized, dim: int, index: Any) -> Any:
     dim %= weight.dim()
     if dim >= weight.dim() - 2:
         return NotImplemented
-    return weight.rows(lambda part: _as_integers(lambda plain: func(plain, dim, index), part))
+    return Quantized.stored(_picked(func, weight, dim, index), weight.dtype, weight.transposed, weight)
 
 
 @_rule(aten.index.Tensor)
 def _indexed(func: Any, weight: Quantized, indices: list[Any]) -> Any:
     if len(indices) > 1 or indices[0].dtype == torch.bool or (weight.dim() == 2 and weight.transposed):
         return NotImplemented
-    picked = weight.parts.rows(functools.partial(_as_integers, lambda plain: func(plain, indices)))
+    picked = _picked(func, weight, indices)
     if weight.dim() == 2:
         return picked.dequantized(weight.dtype)
     return Quantized.stored(picked, weight.dtype, weight.transposed, weight)
@@ -148,14 +147,14 @@ def _indexed(func: Any, weight: Quantized, indices: list[Any]) -> Any:
 def _looked_up(func: Any, weight: Quantized, tokens: Tensor, *_: Any) -> Any:
     if weight.transposed:
         return NotImplemented
-    return weight.parts.rows(functools.partial(_as_integers, lambda plain: func(plain, tokens))).dequantized(
-        weight.dtype
+    return _picked(func, weight, tokens).dequantized(weight.dtype)
+
+
+def _picked(func: Any, weight: Quantized, *where: Any) -> Codes:
+    """Bytes are picked as integers, since not every device can index FP8."""
+    return weight.parts.rows(
+        lambda part: func(part.view(torch.uint8), *where).view(part.dtype) if part.itemsize == 1 else func(part, *where)
     )
-
-
-def _as_integers(pick: Callable[[Tensor], Tensor], part: Tensor) -> Tensor:
-    """Not every device can index FP8."""
-    return pick(part.view(torch.uint8)).view(part.dtype) if part.itemsize == 1 else pick(part)
 
 
 def _fits(inputs: Tensor, weight: Quantized, dims: tuple[int, int]) -> bool:

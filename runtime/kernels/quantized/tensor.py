@@ -124,10 +124,10 @@ class Quantized(ReadOnly):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        return sum(part.nbytes for part in self.parts if part is not None)
+        return sum(part.nbytes for part in self.parts.tensors)
 
     def share_memory_(self) -> "Quantized":
-        for part in (part for part in self.parts if part is not None):
+        for part in self.parts.tensors:
             part.share_memory_()
         return self
 

@@ -1,10 +1,9 @@
 """The engine that runs requests together, on transformers' continuous batching."""
 
-import contextlib
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from codegen.runtime.serving.server.engine import TICK_SECONDS, Engine, Progress
 from codegen.runtime.serving.server.errors import ApiError
 from codegen.runtime.serving.server.sampling import ByRequest, Sampler
 from codegen.runtime.serving.server.settings import Limits
+from codegen.runtime.sharding.modules import log_level
 
 _PAGE = 32
 _CPU_CACHE_TOKENS = 16384  # transformers would fill most of the host's memory
@@ -23,6 +23,7 @@ _BATCH_TOKENS = {"cpu": 256, "cuda": 2048}  # a longer prompt runs in parts, bet
 _TRIAL_PROMPTS, _TRIAL_TOKENS = (5, 11, 19), 3
 _WINDOW, _LONGEST_TRIED_WINDOW = re.compile("window|attention_chunk|index_topk"), 1024
 _STOP_SECONDS = 5.0
+_without_log = functools.partial(log_level, "ContinuousBatchingLogger", logging.CRITICAL)
 
 
 class BatchedEngine(Engine):
@@ -152,14 +153,3 @@ def _refuse_long_rope(model: Any, context: int) -> None:
 
 def _record(rows: list[Tensor], state: Any, logits: Tensor) -> None:
     rows.append(logits.clone())
-
-
-@contextlib.contextmanager
-def _without_log() -> Iterator[None]:
-    logger = logging.getLogger("ContinuousBatchingLogger")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
