@@ -145,6 +145,7 @@ def test_an_unguarded_script_is_refused(tmp_path):
 
 
 def _relays_first():
+    dist.barrier()
     if dist.get_rank() == 0:
         raise RankFailed("rank 1 failed")
     time.sleep(0.05)
