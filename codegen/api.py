@@ -12,7 +12,8 @@ import attrs
 from codegen.plan import Plan
 from codegen.plan.errors import InstallError, PlanError, UnsoundPlanError, suggestion
 from codegen.plan.files import PlanLike
-from codegen.plan.records import AXES, ParallelDims
+from codegen.plan.records import PARALLELISM, ParallelDims
+from codegen.plan.stages import stage_count
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -20,9 +21,10 @@ if TYPE_CHECKING:
 
     from codegen.runtime.install.routes import Report
 
-_FREEZE_OPTIONS = (
-    "sequence_parallel loss_parallel offload_experts example_inputs more_examples overrides cp_attention decode_merge"
-).split()
+_FREEZE_OPTIONS = """
+    sequence_parallel loss_parallel offload_experts example_inputs more_examples overrides cp_attention decode_merge
+    stages splits
+""".split()
 
 
 def freeze(
@@ -31,6 +33,9 @@ def freeze(
     tp: int | None = None,
     cp: int = 1,
     ep: int = 1,
+    pp: int = 1,
+    stages: int | None = None,
+    splits: Iterable[str] = (),
     sequence_parallel: bool = False,
     loss_parallel: bool = False,
     offload_experts: bool = False,
@@ -50,12 +55,17 @@ def freeze(
     `cp_attention` and `decode_merge` replace freeze's choices of how attention spans the `cp` ranks.
     `model_class` names the class to build for a name, such as one with a task's head.
     With `ep` alone, the ranks of an `ep` axis also share the dense layers, unless `tp` is given as 1.
+    `pp` ranks hold one stage each, or `stages` in all. `splits` names the first layer of each stage after the first.
     With `offload_experts`, the experts stay in host memory. Without `ep`, the ranks of `tp` and `cp` divide them.
     """
     is_ep_alone = tp is None and cp == 1 and not (sequence_parallel or loss_parallel or overrides)
     tp = 1 if tp is None else tp
-    if any(type(size) is not int for size in (tp, cp, ep)):
-        raise PlanError(f"tp, cp and ep must be whole numbers, not {tp!r}, {cp!r} and {ep!r}")
+    if any(type(size) is not int for size in (tp, cp, ep, pp)):
+        raise PlanError(f"tp, cp, ep and pp must be whole numbers, not {tp!r}, {cp!r}, {ep!r} and {pp!r}")
+    splits = (splits,) if isinstance(splits, str) else tuple(splits)
+    count = stage_count(pp, stages, splits)
+    if pp > 1 and offload_experts:
+        raise PlanError("offloaded experts do not work with pp; leave one of the two out")
     dims = ParallelDims(tp, cp, ep, bool(sequence_parallel), bool(loss_parallel))
     offload, derived_ep = bool(offload_experts), bool(offload_experts) and ep == 1
     if derived_ep:  # or every rank would hold all experts, and repeat the others' work
@@ -65,6 +75,7 @@ def freeze(
 
     from codegen.check.soundness import find_unsound
     from codegen.frontend.freeze import freeze, with_tp_on_ep
+    from codegen.frontend.pipeline.derive import Staging
     from codegen.frontend.record import with_call
     from codegen.harness.models import Built, build_named
     from codegen.runtime.integrations.peft import without_adapters
@@ -82,14 +93,15 @@ def freeze(
     def derive(dims: ParallelDims) -> Plan:
         with without_adapters(built.model) as base:
             choices = cp_attention, decode_merge, more_examples, offload
-            return freeze(base, dims, inputs, overrides or {}, unsound, built.factory, *choices)
+            staging = Staging(pp, count, splits)
+            return freeze(base, dims, inputs, overrides or {}, unsound, built.factory, *choices, staging)
 
     plan = with_tp_on_ep(derive, ep) if is_ep_alone and ep > 1 else derive(dims)
     if overrides and (findings := unsound(plan)):
         raise UnsoundPlanError("\n".join(["the overrides make the plan unsound:", *map(str, findings)]))
     options = {"model": name, "model_class": model_class, "cp_attention": cp_attention, "decode_merge": decode_merge}
     flags = {"gave_inputs": example_inputs is not None, "offload_experts": offload, "derived_ep": derived_ep}
-    return with_call(plan, built, more_examples, overrides or {}, **options, **flags)
+    return with_call(plan, built, more_examples, overrides or {}, **options, **flags, splits=splits)
 
 
 def freeze_again(plan: Plan, path: Path, overrides: Mapping[str, Any], changes: Mapping[str, Any]) -> Plan:
@@ -179,7 +191,7 @@ def _checked_arguments(folder: object, mesh: DeviceMesh | None, freeze_options: 
         raise InstallError("pass the DeviceMesh as mesh=, or after the generated folder")
     for option in freeze_options:
         if option not in _FREEZE_OPTIONS:
-            hint = "; the mesh's axes give the sizes" if option in AXES else suggestion(option, _FREEZE_OPTIONS)
+            hint = "; the mesh's axes give the sizes" if option in PARALLELISM else suggestion(option, _FREEZE_OPTIONS)
             raise InstallError(f"there is no option {option!r}{hint}")
         if folder is not None:
             raise InstallError(f"{option} is an option of freeze, and the plan in {folder} is frozen already")

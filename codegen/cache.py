@@ -19,7 +19,7 @@ from codegen.plan import Plan
 from codegen.plan.errors import InstallError
 from codegen.plan.experts import EP
 from codegen.plan.folder import CODE, MANIFEST, PLAN, read_text
-from codegen.plan.records import AXES
+from codegen.plan.records import PARALLELISM
 from codegen.runtime.install.generated import Generated
 from codegen.runtime.integrations.peft import without_adapters
 from codegen.runtime.parallel.experts.folding import members_of
@@ -64,11 +64,11 @@ def cached_folder(
 def _layout(mesh: DeviceMesh, expert_mesh: DeviceMesh | None, may_be_empty: bool) -> dict[str, int]:
     sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
     layout: dict[str, int] = {EP: len(members_of(expert_mesh)), "tp": 1} if expert_mesh is not None else {}
-    layout.update((axis, sizes[axis]) for axis in AXES if axis in sizes)
+    layout.update((axis, sizes[axis]) for axis in PARALLELISM if axis in sizes)
     if not (layout or may_be_empty):
         raise InstallError(
             f"without a folder, the mesh's axes give the layout, and this mesh has {sizes or 'no named axis'}; "
-            f"name an axis {', '.join(map(repr, AXES[:-1]))} or {AXES[-1]!r}"
+            f"name an axis {' or '.join(map(repr, PARALLELISM))}"
         )
     return layout
 

@@ -13,8 +13,10 @@ from codegen.plan.placement import Placement, R
 
 FORMAT_VERSION = 1
 # Each mesh axis with its kind of parallelism, outermost first. Its size is a field of ParallelDims.
-PARALLELISM = {"cp": "context", "ep": "expert", "tp": "tensor"}
-AXES = tuple(PARALLELISM)
+PARALLELISM = {"pp": "pipeline", "cp": "context", "ep": "expert", "tp": "tensor"}
+PP = "pp"
+# Those on which a tensor has a placement. Stages hold whole modules, with whatever these axes do inside them.
+AXES = tuple(axis for axis in PARALLELISM if axis != PP)
 MAX_RANKS = 4096
 
 Axis = NewType("Axis", str)
@@ -113,7 +115,7 @@ class ParallelDims:
     tp_on_ep: bool = False  # tp has the ranks of the mesh's ep axis, and is off if the mesh has none
 
     def __attrs_post_init__(self) -> None:
-        for axis in AXES:
+        for axis in PARALLELISM:
             if not 1 <= self.size(axis) <= MAX_RANKS:
                 raise PlanError(f"{axis}_size must be from 1 to {MAX_RANKS}, not {self.size(axis)}")
         if self.tp_on_ep and not (self.tp_size == self.ep_size > self.cp_size == 1):
@@ -190,9 +192,52 @@ class FreezeCall:
     decode_merge: Any = None
     offload_experts: bool = False
     derived_ep: bool = False
+    splits: tuple[str, ...] = ()
     versions: dict[str, str] = attrs.field(factory=dict)
     config_digest: str | None = None
     decisions_digest: str | None = None
+
+
+@attrs.frozen
+class Layer:
+    """Modules that run one after another, and that no split goes through. All else here holds for each of them.
+
+    `flops` are those of the example's matmuls, with the code up to the next layer. `uses` names the parameters that
+    this code reads, and the modules that it calls which run at several places. `leaves` are the attributes that a
+    forward sets for others to read, named from the module.
+    """
+
+    modules: Pattern
+    flops: int = 0
+    uses: tuple[str, ...] = ()
+    leaves: tuple[str, ...] = ()
+    writes_arguments: bool = False
+
+
+@attrs.frozen
+class Flow:
+    """A tensor that one layer makes and another needs. The code after a layer counts as part of it.
+
+    The two patterns pair up as those of an `Edge` do. Without a `consumer`, the model returns the tensor. `shape` is
+    the full tensor's in the example. `unsendable` says why both layers have to be in one stage.
+    """
+
+    producer: Pattern
+    consumer: Pattern
+    name: str
+    shape: tuple[int, ...] = ()
+    on_request: bool = False
+    unsendable: str | None = None
+
+    def pairs(self) -> list[tuple[str, str]]:
+        return _paired(self.producer, self.consumer)
+
+
+@attrs.frozen
+class Stage:
+    """Stage `i` is on rank `i % pp_size` of the pp axis."""
+
+    modules: tuple[Pattern, ...]
 
 
 @attrs.frozen
@@ -213,6 +258,8 @@ class Source:
     attributes: dict[Pattern, Any] = attrs.field(factory=dict)
     classes: dict[str, ClassRecord] = attrs.field(factory=dict)
     unreached: dict[Pattern, dict[str, tuple[int, ...]]] = attrs.field(factory=dict)
+    layers: tuple[Layer, ...] = ()  # in the order in which they run
+    flows: tuple[Flow, ...] = ()
     derived: str | None = None
     other: dict[str, Any] = attrs.field(factory=dict)
 
@@ -232,11 +279,15 @@ class Edge:
     received: Layout | None = None
 
     def pairs(self) -> list[tuple[str, str]]:
-        """The (producer, consumer) paths that it stands for: none if its two sides do not pair up."""
-        producers, consumers = expand(self.producer), expand(self.consumer)
-        if 1 in (len(producers), len(consumers)):
-            return list(itertools.product(producers, consumers))
-        return list(zip(producers, consumers, strict=True)) if len(producers) == len(consumers) else []
+        return _paired(self.producer, self.consumer)
+
+
+def _paired(producer: str, consumer: str) -> list[tuple[str, str]]:
+    """The (producer, consumer) paths that two patterns stand for: none if they do not pair up."""
+    producers, consumers = expand(producer), expand(consumer)
+    if 1 in (len(producers), len(consumers)):
+        return list(itertools.product(producers, consumers))
+    return list(zip(producers, consumers, strict=True)) if len(producers) == len(consumers) else []
 
 
 @attrs.frozen
@@ -249,6 +300,7 @@ class Plan:
     tied_pairs: tuple[tuple[str, ...], ...] = attrs.field(default=(), metadata=ALWAYS)
     source: Source = attrs.field(factory=Source, metadata=ALWAYS)
     dataflow: tuple[Edge, ...] = ()
+    stages: tuple[Stage, ...] = ()
     replicated: dict[Pattern, str] = attrs.field(factory=dict)
     frozen_with: FreezeCall | None = None
     format_version: int = attrs.field(default=FORMAT_VERSION, metadata=ALWAYS)
@@ -290,3 +342,8 @@ class Plan:
     def own_axis_sizes(self) -> dict[str, int]:
         """Without an axis that is known to share another's ranks."""
         return {TP: self.parallel_dims.tp_size} if self.parallel_dims.tp_on_ep else self.axis_sizes
+
+    @property
+    def pipeline_size(self) -> dict[str, int]:
+        """To put before the other axes' sizes. It is empty for a plan without stages."""
+        return {PP: self.parallel_dims.pp_size} if self.stages else {}

@@ -14,6 +14,7 @@ from codegen.check.soundness import (
     layers,
     names,
     shards,
+    stages,
     support,
 )
 from codegen.check.soundness.subject import Subject
@@ -24,7 +25,7 @@ from codegen.plan.records import Plan
 
 __all__ = ["find_unsound"]
 
-_RULES = (support, names, shards, attributes, attention, biases, layers, blocks, flow, experts, context)
+_RULES = (support, names, shards, attributes, attention, biases, layers, blocks, flow, experts, context, stages)
 
 
 def find_unsound(plan: Plan, inventory: Inventory | None = None, signatures: Mapping[str, str] = {}) -> list[Finding]:

@@ -31,9 +31,6 @@ def _features(plan: Plan) -> Iterator[Finding]:
     elif dims.tp_on_ep and (found := tangled(plan)):
         cause = f"tp_on_ep lets install leave tp out, but the experts at {found[0]} need it"
         yield Finding("unsupported", "$.parallel_dims.tp_on_ep", cause, "set it to false, and give the mesh a tp axis")
-    if dims.pp_size > 1:
-        cause = f"pp_size is {dims.pp_size}, but pipeline parallelism is not supported"
-        yield Finding("unsupported", "$.parallel_dims.pp_size", cause, "set pp_size to 1")
     if plan.special_handlers:
         cause = f"special_handlers are not supported: {sorted(plan.special_handlers)[:5]}"
         yield Finding("unsupported", "$.special_handlers", cause, "give those parameters a placement: SS or C")

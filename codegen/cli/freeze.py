@@ -15,6 +15,7 @@ from codegen.plan.experts import is_offloaded
 from codegen.plan.files import decisions_digest, read_json
 from codegen.plan.findings import printable
 from codegen.plan.records import PARALLELISM
+from codegen.plan.stages import summaries
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--class", dest="model_class", metavar="NAME", help="the class, such as one with a task's head")
     for axis, what in PARALLELISM.items():
         parser.add_argument(f"--{axis}", type=int, metavar="N", help=f"{what}-parallel ranks")
+    parser.add_argument("--stages", type=int, metavar="N", help="a multiple of --pp, for interleaved schedules")
+    parser.add_argument("--split", dest="splits", action="append", metavar="MODULE", help="a stage begins with this")
     switch = argparse.BooleanOptionalAction
     parser.add_argument("--sequence-parallel", action=switch, help="shard activations along the sequence")
     parser.add_argument("--loss-parallel", action=switch, help="keep the logits sharded")
@@ -53,7 +56,7 @@ def _override(text: str) -> tuple[str, Any]:
 
 def run(args: argparse.Namespace) -> int:
     switches = "sequence_parallel", "loss_parallel", "offload_experts"
-    names = *PARALLELISM, *switches, "model", "model_class", "cp_attention", "decode_merge"
+    names = *PARALLELISM, *switches, "stages", "splits", "model", "model_class", "cp_attention", "decode_merge"
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     output = args.output or args.update or Path("plan.json")
     if args.update:
@@ -73,9 +76,13 @@ def run(args: argparse.Namespace) -> int:
     sites = resolve(plan).values()
     sharded = sum(sizes.get(paths.join(site.path, p.name), 0) for site in sites for p in site.parameters if p.sharded)
     summary = f"{len(sites)} boundaries, {sharded / max(1, sum(sizes.values())):.1%} of the weights sharded"
+    if plan.stages:
+        summary = f"{len(plan.stages)} stages" + f", {summary}" * bool(sites)
     if offloaded := sum(is_offloaded(site.contract.injection) for site in sites):
         summary += f", the experts of {offloaded} layer{'s' * (offloaded > 1)} offloaded"
     print(printable(f"wrote {output} for {plan.source.architecture}: {summary}"))
+    for line in summaries(plan):
+        print(printable(f"  {line}"))
     for pattern, reason in plan.replicated.items():
         print(printable(f"  replicated {paths.shown(pattern)}: {reason}"))
     return 0

@@ -16,6 +16,7 @@ from codegen.frontend.edges import find_edges
 from codegen.frontend.experts.derive import find_experts, place_experts
 from codegen.frontend.outcome import Outcome
 from codegen.frontend.overrides import Overrides
+from codegen.frontend.pipeline.derive import Staging, with_stages
 from codegen.frontend.review import Review
 from codegen.frontend.sequence.derive import shard_sequence
 from codegen.frontend.tensor.derive import shard_tensors
@@ -43,6 +44,7 @@ def freeze(
     decode_merge: str | None = None,
     more_examples: Sequence[Any] = (),
     offload: bool = False,
+    staging: Staging | None = None,
 ) -> Plan:
     if dims.cp_size == 1 and cp_attention:
         raise PlanError("cp_attention needs cp above 1")
@@ -87,8 +89,10 @@ def freeze(
             plan = assemble(model, dims, outcome, Overrides([], {}, ()), called)
             if review.accepts(plan, outcome):
                 break
-    if overrides.keys:
-        plan = assemble(model, dims, outcome, overrides, called)
+        if overrides.keys:
+            plan = assemble(model, dims, outcome, overrides, called)
+        if staging and staging.ranks > 1:
+            plan = with_stages(plan, weights or Recording(model, every, False), staging)
     return attrs.evolve(plan, source=attrs.evolve(plan.source, unreached=by_pattern(review.unreached())))
 
 

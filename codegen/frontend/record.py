@@ -16,7 +16,7 @@ from codegen.plan.convert import unstructure
 from codegen.plan.errors import PlanError
 from codegen.plan.experts import offloads
 from codegen.plan.files import decisions_digest
-from codegen.plan.records import AXES, Example, FreezeCall, Override
+from codegen.plan.records import PARALLELISM, PP, Example, FreezeCall, Override
 from codegen.plan.versions import versions
 
 
@@ -43,7 +43,7 @@ def recorded_call(plan: Plan, path: Path, changes: Mapping[str, Any]) -> dict[st
     inputs = [examples.make(example.inputs) | example.arguments for example in given]
     derived = {"tp": dims.tp_on_ep, "ep": call.derived_ep}
     arguments = {
-        **{axis: dims.size(axis) for axis in AXES if not derived.get(axis)},
+        **{axis: dims.size(axis) for axis in PARALLELISM if not derived.get(axis)},
         "sequence_parallel": dims.sequence_parallel,
         "loss_parallel": dims.loss_parallel,
         "offload_experts": call.offload_experts,
@@ -54,6 +54,8 @@ def recorded_call(plan: Plan, path: Path, changes: Mapping[str, Any]) -> dict[st
     }
     if changes.get("cp", dims.cp_size) > 1:
         arguments |= {"cp_attention": call.cp_attention, "decode_merge": call.decode_merge}
+    if not changes.keys() & {PP, "stages", "splits"}:
+        arguments |= {"stages": len(plan.stages) or None, "splits": call.splits}
     if name := changes.get("model") or source.factory or (call.model and located(call.model, path)):
         return {**arguments, **changes, "model": name}
     if not (source.config or source.model_type):

@@ -56,11 +56,13 @@ class Recording:
         self.graph, self.tensors, self._snapshots = tracer.graph, tracer.tensors, tracer.snapshots
         for value in self.graph.results(""):
             value.returned = True
-        for (path, _), found in tracer.left_behind.items():
+        self.left_behind: dict[tuple[str, str], list[Value]] = {}  # by module and attribute, for others to read
+        for (path, name), found in tracer.left_behind.items():
             # What a later call reads again is the module's own state.
             if not any(
                 op.index >= stop and self.graph.inside(op, path) for stop, value in found for op in value.consumers
             ):
+                self.left_behind[path, name] = [value for _, value in found if value.producer]
                 for _, value in found:
                     value.stashed = value.producer is not None and value.root.differentiable
         self.replaced = [path for path, module in self.model.named_modules() if id(module) not in self._shared]

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: the layers of a model, what flows between them, and the stages."""
