@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from codegen.plan.records import PP
 from codegen.runtime.checkpoint.caches import mark_caches
 from codegen.runtime.checkpoint.module_state import register_state_dict_hooks
 from codegen.runtime.collectives.debug import compare_collectives
@@ -19,12 +20,13 @@ from codegen.runtime.install.shard import release_memory, shard_parameters
 from codegen.runtime.install.unproven import guard_unproven
 from codegen.runtime.install.validation import Checks, Prepared, validate
 from codegen.runtime.integrations import peft
-from codegen.runtime.integrations.patches import apply_patches, override_methods
+from codegen.runtime.integrations.patches import STAGED_FUNCTIONS, apply_once, apply_patches, override_methods
 from codegen.runtime.integrations.torch_optim import adopt_optimizers
 from codegen.runtime.kernels.upcast import upcast_matmuls
 from codegen.runtime.parallel.context.apply import apply_context_parallel
 from codegen.runtime.parallel.experts.apply import apply_expert_parallel, without_sums
 from codegen.runtime.parallel.loss.apply import apply_loss_parallel
+from codegen.runtime.parallel.pipeline.apply import apply_pipeline_parallel
 from codegen.runtime.parallel.sequence.apply import apply_sequence_parallel
 from codegen.runtime.parallel.tensor.apply import apply_tensor_parallel
 from codegen.runtime.sharding.axis import Axis
@@ -62,6 +64,8 @@ def parallelize(
     """Changes a model that has been found to fit. Without a `group`, the ranks are simulated in this process."""
     if group is not None:
         apply_patches()  # first, as it may refuse
+    if PP in axes:
+        apply_once(STAGED_FUNCTIONS)
     installation = Installation.of(prepared.generated.plan, without_sums(prepared.sites), axes, group, install_alike)
     installation.add_model(model)
     with torch.inference_mode(False):
@@ -73,6 +77,7 @@ def parallelize(
         apply_loss_parallel(model, installation)
         apply_expert_parallel(model, installation)
         apply_context_parallel(model, installation)
+        apply_pipeline_parallel(model, installation)
         if group is None:  # the rest serves a running job
             return installation
 

@@ -41,6 +41,7 @@ def paired(tensor: Tensor, ahead: Callable[[Tensor], Tensor], back: Callable[[Te
 class ModelInput:
     """A forward pre-hook that keeps the shape of the model's first tensor."""
 
+    CARRIED = ("sequence",)
     shape: Sequence[int] = ()
     sequence: tuple[int, int] | None = None  # its dimension and length, while the layers hold shards of it
 

@@ -34,31 +34,39 @@ def held_by(model: nn.Module) -> list[Any]:
 
 def digest(device: torch.device, others: Sequence[Any]) -> str:
     """Of every generator that a forward may draw from."""
-    return f"{zlib.crc32(pickle.dumps([_state(each) for each in _all(device, others)])):08x}"
+    return f"{zlib.crc32(pickle.dumps([state_of(each) for each in _all(device, others)])):08x}"
 
 
 def share_all(axes: Sequence[Axis], device: torch.device, others: Sequence[Any]) -> None:
     everything = _all(device, others)
-    states = torch.frombuffer(bytearray(pickle.dumps([*map(_state, everything)])), dtype=torch.uint8)
+    states = torch.frombuffer(bytearray(pickle.dumps([*map(state_of, everything)])), dtype=torch.uint8)
     for axis in axes:
         length = int(axis.exchange("broadcast", torch.tensor(len(states), device="cpu"), 0))
         states = axis.exchange("broadcast", states if len(states) == length else states.new_empty(length), 0)
     for generator, state in zip(everything, pickle.loads(states.numpy().tobytes()), strict=True):
-        if isinstance(generator, torch.Generator):
-            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-        elif isinstance(generator, numpy.random.Generator):
-            generator.bit_generator.state = state
-        elif hasattr(generator, "setstate"):
-            generator.setstate(state)
-        else:
-            generator.set_state((state[0], numpy.frombuffer(state[1], numpy.uint32), *state[2:]))
+        set_state(generator, state)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state((state[0], numpy.frombuffer(state[1], numpy.uint32), *state[2:]))
+
+
+def beside_torch(others: Sequence[Any]) -> list[Any]:
+    return [random, numpy.random, *others]
 
 
 def _all(device: torch.device, others: Sequence[Any]) -> list[Any]:
-    return [*dict.fromkeys([torch.default_generator, generator_for(device)]), random, numpy.random, *others]
+    return [*dict.fromkeys([torch.default_generator, generator_for(device)]), *beside_torch(others)]
 
 
-def _state(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if hasattr(generator, "getstate"):

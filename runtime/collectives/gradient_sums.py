@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from codegen.plan.contracts import Contract
+from codegen.plan.records import PP
 from codegen.plan.unproven import UnprovenError
 from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.differentiable import Collectives
@@ -68,7 +69,9 @@ class ParameterSum:
             parameter.requires_grad_(trained)
 
     def _sum(self, gradient: Tensor | None) -> Tensor | None:
-        for collectives in self._over if gradient is not None else ():
+        stages = spec.on(PP) if (spec := spec_of(self._owner, self._attribute)) else None
+        is_absent = stages is not None and not stages.sizes[spec.splits[-1][0].rank]  # type: ignore[union-attr]
+        for collectives in self._over if gradient is not None and not is_absent else ():
             assert gradient is not None
             if collectives.axis.name not in self._copies:
                 gradient = collectives.all_reduce(gradient)

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from codegen.plan.errors import ShardError
+from codegen.plan.records import PP
 from codegen.runtime.collectives import full_tensors
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
 from codegen.runtime.collectives.full_tensors import ADVICE, Flattened, Loan
@@ -56,6 +57,9 @@ class Guarded(Tensor):
     unguarded: ClassVar[type[Tensor]]
     _shard_spec: Any = None
     step: ClassVar[Any] = None  # that of an optimizer, while it runs
+    # While a model with stages runs: whether one stage is at work, or else what has a stage apply an operator.
+    is_in_stage: ClassVar[bool] = False
+    between_layers: ClassVar[Any] = None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -109,7 +113,8 @@ def guard(tensor: Any, spec: Spec | None) -> Any:
     """In place."""
     if type(tensor) not in UNGUARDED:
         tensor.__class__ = _guarded_class(tensor.__class__)
-    tensor._shard_spec = spec
+    if not (Guarded.is_in_stage and is_on_stages(tensor._shard_spec)):
+        tensor._shard_spec = spec
     return tensor
 
 
@@ -121,7 +126,20 @@ def unguard(tensor: Any) -> Any:
 
 
 def spec_on(tensor: Any) -> Any:
-    return tensor._shard_spec if type(tensor) in UNGUARDED else None
+    spec = tensor._shard_spec if type(tensor) in UNGUARDED else None
+    return spec.within_stage if Guarded.is_in_stage and isinstance(spec, ShardSpec) else spec
+
+
+def is_on_stages(spec: Spec | None) -> bool:
+    return isinstance(spec, ShardSpec) and spec.on(PP) is not None
+
+
+def in_full_on_stage(tensor: Tensor) -> Tensor:
+    """A parameter for the code between layers, on a stage that holds it."""
+    with torch._C.DisableTorchFunctionSubclass():
+        shared = _with_shared_gradient(tensor) if torch.is_grad_enabled() and tensor.requires_grad else tensor
+        full = full_tensors.gathered(shared, spec_on(tensor) or ShardSpec.of(tensor))
+        return full.view_as(full)
 
 
 def on_shards(function: F) -> F:
@@ -164,6 +182,8 @@ def _runs_again(frame: FrameType | None) -> bool:
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any], caller: str) -> Any:
     name = name_of(func)
+    if Guarded.between_layers and _needs_its_stage(func, name, args, kwargs):
+        return Guarded.between_layers(func, args, kwargs)
     with torch._C.DisableTorchFunctionSubclass():
         if getattr(func, "__name__", "") == "__set__":
             return _set(func, name, *args)
@@ -203,6 +223,14 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], caller: str) -> Any:
 _call_eagerly = torch._disable_dynamo(_call)
 
 
+def _needs_its_stage(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """What only describes a tensor or writes to it is done by each rank, to what it holds."""
+    tensors = [tensor for _, tensor in tensors_in((args, kwargs))]
+    writes = is_in_place(name) or name in ("data", "detach", "grad", "register_hook") or "__set" in func.__name__
+    computes = not writes and kind_of(name, type(tensors[0]) in UNGUARDED, len(tensors) > 1) != Kind.STORAGE
+    return computes and any(is_on_stages(spec_on(tensor)) for tensor in tensors)
+
+
 def for_autograd_function(args: tuple[Any, ...], frame: FrameType) -> tuple[Any, ...]:
     """What a custom function, applied in this frame, is given. It records as one operator, so it gets full tensors."""
     caller = frame.f_globals.get("__name__", "")
@@ -210,6 +238,8 @@ def for_autograd_function(args: tuple[Any, ...], frame: FrameType) -> tuple[Any,
         return args
 
     def full(tensor: Tensor) -> Tensor:
+        if Guarded.between_layers and is_on_stages(spec_on(tensor)):
+            return tensor  # the function will run on its stage
         if vars(tensor).get(REACHED) is False and _runs_again(frame):
             vars(tensor)[REACHED] = True
         shared = _with_shared_gradient(tensor) if torch.is_grad_enabled() and tensor.requires_grad else tensor
@@ -305,7 +335,7 @@ def _random(func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor])
 def _reshape(func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
     """Code takes a new shape from the shard's, so the result stays a shard wherever it can."""
     held, spec = tensors[0], spec_on(tensors[0])
-    if _sees_full_shape(spec):
+    if _sees_full_shape(spec) or (is_on_stages(spec) and not _keeps_rows_apart(name, args, held)):
         return NotImplemented
     try:
         result = func(*args, **kwargs) if spec else None
@@ -327,6 +357,13 @@ def _reshape(func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]
         return NotImplemented
     splits = tuple((axis, split.along(dim or 0)) for (axis, split), dim in zip(spec.splits, kept, strict=True))
     return guard(result, ShardSpec.of(result, splits, spec.name))
+
+
+def _keeps_rows_apart(name: str, args: Any, held: Tensor) -> bool:
+    """Whether it is a reshape that means the same on a rank that holds no rows."""
+    shape = tuple(args[1]) if len(args) == 2 and isinstance(args[1], Sequence) else args[1:]
+    is_flat = name in ("flatten", "ravel") and not shape
+    return is_flat or name.endswith("_as") or (name != "unsqueeze" and shape in ((-1,), held.shape))
 
 
 def _reduction(func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
@@ -405,6 +442,8 @@ def _one_of(name: str, at: int, args: Any, kwargs: Any) -> tuple[Any, Any, dict[
 
 def _size(func: Any, args: Any, kwargs: Any, caller: str) -> Any:
     spec = spec_on(args[0])
+    if Guarded.between_layers and is_on_stages(spec):  # as on its stage, since all ranks run this code
+        return func(torch.empty(spec.on(PP).extent, *args[0].shape[1:], device="meta"), *args[1:], **kwargs)
     if (caller in _SIZE_FULL_TENSORS and isinstance(spec, ShardSpec)) or _sees_full_shape(spec):
         return func(torch.empty(spec.shape, device="meta"), *args[1:], **kwargs)
     return func(*args, **kwargs)

@@ -19,6 +19,7 @@ from codegen.runtime.collectives.gradient_sums import is_summed
 from codegen.runtime.collectives.ownership import guard_tensors, leave_all, own
 from codegen.runtime.collectives.sketches import Sketch, settle
 from codegen.runtime.install.changes import review_changes, takes_full_tensors, watch_for_changes
+from codegen.runtime.parallel.pipeline.staged import running
 from codegen.runtime.sharding.installation import Installation, InstalledModule, installed, record_of
 from codegen.runtime.sharding.lockstep import MARK
 from codegen.runtime.sharding.modules import overridden, owner_of
@@ -49,7 +50,9 @@ def may_communicate(module: nn.Module) -> bool:
     """Whether a call of this module has to be agreed on. A single layer inside a block gathers its own weights."""
     record = record_of(module)
     inner = filter(None, map(installed, module.modules()))
-    return any(each.own_site for each in inner) or bool(module._modules and record.rank_local and record.watched)
+    return any(each.own_site or each.stages for each in inner) or bool(
+        module._modules and record.rank_local and record.watched
+    )
 
 
 def call_module(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,7 +65,8 @@ def call_module(original: Callable[..., Any], module: nn.Module, /, *args: Any, 
         return original(module, *args, **kwargs)
     if (lockstep := record.installation.lockstep) and not lockstep.is_inside():
         return call(record, "calls", lambda: _run(original, record, args, kwargs), args, kwargs)
-    if lockstep and record.communicators and (tokens := kwargs.get("input_ids")) is not None:  # a step of `generate()`
+    tokens = kwargs.get("input_ids") if running.get() is None else None
+    if lockstep and record.communicators and tokens is not None:  # a step of `generate()`
         complaint = "the ranks chose different tokens; give all of them the same logits processors"
         Sketch({"input_ids": tokens}).expect_same_values(_same_input_axes(record), complaint)
     return _run(original, record, args, kwargs) if record.replicated_because else original(module, *args, **kwargs)
@@ -147,7 +151,7 @@ def _is_in_graph_break() -> bool:
 
 def _covers_model(plan: Plan) -> bool:
     """Only the caller of a hand-written plan's model may pass shards in or take shards out."""
-    return plan.source.model_type is not None or bool(plan.dataflow)
+    return plan.source.model_type is not None or bool(plan.dataflow or plan.stages)
 
 
 def _same_input_axes(record: InstalledModule) -> list[Any]:

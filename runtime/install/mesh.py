@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from codegen.plan import Plan
 from codegen.plan.errors import InstallError
 from codegen.plan.experts import EP
-from codegen.plan.records import AXES, TP
+from codegen.plan.records import AXES, PP, TP
 from codegen.plan.tp_on_ep import experts_only
 from codegen.runtime.collectives.engine import dtensor_redistribute
 from codegen.runtime.parallel.experts import folding
@@ -54,6 +54,8 @@ def mesh_mismatches(plan: Plan, mesh: DeviceMesh, expert_mesh: DeviceMesh | None
     if expert_mesh is not None and not folding.is_folded(plan, mesh):
         cause = "the mesh has an axis 'ep' already" if EP in sizes else "the plan has no axis 'ep'"
         yield f"expert_mesh was given, but {cause if names else 'the mesh has no named axis'}"
+    if plan.stages and sizes.get(PP) != (ranks := plan.parallel_dims.pp_size):
+        yield f"the plan needs a mesh axis {PP!r} of size {ranks}, and the mesh has {sizes or 'no named axis'}"
     for axis in AXES:
         wanted = plan.parallel_dims.size(axis)
         if axis == EP and folding.is_folded(plan, mesh):
@@ -71,7 +73,7 @@ def replica_of(plan: Plan, mesh: DeviceMesh) -> tuple[int, ...]:
     if folding.is_folded(plan, mesh):
         return folding.shared_places(mesh)
     places = zip(mesh.mesh_dim_names or (), mesh.get_coordinate() or (), strict=False)
-    return tuple(place for name, place in places if name not in plan.mesh_dim_names)
+    return tuple(place for name, place in places if name not in (*plan.pipeline_size, *plan.mesh_dim_names))
 
 
 def open_axes(
@@ -84,7 +86,7 @@ def open_axes(
             return _open_folded(mesh, expert_mesh, plan.parallel_dims.ep_size, shared_memory)
         return open_axis(mesh[EP], EP, shared_memory, data_groups=folding.data_groups(mesh))
 
-    axes = {name: opened(name) for name in plan.mesh_dim_names}
+    axes = {name: opened(name) for name in (*plan.pipeline_size, *plan.mesh_dim_names)}
     lockstep = _lockstep_of([axis.group for axis in axes.values() if axis.group and axis.size > 1])
     return {name: attrs.evolve(axis, lockstep=lockstep) if axis.size > 1 else axis for name, axis in axes.items()}
 

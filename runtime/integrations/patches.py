@@ -31,9 +31,10 @@ from codegen.runtime.integrations import (
     transformers_batching,
     trl,
 )
-from codegen.runtime.integrations.patching import Hook, Override, Patch
+from codegen.runtime.integrations.patching import Hook, InheritedPatch, Override, Patch
 from codegen.runtime.parallel.experts import writes
 from codegen.runtime.parallel.loss.sharded_logits import sharded_head
+from codegen.runtime.parallel.pipeline.apply import apply_function
 from codegen.runtime.sharding.installation import installed, record_of
 from codegen.runtime.sharding.modules import generates
 from codegen.runtime.training.optimizers import after_step, before_step
@@ -410,6 +411,13 @@ DECODE_LOOP = Patch(
     transformers.sample,
     "generate() would not run compile_decode's loop",
     {"transformers:GenerationMixin": "_prefill _update_model_kwargs_for_generation"},
+)
+
+STAGED_FUNCTIONS = InheritedPatch(
+    "torch.autograd.function:_SingleLevelFunction.apply",
+    apply_function,
+    "a custom autograd function between two layers would lose its gradient",
+    {"torch.autograd:Function.apply": "super apply"},
 )
 
 _undo: dict[Patch, Callable[[], None]] = {}

@@ -92,6 +92,18 @@ class Hook(Patch):
 
 
 @attrs.frozen(eq=False)
+class InheritedPatch(Patch):
+    """For a class method that the class only inherits. The original and the replacement take the subclass first."""
+
+    def apply(self) -> Callable[[], None]:
+        self.check()
+        owner = pkgutil.resolve_name(self.target.removesuffix(self.name).rstrip("."))
+        inherited = inspect.getattr_static(owner, self.name)
+        setattr(owner, self.name, classmethod(functools.partial(self.replacement, inherited)))
+        return lambda: delattr(owner, self.name)
+
+
+@attrs.frozen(eq=False)
 class Override(Patch):
     """Set on the modules of an installed model for which `applies` holds, so it ends with them."""
 

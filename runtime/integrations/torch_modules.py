@@ -15,6 +15,7 @@ from codegen.runtime.collectives.guarded_tensors import UNGUARDED, for_autograd_
 from codegen.runtime.collectives.ownership import guard_tensors, replacing_tensors
 from codegen.runtime.install.calls import call
 from codegen.runtime.kernels.quantized import Quantized
+from codegen.runtime.parallel.pipeline.chain import ORIGINS
 from codegen.runtime.sharding.installation import installed, installed_modules
 from codegen.runtime.sharding.lockstep import backward_as_call
 from codegen.runtime.sharding.modules import setting
@@ -103,7 +104,18 @@ def function_arguments(original: Callable[..., Any], args: tuple[Any, ...]) -> A
 
 
 def run_backward(original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if ORIGINS and args[3:4] and args[3] and not any(each is origin for origin in ORIGINS.values() for each in args[3]):
+        return _with_origins(functools.partial(run_backward, original, outputs), *args, **kwargs)
     if not starts_backward.get():
         return backward_as_call(functools.partial(original, outputs, *args, **kwargs), outputs)
     with torch._C._EnableTorchFunction(), setting(starts_backward, False):
         return run_backward(original, outputs, *args, **kwargs)
+
+
+def _with_origins(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a pass that wants only some gradients. The engine would leave out transfers that another stage waits for."""
+    (*leading, inputs), is_strict = args[:4], args[4:] == (False,)
+    gradients = run(*leading, (*inputs, *ORIGINS.values()), *[True] * len(args[4:]), **kwargs)
+    if is_strict and any(each is None for each in gradients[: len(inputs)]):
+        raise RuntimeError("One of the differentiated Tensors appears to not have been used in the graph")
+    return gradients and gradients[: len(inputs)]

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from codegen.plan import Plan, paths
 from codegen.plan.contracts import Site
 from codegen.plan.errors import InstallError
+from codegen.plan.records import PP, Layer
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.lockstep import Lockstep
 from codegen.runtime.sharding.mesh_group import MeshGroup
@@ -49,6 +50,8 @@ class Installation:
     name: str = "the model"
     install_alike: Any = None  # installs the same plan on another model, on the same mesh
     generators: list[Any] = attrs.field(factory=list)  # that the model keeps for itself
+    pipeline: Axis | None = None  # the pp axis, which is none of `axes` as nothing has a placement on it
+    carried: list[Any] = attrs.field(factory=list)  # objects whose CARRIED attributes pass from layer to layer
     modules: "weakref.WeakValueDictionary[int, InstalledModule]" = attrs.field(
         init=False, factory=weakref.WeakValueDictionary
     )
@@ -62,7 +65,8 @@ class Installation:
         group: MeshGroup | None,
         install_alike: Any = None,
     ) -> "Installation":
-        installation = cls(plan, sites, axes, group, install_alike=install_alike)
+        placing = {name: axis for name, axis in axes.items() if name != PP}
+        installation = cls(plan, sites, placing, group, install_alike=install_alike, pipeline=axes.get(PP))
         if (lockstep := installation.lockstep) is None:
             return installation
         lockstep.models += 1
@@ -94,21 +98,26 @@ class Installation:
 
     @functools.cached_property
     def lockstep(self) -> Lockstep | None:
-        return next((axis.lockstep for axis in self.axes.values() if axis.lockstep), None)
+        return next((axis.lockstep for axis in self.all_axes if axis.lockstep), None)
+
+    @property
+    def own_axes(self) -> list[Axis]:
+        return [*filter(None, [self.pipeline]), *self.axes.values()]
 
     @property
     def all_axes(self) -> list[Axis]:
         """The plan's axes, and the replicas of a folded one."""
-        return [*self.axes.values(), *(axis.replicas for axis in self.axes.values() if axis.replicas)]
+        return [*self.own_axes, *(axis.replicas for axis in self.axes.values() if axis.replicas)]
 
     @property
     def batch_axes(self) -> list[Axis]:
         """Those whose ranks take the same inputs."""
-        return [axis for axis in self.axes.values() if not axis.folded]
+        return [axis for axis in self.own_axes if not axis.folded]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Installation":
         """It starts empty, and each module that is copied joins it."""
-        return attrs.evolve(self, name=f"a copy of {self.name}"[-60:], generators=copy.deepcopy(self.generators, memo))
+        generators, carried = copy.deepcopy((self.generators, self.carried), memo)
+        return attrs.evolve(self, name=f"a copy of {self.name}"[-60:], generators=generators, carried=carried)
 
 
 @attrs.define(eq=False, getstate_setstate=False)
@@ -137,6 +146,8 @@ class InstalledModule:
     local_attributes: list[tuple[Any, str, Any]] = attrs.field(factory=list)  # the shard's, for that call
     communicators: list[Any] = attrs.field(factory=list)  # on the root, for comparing a compiled graph's inputs
     decode_step: Any = None  # after `compile_decode`
+    stages: tuple[int, ...] = ()  # on which it runs, if it has parameters and lies in a layer
+    layer: Layer | None = None
 
     @property
     def own_site(self) -> Site | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codegen.plan.placement import Placement, Shard, Sharded, Spans, merged
+from codegen.plan.records import PP
 from codegen.runtime.kernels.quantized.tensor import dequantized
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.boxes import Box
@@ -26,7 +27,7 @@ Splits = tuple[tuple[Axis, Split], ...]
 class ShardSpec:
     """`shape` is the full tensor's, and `ranges` lists this rank's indices of each dimension in order.
 
-    `splits` has each rank's ranges on the plan's axes, outermost first. `dtensor` says how FSDP has sharded the result
+    `splits` has each rank's ranges on the plan's axes, outermost first, and then on pp. `dtensor` says how FSDP has sharded the result
     again. Two specs are equal if they select the same elements.
     """
 
@@ -68,6 +69,14 @@ class ShardSpec:
 
     def on(self, axis_name: str) -> Split | None:
         return next((split for axis, split in self.splits if axis.name == axis_name), None)
+
+    @functools.cached_property
+    def within_stage(self) -> "ShardSpec | None":
+        """As the ranks of a stage that holds the tensor see it. None where only pp shards it."""
+        if self.on(PP) is None:
+            return self
+        held = torch.empty(self.splits[-1][1].extent, *self.local_shape[1:], dtype=self.dtype, device="meta")
+        return ShardSpec.of(held, self.splits[:-1], self.name) if len(self.splits) > 1 else None
 
     @property
     def local_shape(self) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ def whole(parameter: Tensor) -> Iterator[Tensor]:
         raise TypeError(f"codegen.whole takes a parameter, not a {type(parameter).__name__}")
     known, own = installed_parameters().get(id(parameter)), spec_on(parameter)
     spec = known.spec if known else own.like(parameter) if isinstance(own, ShardSpec) else ShardSpec.of(parameter)
-    name, axes = (known.name, list(known.installation.axes.values())) if known else (spec.name, spec.axes)
+    name, axes = (known.name, known.installation.own_axes) if known else (spec.name, spec.axes)
     alike = [axis for axis in axes if axis.size > 1 and (not axis.folded or axis in spec.axes)]
     with call_on(alike, f"enters codegen.whole({name})", _ADVICE):
         share_generator([axis for axis in alike if not axis.folded], parameter.device)

@@ -58,7 +58,9 @@ def _layers(recording: Recording, sites: Mapping[str, Site], staging: Staging) -
         is_split = any(name != path and paths.is_under(name, path) for name in staging.splits)
         has_list, is_large = any(map(_is_list, module.modules())), _size(module) > limit
         # Sequence parallelism works across the children of a boundary.
-        is_group = has_list and is_large and site is None if is_member else has_list or is_large
+        is_group = (
+            site is None and _size(module) > limit * (1 if has_list else 1.25) if is_member else has_list or is_large
+        )
         # Code that takes a list's members one by one never calls the list.
         is_bypassed = not calls.get(path) and any(calls.get(first_path[inner]) for inner in module.modules())
         if not children or is_block or not (is_split or is_group or is_bypassed or not path):

@@ -89,8 +89,9 @@ class Dataflow:
             self._shown.update(op.outputs)
 
     def _in_layer(self, call: Call, layer: str, is_usual: bool) -> None:
-        arguments = set(call.input_values)
-        for name, values in call.inputs.items():
+        given = call.inputs | call.stored
+        arguments = {value for values in given.values() for value in values}
+        for name, values in given.items():
             for value in (value for value in values if value in self._made):
                 self._shown.add(value)  # by way of a list or a dict that the layers are given
                 self._note(value, layer, name, is_usual)

@@ -98,6 +98,7 @@ class Call:
     stop: int = 0
     inputs: dict[str, list[Value]] = attrs.field(factory=dict)
     outputs: dict[int | str, list[Value]] = attrs.field(factory=dict)
+    stored: dict[str, list[Value]] = attrs.field(factory=dict)  # in arguments that are dataclasses or other mappings
     returns_tensor: bool = False
     hooked: bool = False  # somebody else watches its results
     flags: tuple[str, ...] = ()  # keywords that were True

@@ -19,7 +19,7 @@ from codegen.frontend.tracing.skeleton import borrowed, copy_with, hidden_tensor
 from codegen.harness.examples import Inputs
 from codegen.harness.meta import META, described, on_meta
 from codegen.harness.weights import noise
-from codegen.runtime.collectives.containers import items_of, tensors_in
+from codegen.runtime.collectives.containers import has_fields, items_of, tensors_in
 
 _VALUE = "_traced_as"
 _KEEPS_TOKENS = ("clone", "_to_copy", "clamp", "clamp_min", "clamp_max", "masked_fill")
@@ -233,6 +233,8 @@ class Tracer(TorchDispatchMode):
         self.current = call
         arguments = by_name(module, args, kwargs)
         call.inputs = {name: found for name, item in arguments.items() if (found := self._port(item))}
+        stores = ((name, item) for name, item in arguments.items() if has_fields(item) and name not in call.inputs)
+        call.stored = {name: [v for _, t in tensors_in(item) if (v := self.known(t))] for name, item in stores}
         self._states.append(self._state_of(module))
         call.flags = tuple(name for name, item in arguments.items() if item is True)
 

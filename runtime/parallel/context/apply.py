@@ -36,6 +36,7 @@ def apply_context_parallel(model: nn.Module, installation: Installation) -> None
     if CP not in installation.axes:
         return
     current, layers, sites, axis = Pass(), list[str](), installation.sites, installation.axes[CP]
+    installation.carried.append(current)
     for site, record in installation.boundaries:
         contract, module, at = site.contract, record.module, site.contract.axes.index(CP)
         declared = [side[at] for port in (*contract.inputs, *contract.outputs) for side in (port.src, port.dst)]

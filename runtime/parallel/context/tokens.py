@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import ClassVar
 
 import attrs
 import torch
@@ -32,6 +33,8 @@ def part_split(lengths: tuple[int, ...], part: int, ranks: int) -> Split:
 @attrs.define
 class Pass:
     """What holds for the forward that is running. A model's boundaries share one."""
+
+    CARRIED: ClassVar = ("split", "lengths")
 
     split: Split | None = None
     lengths: tuple[int, ...] = ()  # of the parts, where the layers join several tensors into the sequence

@@ -29,6 +29,7 @@ def apply_sequence_parallel(model: nn.Module, installation: Installation) -> Non
     if "tp" not in installation.axes:
         return
     model_input, sites = ModelInput(), installation.sites
+    installation.carried.append(model_input)
     for site, record in installation.boundaries:
         for on_axis in record.collectives.values():
             on_axis.model_input = model_input

@@ -16,7 +16,7 @@ from codegen.plan.placement import Shard, Zigzag
 from codegen.plan.records import placement_on
 from codegen.plan.unproven import UnprovenError
 from codegen.runtime.collectives.containers import map_tensors
-from codegen.runtime.sharding.installation import after_forward, before_forward
+from codegen.runtime.sharding.installation import after_forward, before_forward, record_of
 
 _SHARD = "_sequence_shard"
 
@@ -37,6 +37,7 @@ def guard_layer_order(model: nn.Module, sites: Mapping[str, Site], axis: str = "
             check = functools.partial(order.before_layer, path, takes, stream_dim(site, sites, axis) is not None)
             before_forward(model.get_submodule(path), check)
             outer.update(paths.ancestors(path))
+    record_of(model).installation.carried.extend([order] if outer else [])
     for module in map(model.get_submodule, outer):
         before_forward(module, order.begin)
         after_forward(module, order.end)
@@ -53,6 +54,8 @@ def inner_stream(site: Site, sites: Mapping[str, Site], axis: str) -> Shard | Zi
 
 class _Order:
     """Whether the stream is sharded just now. None outside a forward, as when backward recomputes a layer."""
+
+    CARRIED = ("sharded",)
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
@@ -90,10 +93,20 @@ def mark(shard: Tensor, axis: str, gather: Callable[[Tensor], Tensor]) -> Tensor
     return shard
 
 
-def _gather_marked(_: nn.Module, args: object, result: Any) -> Any:
-    def gathered(tensor: Tensor) -> Tensor:
+def is_marked(tensor: Tensor) -> bool:
+    return _SHARD in vars(tensor)
+
+
+def gather_marked(result: Any) -> Any:
+    def gathered(tensor: Any) -> Tensor:
+        if hasattr(type(tensor), "where_made"):  # under pp, the marks are on one stage
+            return tensor.where_made(gathered)
         for gather in getattr(tensor, _SHARD, {}).values():
             tensor = gather(tensor)
         return tensor
 
     return map_tensors(gathered, result)
+
+
+def _gather_marked(_: nn.Module, args: object, result: Any) -> Any:
+    return gather_marked(result)

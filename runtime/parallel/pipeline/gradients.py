@@ -1,0 +1,134 @@
+"""Gradients of parameters that several stages hold, and the empty gradients of those that a rank does not hold."""
+
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from codegen.plan import paths
+from codegen.plan.errors import ShardError
+from codegen.plan.records import PP
+from codegen.runtime.collectives.guarded_tensors import on_shards
+from codegen.runtime.parallel.pipeline import links
+from codegen.runtime.parallel.pipeline.layers import staged_record
+from codegen.runtime.parallel.pipeline.staged import Form
+from codegen.runtime.sharding.axis import Axis
+from codegen.runtime.sharding.parameters import spec_of, trained_parameters
+from codegen.runtime.sharding.spec import is_distributed, local_part
+from codegen.runtime.transport.tensors import ordered_sum
+
+_SUM = "_summed_over_stages"  # on the parameter, so that it goes when the parameter is replaced
+_began: "weakref.WeakKeyDictionary[Axis, int]" = weakref.WeakKeyDictionary()  # the latest backward pass
+
+
+class Trained(NamedTuple):
+    """`holders` are ranks. `users` are those of them that run a layer with it: none, if it lies between layers."""
+
+    name: str
+    parameter: Tensor
+    holders: tuple[int, ...]
+    users: tuple[int, ...]
+    rows: int | None  # on a holder, if pp shards it
+
+    @property
+    def is_copied(self) -> bool:
+        return len(self.holders) > 1
+
+
+class Gradients:
+    """Of one forward, or of one step of a schedule."""
+
+    is_in_step = False  # which sums the copies' gradients once, at its end
+
+    @on_shards
+    def __init__(self, model: nn.Module, axis: Axis) -> None:
+        self._axis = axis
+        found: dict[int, Trained] = {}
+        for each in _trained(model, "", (), axis.size):
+            users = tuple(sorted({*each.users, *found.get(id(each.parameter), each).users}))
+            found[id(each.parameter)] = found.get(id(each.parameter), each)._replace(users=users)
+        self.trained = list(found.values())
+        for each in (each for each in self.trained if each.rows is None and len(each.users) > 1):
+            raise ShardError(f"{each.name} is shared by several stages, but the plan does not know it; tie it first")
+
+    @on_shards
+    def hooked(self) -> list[Tensor]:
+        """Has each copy's gradient summed before it is accumulated. FSDP's are summed when the pass has ended."""
+        copies = [each for each in self.trained if each.is_copied and each.users and not is_distributed(each.parameter)]
+        for each in (each for each in copies if _SUM not in vars(each.parameter)):
+            vars(each.parameter)[_SUM] = True
+            each.parameter.register_hook(functools.partial(_sum_hook, self._axis, each))
+        return [each.parameter for each in copies]
+
+    @on_shards
+    def absent(self) -> list[Tensor]:
+        rank = self._axis.rank
+        return [
+            each.parameter for each in self.trained if rank not in each.holders and not is_distributed(each.parameter)
+        ]
+
+    def begin_backward(self) -> None:
+        task = torch._C._current_graph_task_id()
+        if _began.get(self._axis) != task and not self.is_in_step:  # several forwards may be in this pass
+            _began[self._axis] = task
+            copies = [each for each in self.trained if each.is_copied and each.users and is_distributed(each.parameter)]
+            self.keep_on_one(copies)
+            # Queued twice, so that it runs after the callbacks of DDP and FSDP.
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue(lambda: queue(functools.partial(self.complete, copies)))
+
+    @on_shards
+    def keep_on_one(self, copies: Sequence[Trained]) -> None:
+        """What has been accumulated so far is equal on the copies, and must count once in the coming sum."""
+        for each in copies:
+            if self._axis.rank != (each.users or each.holders)[0]:
+                each.parameter.grad = None
+
+    @on_shards
+    def complete(self, copies: Sequence[Trained]) -> None:
+        """Sums the copies' gradients. A parameter then has a gradient on all ranks, or on none."""
+        if not self.trained:
+            return
+        axis = self._axis
+        has = [axis.rank in each.holders and each.parameter.grad is not None for each in self.trained]
+        anywhere = axis.from_each_rank(torch.tensor(has, device="cpu")).any(0).tolist()
+        to_sum = {id(each.parameter) for each in copies}
+        for each, is_wanted in zip(self.trained, anywhere, strict=True):
+            parameter: Any = each.parameter
+            if not is_wanted:
+                parameter.grad = None
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            if id(parameter) in to_sum:
+                own = local_part(parameter.grad)
+                own.copy_(_summed(axis, each._replace(users=each.users or each.holders), own, Form.of(own)))
+
+
+def _trained(module: nn.Module, path: str, stages: tuple[int, ...], ranks: int) -> Iterator[Trained]:
+    stages = record.stages if (record := staged_record(module)) else stages
+    for attribute, parameter in trained_parameters(module):
+        if parameter.requires_grad:
+            split = spec.on(PP) if (spec := spec_of(module, attribute)) else None
+            holders = tuple(rank for rank in range(ranks) if split is None or split.sizes[rank])
+            users = holders if split else tuple({stage % ranks for stage in stages})
+            yield Trained(paths.join(path, attribute), parameter, holders, users, split and split.extent)
+    for name, child in module.named_children():
+        yield from _trained(child, paths.join(path, name), stages, ranks)
+
+
+def _summed(axis: Axis, trained: Trained, gradient: Tensor | None, form: Form) -> Tensor | None:
+    parts = links.exchange(axis, trained.name, gradient, form, trained.users, trained.holders)
+    return ordered_sum(parts) if parts else gradient
+
+
+def _sum_hook(axis: Axis, trained: Trained, gradient: Tensor | None) -> Tensor | None:
+    if Gradients.is_in_step:
+        return gradient
+    with torch._C.DisableTorchFunctionSubclass():
+        form = Form.of(trained.parameter)
+    form = form._replace(shape=(trained.rows, *form.shape[1:])) if trained.rows else form
+    return _summed(axis, trained, None if gradient is None else gradient.to_dense(), form)
