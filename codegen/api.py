@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -217,6 +217,25 @@ def compile_decode(model: nn.Module) -> list[Any]:
     apply_once(DECODE_LOOP)
     override_methods(model, DECODE_OVERRIDES)
     return compilations
+
+
+def pipeline(
+    model: nn.Module,
+    microbatches: int = 8,
+    schedule: str = "1f1b",
+    *,
+    loss: Callable[..., Tensor] | None = None,
+    approximate: bool = False,
+) -> Callable[..., Tensor]:
+    """A training step for a model with stages: `step(**batch)` adds to the gradients, and returns the loss.
+
+    `schedule` is "gpipe", "1f1b", "interleaved" or "zero_bubble". `loss(model, **microbatch)` replaces the model's own.
+    With `approximate`, a term that mixes the rows of a batch, such as a router's loss, is that of each micro-batch.
+    """
+    from codegen.runtime.integrations.pipeline_step import Step, staged_root
+
+    staged_root(model).step = step = Step(model, microbatches, schedule, loss, approximate)
+    return step
 
 
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], **options: Any) -> None:

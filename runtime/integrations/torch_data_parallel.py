@@ -1,6 +1,9 @@
 """DDP and FSDP2 take all their ranks for replicas. Where they are not, this refuses before any weight is changed."""
 
-from collections.abc import Callable, Collection, Iterable
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,11 +11,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from codegen.runtime.collectives.guarded_tensors import on_shards
 from codegen.runtime.collectives.ownership import guard_tensors
 from codegen.runtime.kernels.quantized.tensor import Quantized
 from codegen.runtime.sharding.installation import installation_of, installed
-from codegen.runtime.sharding.modules import named_tensors
+from codegen.runtime.sharding.modules import named_tensors, overridden
 from codegen.runtime.sharding.parameters import installed_parameters
+from codegen.runtime.transport.process_group import message_device
 
 
 def check_wrapper(wrapper: Any, name: str, inner: nn.Module | None) -> None:
@@ -81,3 +86,48 @@ def _require_replicas(wrapper: str, parameters: Iterable[Tensor], ranks: Collect
                     f"{wrapper} would mix ranks {both}, which hold different {axis.name} shards of {found.name}; "
                     f"give it only the data-parallel ranks, as in {advice}"
                 )
+
+
+@contextlib.contextmanager
+def synchronised_once(model: nn.Module) -> Iterator[None]:
+    """For many forward and backward passes on the module inside any DDP. Replicas then need not run as many.
+
+    FSDP gathers the parameters first, and keeps them. At the end the gradients are averaged, unless that is switched off.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    sharded = [module for module in model.modules() if fsdp and isinstance(module, fsdp.FSDPModule)]
+    states: list[Any] = [module._get_fsdp_state() for module in sharded]  # type: ignore[operator]
+    for state in states:
+        state._lazy_init()
+    groups = [each for state in states for each in _groups_of(state)]
+    kept = {"post_forward_mesh_info": None, "reshard_after_backward": False, "reduce_grads": False}
+    settings = [(group, name, value) for group in groups for name, value in kept.items()]
+    with overridden(
+        [*settings, *((state._state_ctx, "is_last_backward", False) for state in states if state._is_root)]
+    ):
+        for module in sharded:
+            module.unshard()  # type: ignore[operator]
+        yield
+    for state in (state for state in states if state._is_root):
+        state._root_post_backward_final_callback()
+    for wrapper in model.modules():
+        if isinstance(wrapper, DistributedDataParallel) and wrapper.require_backward_grad_sync:
+            _average([each for each in wrapper._module_parameters if each.requires_grad], wrapper.process_group)
+
+
+def _groups_of(state: Any) -> list[Any]:
+    """Before torch 2.13 a module has at most one."""
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
+
+
+@on_shards
+def _average(parameters: list[Any], group: Any) -> None:
+    device = message_device(group)
+    is_used = torch.tensor([each.grad is not None for each in parameters], dtype=torch.uint8, device=device)
+    dist.all_reduce(is_used, dist.ReduceOp.MAX, group)
+    pending = []
+    for parameter in itertools.compress(parameters, is_used.tolist()):
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        pending.append(dist.all_reduce(parameter.grad.div_(group.size()), group=group, async_op=True))
+    for work in pending:
+        work.wait()

@@ -148,6 +148,7 @@ class InstalledModule:
     decode_step: Any = None  # after `compile_decode`
     stages: tuple[int, ...] = ()  # on which it runs, if it has parameters and lies in a layer
     layer: Layer | None = None
+    step: Any = None  # on the root, the latest that `codegen.pipeline` made
 
     @property
     def own_site(self) -> Site | None:

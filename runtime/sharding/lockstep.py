@@ -53,6 +53,7 @@ class Lockstep:
         self._turn, self._state = threading.Lock(), threading.RLock()
         self.owner: int | None = None  # the thread that is in a call
         self._what, self._call, self._failures = "", 0, 0
+        self._caught_up = 0  # the latest call in which this rank has stood in for its collectives
         self._posted = self._began = time.monotonic()
         self._axes: list[tuple[Callable[[], Any], Collection[int]]] = []
         self._issued: deque[tuple[int, Callable[..., object], tuple[Any, ...]]] = deque(maxlen=_LOGGED)
@@ -152,7 +153,7 @@ class Lockstep:
         """One collective of the current call. A rank that has left the call takes part in it through
         `stand_in(its own axis, *description)`."""
         with self._state:
-            self._raise_failure()
+            self.raise_failure()
             self._issued.append((axis, stand_in, description))
             self._counts[axis] += 1
         try:
@@ -164,8 +165,17 @@ class Lockstep:
                 self._issued.pop()
                 self._counts[axis] -= 1
             raise
-        self._raise_failure()
+        self.raise_failure()
         return result
+
+    def abandon(self, error: BaseException) -> None:
+        """For a rank that has other work to finish before it can end the call. It frees the peers that wait for it."""
+        self._fail(self._described(error))
+        deadline = time.monotonic() + self._timeout
+        while not self._catch_up():
+            if time.monotonic() > deadline:
+                raise TransportError(f"not all ranks heard of a failure within {self._timeout:g} s")
+            time.sleep(0.002)
 
     def end(self, error: BaseException | None = None, details: str = "", then: Any = None) -> None:
         """Raises if another rank failed. Otherwise `then` gets each rank's `details`, and may still communicate."""
@@ -175,7 +185,7 @@ class Lockstep:
                 self._fail(self._described(error))
             messages = self._wait_for_end()
             if error is None:
-                self._raise_failure()
+                self.raise_failure()
                 if then:
                     then({rank: message[1] for rank, message in messages.items()})
         except BaseException as problem:
@@ -244,30 +254,30 @@ class Lockstep:
         key, size, start = f"confirm/{self._failures}/{what}", len(self.ranks), time.monotonic()
         complete = -(-self._store.add(key, 1) // size) * size
         while self._store.add(key, 0) < complete:
-            self._raise_failure()
+            self.raise_failure()
             if (waited := time.monotonic() - start) > PATIENCE_SECONDS:
                 raise RanksDiffer(f"rank {self._rank} {what}, but not all other ranks did so; {advice}")
             time.sleep(min(waited / 10, 0.05))
 
     def _wait_for_end(self) -> dict[int, list[str]]:
-        start, caught_up = time.monotonic(), False
+        start = time.monotonic()
         while (messages := self._control.collect(0.02 if self.failure else watchdog.TICK_SECONDS)) is None:
             if self.failure:
-                caught_up = caught_up or self._catch_up()
+                self._catch_up()
             else:  # so that a peer can tell if it waits in a collective that this rank will never reach
                 self._store.set(f"ended/{self._rank}", json.dumps([self._call, list(self._counts.items())]))
             if time.monotonic() > start + self._timeout:
                 raise TransportError(f"not all ranks ended their call within {self._timeout:g} s")
         if failure := self.failure or next((message[0] for message in messages if message[0]), ""):
             self._fail(failure)
-            while not (caught_up or self._catch_up()):  # on a device, the others have only queued their collectives
+            while not self._catch_up():  # on a device, the others have only queued their collectives
                 time.sleep(0.002)
         return dict(zip(self.ranks, messages, strict=True))
 
     def _described(self, error: BaseException) -> str:
         return self.failure or f"rank {self._rank} failed with {first_line(error)}"
 
-    def _raise_failure(self) -> None:
+    def raise_failure(self) -> None:
         if self.failure:
             raise RankFailed(f"{self.failure}; the call has ended on all ranks")
 
@@ -281,10 +291,12 @@ class Lockstep:
 
     def _catch_up(self) -> bool:
         """Take part in what other ranks have started. False until all of them have said what that is."""
+        if self._caught_up == self._call:
+            return True
         keys = [f"issued/{self._call}/{rank}" for rank in self.ranks]
         if not self._store.check(keys):
             return False
-        missing = {}
+        missing, self._caught_up = {}, self._call
         for rank, report in zip(self.ranks, self._store.multi_get(keys), strict=True):
             counts, issued = pickle.loads(report)
             for number, *entry in reversed(issued):

@@ -27,8 +27,8 @@ Splits = tuple[tuple[Axis, Split], ...]
 class ShardSpec:
     """`shape` is the full tensor's, and `ranges` lists this rank's indices of each dimension in order.
 
-    `splits` has each rank's ranges on the plan's axes, outermost first, and then on pp. `dtensor` says how FSDP has sharded the result
-    again. Two specs are equal if they select the same elements.
+    `splits` has each rank's ranges on the plan's axes, outermost first, and then on pp. `dtensor` says how FSDP has
+    sharded the result again. Two specs are equal if they select the same elements.
     """
 
     shape: tuple[int, ...]

@@ -51,6 +51,7 @@ class Event:
     name: str
     stage: int
     inputs: list[int]
+    shapes: tuple[Any, ...] = ()  # of all its tensors
     outputs: list[int] = attrs.field(factory=list)
     call: tuple[Any, Any, dict[str, Any]] | None = None
     reads_values: bool = False
@@ -76,9 +77,9 @@ class Forward(abc.ABC):
         self.alive: weakref.WeakValueDictionary[int, Staged] = weakref.WeakValueDictionary()
         self.count = 0
         self.checkpointed: set[int] = set()  # that an activation checkpoint keeps
+        self.seen_caches: dict[int, Any] = {}
         self._checkpoint = checkpoint_at_hand()
         self._caches: list[tuple[Any, caches.Snapshot | None]] = []  # that the current stage may have written to
-        self._carried = self._carried_now()
 
     @abc.abstractmethod
     def computes(self, stage: int) -> bool:
@@ -99,9 +100,6 @@ class Forward(abc.ABC):
     def enter(self, tensor: Tensor, stage: int) -> Tensor:
         """A tensor that all ranks hold, and whose gradient only this stage computes."""
         return tensor
-
-    def watch(self, caches: Sequence[Any]) -> None:  # noqa: B027
-        """Before a layer is given these."""
 
     def begins(self, event: Event, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns what to compute."""
@@ -153,7 +151,7 @@ class Forward(abc.ABC):
                 (each, caches.Snapshot(each) if self.computes(stage) else None) for each in arguments.caches
             ]
         self.move_on(stage)
-        self.watch(arguments.caches)
+        self.seen_caches.update((id(cache), cache) for cache in arguments.caches)
         self.layer, modules = paths.shown(record.path), list(module.modules())
         work = _Work(self._event(self.layer, stage, arguments), arguments, modules, record, script_hooks(modules))
         return self._run(work, function)
@@ -218,7 +216,7 @@ class Forward(abc.ABC):
         return is_on_stages(spec_on(tensor))
 
     def _adopted_in(self, value: Any) -> Any:
-        """A parameter becomes a staged tensor, on the nearest stage that holds it. One of an earlier forward is plain."""
+        """A parameter is staged, on the nearest stage that holds it. A result of an earlier forward is plain."""
         return map_tensors(self._adopted, value)
 
     def _adopted(self, tensor: Tensor) -> Any:
@@ -234,7 +232,9 @@ class Forward(abc.ABC):
         return self._run(work, functools.partial(in_full_on_stage, tensor))
 
     def _event(self, name: str, stage: int, arguments: Arguments) -> Event:
-        return Event(name, stage, [tensor.number for tensor in arguments.tensors if isinstance(tensor, Staged)])
+        inputs = [tensor.number for tensor in arguments.tensors if isinstance(tensor, Staged)]
+        shapes = ((each.form if isinstance(each, Staged) else each).shape for each in arguments.tensors)
+        return Event(name, stage, inputs, (len(arguments.items), *shapes))
 
     def _deliver(self, arguments: Arguments, stage: int) -> dict[int, Tensor]:
         """Returns what the stage is to get for tensors that all ranks hold, by id."""
@@ -253,7 +253,6 @@ class Forward(abc.ABC):
         event, arguments = work.event, work.arguments
         entered, function = self._deliver(arguments, event.stage), self.begins(event, function)
         if self.computes(event.stage):
-            self._carried = self._carried_now()
             outcome = self._say(work, None, self._compute(work, function, entered))
         else:
             hook, outcome = self._read(work, self.tell(event.stage, None))
@@ -305,29 +304,37 @@ class Forward(abc.ABC):
         return result, [now.requires_grad for _, now in given], arguments.changed(), left, written
 
     def _say(self, work: _Work, hook: int | None, content: Any) -> Any:
-        carried, writer = self._carried_now(), Writer(work.arguments.known)
-        changed, self._carried = None if carried == self._carried else carried, carried
-        message = writer.message((work.event.name, len(work.hooks), hook, changed, content), work.event.name)
+        writer = Writer(work.arguments.known)
+        message = writer.message((work.event.name, len(work.hooks), hook, content), work.event.name)
         return self._read(work, self.tell(work.event.stage, message), writer.made)[1]
 
     def _read(self, work: _Work, message: bytes, made: list[Any] | None = None) -> tuple[int | None, Any]:
         event = work.event
         try:
             reader = Reader(message, work.arguments.items, self.alive, functools.partial(self.make, event), made)
-            name, hooks, hook, carried, content = reader.load()
+            name, hooks, hook, content = reader.load()
         except (LookupError, ValueError):
             name, hooks = "something else", 0
         if (name, hooks) != (event.name, len(work.hooks)):
             raise self.differs(f"{event.name} with {len(work.hooks)} hooks", f"{name} with {hooks}", event.stage)
-        for holder, state in zip(self.installation.carried, carried, strict=True) if carried else ():
-            for key, value in state.items():
-                setattr(holder, key, value)
         return hook, content
 
     def differs(self, mine: str, theirs: str, stage: int) -> Exception:
         return RanksDiffer(f"this rank has come to {mine}, and stage {stage} to {theirs}; {_SAME_CODE}")
 
-    def _carried_now(self) -> list[dict[str, Any]]:
+    def take_carried(self, carried: list[dict[str, Any]]) -> None:
+        for holder, state in zip(self.installation.carried, carried, strict=True):
+            for key, value in state.items():
+                setattr(holder, key, value)
+
+    def close(self) -> None:
+        """Staged tensors that the script still holds are no part of a later forward."""
+        for staged in list(self.alive.values()):
+            staged.forward = None
+        self.alive.clear()
+
+    def carried(self) -> list[dict[str, Any]]:
+        """What the other axes pass from layer to layer, such as the length of a sharded sequence."""
         return [{name: getattr(each, name) for name in each.CARRIED} for each in self.installation.carried]
 
     def _relay(self, work: _Work, hook: int, module: nn.Module, *values: Any) -> Any:

@@ -13,6 +13,7 @@ from codegen.runtime.collectives import generators
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
 from codegen.runtime.collectives.guarded_tensors import on_shards
 from codegen.runtime.parallel.pipeline import links
+from codegen.runtime.parallel.pipeline.arguments import Arguments
 from codegen.runtime.parallel.pipeline.caches import Snapshot
 from codegen.runtime.parallel.pipeline.chain import Chain
 from codegen.runtime.parallel.pipeline.forward import Forward
@@ -39,7 +40,6 @@ class Joint(Forward):
         self._generators = list(dict.fromkeys([torch.default_generator, generators.generator_for(self.device)]))
         self._random = self._random_now()
         self._chain: Chain | None = None
-        self._seen_caches: dict[int, Any] = {}
         self._has_drawn = False  # in the latest message
         if torch.is_grad_enabled():
             self.chain()
@@ -61,9 +61,9 @@ class Joint(Forward):
     def tell(self, stage: int, message: bytes | None) -> bytes:
         if message is not None:
             now = self._random_now()
-            self._has_drawn = now != self._random
-            message = pickle.dumps((message, now if self._has_drawn else None))
-        message, drawn = pickle.loads(links.tell(self.axis, stage % self.axis.size, message))
+            message = pickle.dumps((message, self.carried(), None if now == self._random else now))
+        message, carried, drawn = pickle.loads(links.tell(self.axis, stage % self.axis.size, message))
+        self.take_carried(carried)
         self._has_drawn = drawn is not None
         for generator, state in zip(self._generators, drawn, strict=True) if drawn else ():
             generators.set_state(generator, state)
@@ -90,11 +90,9 @@ class Joint(Forward):
         for generator, state in zip(others, states, strict=True) if mine is None else ():
             generators.set_state(generator, state)
 
-    def watch(self, caches: Sequence[Any]) -> None:
-        for cache in (cache for cache in caches if id(cache) not in self._seen_caches):
-            self._seen_caches[id(cache)] = cache
-            if not torch.is_grad_enabled():
-                continue
+    def _continue_from(self, caches: Sequence[Any]) -> None:
+        """A gradient may flow through a cache into the call that filled it, and so needs that call's transfers."""
+        for cache in caches:
             tensors = [tensor for tensor in Snapshot(cache).tensors() if tensor.requires_grad]
             if not self.axis.from_each_rank(torch.tensor([bool(tensors)], device="cpu")).any():
                 continue
@@ -105,7 +103,7 @@ class Joint(Forward):
     def bring(self, staged: Staged, stage: int) -> None:
         source, target = staged.stage % self.axis.size, stage % self.axis.size
         if source != target:
-            value = _plain(staged) if self.axis.rank == source else None
+            value = plain_value(staged) if self.axis.rank == source else None
             chain = self.chain() if staged.form.requires_grad else Chain(self.axis, self.device, lambda: None)
             arrived = chain.move(staged.source, value, staged.form, source, target)
             staged.value = staged.value if arrived is None else arrived
@@ -115,12 +113,12 @@ class Joint(Forward):
 
     def share(self, staged: Sequence[Staged], others: Sequence[Tensor] = ()) -> list[Tensor]:
         """`others` are on all ranks already, and come back after the staged ones."""
-        values = [self._broadcast(each.source, each.form, each.stage, each) for each in staged]
+        values = list(map(self._broadcast, staged))
         return self._with_gradients([*values, *others], [each.form.requires_grad for each in staged])
 
-    def _broadcast(self, source: str, form: Any, stage: int, staged: Staged | None) -> Tensor:
-        value = _plain(staged) if staged is not None and self.computes(stage) else None
-        return links.broadcast(self.axis, source, value, form, stage % self.axis.size)
+    def _broadcast(self, staged: Staged) -> Tensor:
+        value = plain_value(staged) if self.computes(staged.stage) else None
+        return links.broadcast(self.axis, staged.source, value, staged.form, staged.stage % self.axis.size)
 
     def _with_gradients(self, values: list[Tensor], wanted: list[bool]) -> list[Tensor]:
         places = [at for at in range(len(values)) if at >= len(wanted) or wanted[at]]
@@ -131,6 +129,7 @@ class Joint(Forward):
         return values
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._continue_from(Arguments((args, kwargs)).caches if torch.is_grad_enabled() else ())
         with self.around(self._module):
             result = gather_marked(function(*args, **kwargs))
             self.update_caches()
@@ -139,7 +138,7 @@ class Joint(Forward):
         result = self._shared_result(result)
         self._share_kept()
         share_scalar_buffers(self._module, self.installation)
-        for cache in self._seen_caches.values() if self._chain and torch.is_grad_enabled() else ():
+        for cache in self.seen_caches.values() if self._chain and torch.is_grad_enabled() else ():
             _filled_by[cache] = self.chain().token
         return result
 
@@ -153,9 +152,7 @@ class Joint(Forward):
     def _share_kept(self) -> None:
         """What a hook or an attribute still holds becomes a plain tensor with its values, on every rank."""
         kept = dict(self.alive)
-        self.alive.clear()
-        for staged in kept.values():
-            staged.forward = None
+        self.close()
         mine = [number in kept and number not in self.checkpointed for number in range(self.count)]
         is_kept = self.axis.from_each_rank(torch.tensor([*mine, False], device="cpu")).all(0).tolist()
         shared = [kept[number] for number in range(self.count) if is_kept[number]]
@@ -165,7 +162,7 @@ class Joint(Forward):
                 _become(staged, value.view_as(value))
 
 
-def _plain(staged: Staged) -> Tensor:
+def plain_value(staged: Staged) -> Tensor:
     """A stand-in for logits gives its values."""
     value = value_of(staged)
     with torch.set_grad_enabled(staged.form.requires_grad):

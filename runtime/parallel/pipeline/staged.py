@@ -20,7 +20,8 @@ _DESCRIBING = (DESCRIBING - {"requires_grad"}) | {
     *"is_xla is_mps is_xpu is_mkldnn _base _is_view".split(),
 }
 _TEMPLATES = frozenset(
-    "new_empty new_zeros new_ones new_full new_tensor empty_like zeros_like ones_like full_like rand_like randn_like".split()
+    """new_empty new_zeros new_ones new_full new_tensor empty_like zeros_like ones_like full_like rand_like
+    randn_like""".split()
 )
 _SECOND_IS_TEMPLATE = frozenset("to type_as view_as reshape_as expand_as".split())
 
