@@ -12,6 +12,7 @@ from torch import nn
 
 from codegen.plan.contracts import Placements
 from codegen.plan.placement import Partial, R
+from codegen.plan.errors import InstallError
 from codegen.runtime.collectives.engine import Engine
 from codegen.runtime.collectives.ports import Outputs, by_key, call_with, ports_by_key
 from codegen.runtime.install.changes import KnownForward, has_replaced_forward
@@ -32,6 +33,8 @@ def block_metadata(original: Callable[..., Any], model_class: type) -> Any:
 def register_hook(original: Callable[..., None], registry: Any, hook: Any, name: str) -> None:
     module = registry._module_ref
     record, kind = installed(module), type(hook).__module__.removeprefix("diffusers.hooks.")
+    if record and record.installation.pipeline and kind in _MEASURING:
+        raise InstallError(f"the blocks of {kind} share a decision, which would not reach the other pipeline stages")
     if not (record and record.watched) or has_replaced_forward(module):
         return original(registry, hook, name)
     if kind in _ELEMENTWISE:

@@ -14,6 +14,7 @@ from codegen.plan import paths
 from codegen.plan.contracts import Port
 from codegen.plan.errors import InstallError
 from codegen.plan.placement import R
+from codegen.plan.records import PP
 from codegen.runtime.checkpoint.module_state import register_state_dict_hooks
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.collectives.engine import Engine
@@ -23,6 +24,7 @@ from codegen.runtime.collectives.ownership import guard_tensors, own
 from codegen.runtime.install.calls import call_module
 from codegen.runtime.integrations.peft_parameters import factor_splits
 from codegen.runtime.kernels.quantized.tensor import Quantized
+from codegen.runtime.parallel.pipeline.apply import place_on_stages
 from codegen.runtime.sharding.installation import after_forward, before_forward, installation_of, installed, record_of
 from codegen.runtime.sharding.modules import output_dim, overridden, owner_of
 from codegen.runtime.sharding.parameters import shard_in_place, spec_of
@@ -153,12 +155,14 @@ def _refuse_prompts(has_prompts: object) -> None:
         raise InstallError("a parallel model takes LoRA, and no prompt or prefix tuning")
 
 
-def _is_parallel(module: nn.Module) -> bool:
-    return any(r and (r.own_site or r.rank_local or r.specs) for r in map(installed, module.modules()))
+def _is_parallel(module: nn.Module, with_stages: bool = True) -> bool:
+    records = list(filter(None, map(installed, module.modules())))
+    specs = (spec for record in records for spec in record.specs.values())
+    return any(r.own_site or r.rank_local for r in records) or any(with_stages or s.within_stage for s in specs)
 
 
 def _weight_splits(layer: nn.Module) -> Splits:
-    return spec.splits if (spec := spec_of(layer, "weight")) else ()
+    return own.splits if (spec := spec_of(layer, "weight")) and (own := spec.within_stage) else ()
 
 
 def _wrappers(model: nn.Module) -> list[tuple[nn.Module, str, nn.Module, nn.Module]]:
@@ -189,9 +193,7 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
     base = wrapper.get_base_layer()
     record, splits = record_of(base), _weight_splits(base)
     site, installation = record.own_site, record.installation
-    collectives = {
-        name: Collectives(axis, paths.shown(record.path), wrapper) for name, axis in installation.axes.items()
-    }
+    collectives = {axis.name: Collectives(axis, paths.shown(record.path), wrapper) for axis in installation.own_axes}
     for path, module in wrapper.named_modules():
         installation.add(module, paths.join(f"{record.path}.adapter", path), is_adapter=True)
     if isinstance(_adapted_weight(wrapper), Quantized):
@@ -218,7 +220,7 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
 
     if isinstance(base, nn.Embedding):
         result = site.contract.outputs[0] if site and site.contract.lookup_axis else None
-        if _is_parallel(base) and (result is None or result.summed or set(result.dst) != {R}):
+        if _is_parallel(base, False) and (result is None or result.summed or set(result.dst) != {R}):
             raise InstallError(
                 f"{record.path}: an adapter needs this embedding replicated, or sharded by rows with a full result"
             )
@@ -236,7 +238,7 @@ def _fit_lora(wrapper: Any, adapter: str) -> None:
         entering = contract.inputs[0] if contract.inputs else contract.other_inputs
         leaving = contract.outputs[0] if contract.outputs else contract.other_outputs
         vars(wrapper)["_call_impl"] = functools.partial(call_module, type(wrapper)._call_impl, wrapper)
-        engine = Engine(collectives, [entering, leaving])
+        engine = Engine({name: collectives[name] for name in contract.axes}, [entering, leaving])
         before_forward(first, functools.partial(_cross, engine, entering))
         after_forward(second, functools.partial(_cross, engine, leaving))
 
@@ -266,7 +268,11 @@ def _fit_on_parameter(wrapper: Any, adapter: str, collectives: Mapping[str, Coll
     """The factors have the sums of the weight, and one for each axis that shards the weight and not them."""
     base, weight = wrapper.get_base_layer(), wrapper.get_param()
     summed = {on_axis.axis.name for on_axis in getattr(weight, "_summed_over", ())}
-    summed |= {axis.name for axis in spec.axes} if (spec := spec_of(base, wrapper.parameter_name)) else set()
+    summed |= (
+        {axis.name for axis in spec.axes if axis.name != PP}
+        if (spec := spec_of(base, wrapper.parameter_name))
+        else set()
+    )
     for factor, splits in zip((wrapper.lora_A, wrapper.lora_B), factor_splits(wrapper, adapter), strict=True):
         _fit_factor(wrapper, factor[adapter], "weight", splits, tuple(summed), collectives)
         record_of(factor[adapter]).ignored_by = record_of(base).ignored_by
@@ -295,6 +301,10 @@ def _fit_factor(
         hook = ParameterSum(owner, attribute, [collectives[axis] for axis in sorted(summed)])
         for user in (wrapper, owner):  # FSDP may gather the factor only when that is called
             before_forward(user, hook)
+    base = record_of(wrapper.get_base_layer())  # type: ignore[operator]
+    if axis := base.installation.pipeline:
+        place_on_stages([(owner, attribute)], base.stages, axis)
+        register_state_dict_hooks(owner)
     guard_tensors(owner)
 
 

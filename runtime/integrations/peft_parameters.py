@@ -29,7 +29,7 @@ def factor_splits(wrapper: Any, adapter: str) -> tuple[Splits, Splits]:
     """The first factor is [experts * rank, in], and the second [out, rank * experts]."""
     spec = spec_of(wrapper.get_base_layer(), wrapper.parameter_name)
     first, second = [], []
-    for axis, split in spec.splits if spec else ():
+    for axis, split in spec.within_stage.splits if spec and spec.within_stage else ():
         if (role := _roles(wrapper)[split.dim]) == "e":
             rank, experts = wrapper.r[adapter], split.extent
             rows = (tuple((start * rank, stop * rank) for start, stop in own) for own in split.spans)
@@ -47,7 +47,8 @@ def factor_splits(wrapper: Any, adapter: str) -> tuple[Splits, Splits]:
 def delta_weight(original: Callable[..., Tensor], wrapper: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Tensor:
     if not (spec := spec_of(wrapper.get_base_layer(), wrapper.parameter_name)):
         return original(wrapper, adapter_name, *args, **kwargs)
-    return guard(_local_delta(wrapper, adapter_name), spec)
+    is_absent = not len(weight := wrapper.get_param().detach())
+    return guard(torch.zeros_like(weight) if is_absent else _local_delta(wrapper, adapter_name), spec)
 
 
 def activate(original: Callable[..., Any], wrapper: Any, active_adapters: Sequence[str]) -> Any:

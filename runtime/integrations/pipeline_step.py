@@ -51,6 +51,9 @@ class Step:
         loss: Tensor = call(self._record, verb, functools.partial(self._step, (args, kwargs)), args, kwargs)
         return loss
 
+    def like(self, model: nn.Module, loss: Callable[..., Tensor]) -> "Step":
+        return Step(model, self.microbatches, self.schedule, loss, self.approximate)
+
     def __deepcopy__(self, memo: object) -> None:
         """A copy of the model has no step yet."""
 
@@ -60,7 +63,7 @@ class Step:
             try:
                 groups = self._planner.prepare(batch, self.microbatches)
             except Unschedulable as reason:
-                self._explain(str(reason))
+                self.explain(str(reason))
             # A plain backward completes the gradients of the parameters between layers by itself.
             summed = [each for each in gradients.trained if each.is_copied and (groups or each.users)]
             gradients.keep_on_one(summed)
@@ -90,7 +93,7 @@ class Step:
         loss.backward()  # type: ignore[no-untyped-call]
         return loss.detach()
 
-    def _explain(self, reason: str) -> None:
+    def explain(self, reason: str) -> None:
         if reason not in self._reasons:
             self._reasons.add(reason)
             logger.warning("the step runs on the whole batch, one stage after another, because %s", reason)

@@ -139,6 +139,8 @@ class _Stage(pipelining.PipelineStage):
         schedule, index, inputs = self._schedule, self.stage_index, bwd_kwargs.get("input_values", ())
         if backward_type == "input" and not _can_split(bwd_kwargs["stage_output"], inputs):
             backward_type = "full"
+            if self.is_last:  # for a full pass, torch would skip a loss that is in a tuple
+                bwd_kwargs = bwd_kwargs | {"stage_output": bwd_kwargs["stage_output"][0]}
         gradients, groups = [None] * len(inputs), None
         if not schedule.has_failed and (backward_type != "weight" or bwd_kwargs["param_groups"]):
             with schedule.surviving():

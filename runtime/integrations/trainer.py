@@ -63,6 +63,29 @@ class ReplicaTrainer(Trainer):
             )
         return super().train(*args, **kwargs)
 
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """In micro-batches, once `codegen.pipeline` has been called on the model."""
+        asked = next(filter(None, map(installed, self.model.modules()))).step
+        if asked is None or type(self).compute_loss is not Trainer.compute_loss:
+            if asked is not None:  # it may log, or count, each time that it is called
+                asked.explain(f"{type(self).__name__} has a compute_loss of its own")
+            return super().training_step(model, inputs, num_items_in_batch)
+        if vars(self).get("_scheduled", (None,))[:2] != (asked, model):
+            self._scheduled = asked, model, asked.like(model, self._loss_for_backward)
+        model.train()
+        inputs, scaler = self._prepare_inputs(inputs), self.accelerator.scaler
+        loss = self._scheduled[2](inputs, num_items_in_batch) * self.accelerator.gradient_accumulation_steps
+        return loss / scaler.get_scale() if scaler else loss
+
+    def _loss_for_backward(self, model: nn.Module, inputs: Any, num_items_in_batch: Any) -> Any:
+        """What Trainer's own step would call `backward` on."""
+        accelerator, losses = self.accelerator, list[Any]()
+        keep = (accelerator, "backward", lambda loss, **_: losses.append(loss))
+        with overridden([keep, (self, "_prepare_inputs", dict)]):
+            super().training_step(model, inputs, num_items_in_batch)
+        loss = losses[0] / accelerator.gradient_accumulation_steps
+        return accelerator.scaler.scale(loss) if accelerator.scaler else loss
+
     def get_total_train_batch_size(self, args: Any) -> int:
         return self._train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes
 

@@ -77,6 +77,8 @@ def _digest(tokens: Iterable[int]) -> int:
 
 def _refuse_layout(installation: Installation) -> None:
     lockstep = installation.lockstep
+    if installation.pipeline:
+        raise InstallError("continuous batching cannot run under pp; call generate(), or freeze with tp or ep")
     if CP in installation.axes:
         raise InstallError(
             "continuous batching cannot run under cp, which shards a sequence and not a paged cache; call generate(), "

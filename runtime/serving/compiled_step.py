@@ -47,6 +47,8 @@ class Compilation:
 
 def compile_decode(model: nn.Module) -> list[Compilation]:
     installation = require_installation(model)
+    if installation.pipeline:
+        raise InstallError("a compiled decode step cannot hold several pipeline stages; compile each layer")
     if "cp" in installation.axes:
         raise InstallError("a compiled decode step needs a static cache, and under cp the ranks share a growing one")
     generators = [module for module in model.modules() if generates(module) and installed(module)]

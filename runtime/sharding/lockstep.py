@@ -15,6 +15,7 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ _LOGGED = 8192  # collectives; more than a device's queue lets a host run ahead
 
 # For each thread that is running a backward pass, the calls that the pass has begun.
 _backward_passes: dict[int, list["Lockstep"]] = {}
+on_one_stage = ContextVar("on_one_stage", default=False)  # the ranks of other pipeline stages do not run this code
 _workers: set[int] = set()
 _all: "weakref.WeakSet[Lockstep]" = weakref.WeakSet()
 
@@ -90,7 +92,7 @@ class Lockstep:
     def call(self, what: str, advice: str = "") -> Iterator[None]:
         """Inside another call, the ranks only confirm that they have all come this far."""
         if self.is_inside():
-            if advice:
+            if advice and not on_one_stage.get():
                 self._confirm(what, advice)
             yield
             return

@@ -35,7 +35,8 @@ from codegen.runtime.parallel.pipeline.layers import (
 )
 from codegen.runtime.parallel.pipeline.messages import Reader, Writer
 from codegen.runtime.parallel.pipeline.staged import Form, Staged, running, value_of
-from codegen.runtime.sharding.installation import Installation, InstalledModule
+from codegen.runtime.sharding.installation import Installation, InstalledModule, installed
+from codegen.runtime.sharding.lockstep import on_one_stage
 from codegen.runtime.sharding.modules import overridden, owner_of, setting
 from codegen.runtime.sharding.recomputation import checkpoint_at_hand
 
@@ -117,7 +118,7 @@ class Forward(abc.ABC):
         calls = [
             (layer, "_compiled_call_impl", functools.partial(self._call_outermost, layer, own or layer._call_impl))
             for layer in outermost_layers(module)
-            if (own := layer._compiled_call_impl) or "_call_impl" not in vars(layer)
+            if (own := layer._compiled_call_impl) or not ((record := installed(layer)) and record.stages)
         ]
         with setting(running, self), overridden(calls), self._state(False):
             yield
@@ -134,11 +135,19 @@ class Forward(abc.ABC):
         if unguarded:
             unguarded.switch(is_computing)
         try:
-            yield
+            with setting(on_one_stage, is_computing):
+                yield
         finally:
             self.is_computing, Guarded.is_in_stage, Guarded.between_layers = before
             if unguarded:
                 unguarded.switch(not is_computing)
+
+    def plain_value(self, staged: Staged) -> Tensor:
+        """On its stage. A stand-in for logits gives its values."""
+        if type(value := value_of(staged)) is Tensor:
+            return value
+        with self._state(True), torch.set_grad_enabled(staged.form.requires_grad):
+            return value.view_as(value).as_subclass(Tensor)
 
     def call_layer(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         record = staged_record(module)

@@ -19,7 +19,7 @@ from codegen.runtime.parallel.pipeline.chain import Chain
 from codegen.runtime.parallel.pipeline.forward import Forward
 from codegen.runtime.parallel.pipeline.gradients import Gradients
 from codegen.runtime.parallel.pipeline.layers import share_scalar_buffers
-from codegen.runtime.parallel.pipeline.staged import Staged, value_of
+from codegen.runtime.parallel.pipeline.staged import Staged
 from codegen.runtime.parallel.sequence.layers import gather_marked
 from codegen.runtime.sharding.installation import Installation
 from codegen.runtime.sharding.recomputation import checkpoint_at_hand
@@ -103,7 +103,7 @@ class Joint(Forward):
     def bring(self, staged: Staged, stage: int) -> None:
         source, target = staged.stage % self.axis.size, stage % self.axis.size
         if source != target:
-            value = plain_value(staged) if self.axis.rank == source else None
+            value = self.plain_value(staged) if self.axis.rank == source else None
             chain = self.chain() if staged.form.requires_grad else Chain(self.axis, self.device, lambda: None)
             arrived = chain.move(staged.source, value, staged.form, source, target)
             staged.value = staged.value if arrived is None else arrived
@@ -117,7 +117,7 @@ class Joint(Forward):
         return self._with_gradients([*values, *others], [each.form.requires_grad for each in staged])
 
     def _broadcast(self, staged: Staged) -> Tensor:
-        value = plain_value(staged) if self.computes(staged.stage) else None
+        value = self.plain_value(staged) if self.computes(staged.stage) else None
         return links.broadcast(self.axis, staged.source, value, staged.form, staged.stage % self.axis.size)
 
     def _with_gradients(self, values: list[Tensor], wanted: list[bool]) -> list[Tensor]:
@@ -160,13 +160,6 @@ class Joint(Forward):
             staged.value = value
             if staged._use_count() == 1:
                 _become(staged, value.view_as(value))
-
-
-def plain_value(staged: Staged) -> Tensor:
-    """A stand-in for logits gives its values."""
-    value = value_of(staged)
-    with torch.set_grad_enabled(staged.form.requires_grad):
-        return value if type(value) is Tensor else value.view_as(value).as_subclass(Tensor)
 
 
 def _become(staged: Any, plain: Any) -> None:

@@ -19,7 +19,7 @@ from codegen.runtime.collectives import generators
 from codegen.runtime.collectives.containers import named_leaves
 from codegen.runtime.collectives.differentiable import paired
 from codegen.runtime.parallel.pipeline.forward import Event, Forward
-from codegen.runtime.parallel.pipeline.joint import Joint, plain_value
+from codegen.runtime.parallel.pipeline.joint import Joint
 from codegen.runtime.parallel.pipeline.staged import Form, Staged, value_of
 from codegen.runtime.sharding.axis import Watcher
 from codegen.runtime.sharding.installation import Installation
@@ -116,8 +116,7 @@ class Rehearsal(Joint):
         self.transcript.forms.append(form)
         staged = super().make(event, form, value)
         if value is not None and self._keeps and self._keeps(staged.number, form):
-            with self._state(True):
-                self.kept[staged.number] = plain_value(staged).detach().clone()
+            self.kept[staged.number] = self.plain_value(staged).detach().clone()
         return staged
 
     def bring(self, staged: Staged, stage: int) -> None:
@@ -215,7 +214,7 @@ class Replay(Forward):
     def make(self, event: Event, form: Form, value: Tensor | None) -> Staged:
         staged = super().make(event, form, self._received.get(self.count, value))
         if value is not None and staged.number in self._sent:
-            self._sent[staged.number] = value if type(value) is Tensor else plain_value(staged)
+            self._sent[staged.number] = self.plain_value(staged)
         return staged
 
     def bring(self, staged: Staged, stage: int) -> None:
