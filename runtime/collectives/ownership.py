@@ -10,7 +10,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from codegen.runtime.collectives.gradient_sums import ParameterSum, is_summed
-from codegen.runtime.collectives.guarded_tensors import REACHED, UNGUARDED, guard, unguard
+from codegen.runtime.collectives.guarded_tensors import REACHED, UNGUARDED, Guarded, guard, unguard
 from codegen.runtime.sharding.installation import InstalledModule, after_forward, before_forward, installed, record_of
 from codegen.runtime.sharding.modules import overridden
 
@@ -72,6 +72,17 @@ def owning(generated: Callable[..., Any], plain: Callable[..., Any]) -> Callable
             _leave()
 
     return forward
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """While another simulated rank runs. Where a rank is in its model is state of the whole process."""
+    boundaries, stage = _running[:], (Guarded.is_in_stage, Guarded.between_layers)
+    _running[:], Guarded.is_in_stage, Guarded.between_layers = [], False, None
+    try:
+        yield
+    finally:
+        _running[:], (Guarded.is_in_stage, Guarded.between_layers) = boundaries, stage
 
 
 def leave_all() -> None:

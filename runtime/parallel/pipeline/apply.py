@@ -46,7 +46,7 @@ def apply_pipeline_parallel(model: nn.Module, installation: Installation) -> Non
         if attribute not in owner._non_persistent_buffers_set:
             held[id(tensor)] |= stages_of(name)
             places[id(tensor)].append((owner, attribute))
-    for key, stages in held.items() if installation.group is not None else ():
+    for key, stages in held.items():
         place_on_stages(places[key], stages, axis)
     for module in model.modules():
         if any(record_of(inner).stages for inner in module.modules()):

@@ -130,8 +130,7 @@ class Forward(abc.ABC):
     def _state(self, is_computing: bool, unguarded: Unguarded | None = None) -> Iterator[None]:
         before = self.is_computing, Guarded.is_in_stage, Guarded.between_layers
         self.is_computing = is_computing
-        if self.installation.group is not None:  # simulated ranks share the class, and have no guards
-            Guarded.is_in_stage, Guarded.between_layers = is_computing, None if is_computing else self.operator
+        Guarded.is_in_stage, Guarded.between_layers = is_computing, None if is_computing else self.operator
         if unguarded:
             unguarded.switch(is_computing)
         try:
