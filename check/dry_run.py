@@ -22,10 +22,12 @@ from codegen.plan.errors import InstallError, PlanError, first_line
 from codegen.plan.placement import R
 from codegen.plan.tp_on_ep import as_simulated
 from codegen.runtime.collectives.containers import map_tensors, tensors_in
+from codegen.runtime.collectives.guarded_tensors import on_shards, unguard
 from codegen.runtime.install.changes import has_own_code
 from codegen.runtime.install.optional_outputs import FLAGS, refusal
 from codegen.runtime.install.validation import DryRun, Prepared, is_derived
 from codegen.runtime.parallel.loss.sharded_logits import full_logits
+from codegen.runtime.parallel.pipeline.chain import ORIGINS
 from codegen.runtime.sharding.modules import is_transformer, named_tensors
 
 # Numbers of elements. Of a model that is not small, only the small parameters are copied and differentiated.
@@ -150,12 +152,14 @@ def _upcast(tensor: Tensor) -> Tensor:
 class _InSinglePrecision(TorchDispatchMode):
     """In half precision a deep model's rounding looks like a fault. Large weights are upcast one use at a time."""
 
+    @on_shards
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         aliases = func.is_view or func._schema.is_mutable
         return func(*(args if aliases else map_tensors(_upcast, args)), **kwargs or {})
 
 
 class _WithoutProcessGroups(TorchDispatchMode):
+    @on_shards
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise _NotSimulated("it communicates through torch.distributed")
@@ -169,9 +173,10 @@ def _train(inputs: examples.Inputs, local: nn.Module) -> Results:
     with torch.enable_grad():
         result = examples.call(local, given)
         loss = probe_loss(result)
-        gradients = () if loss is None else torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)
+        wanted = [*leaves.values(), *ORIGINS.values()]  # or the pass would skip transfers between stages
+        gradients = () if loss is None else torch.autograd.grad(loss, wanted, materialize_grads=True)
     outputs = {name: tensor.detach() for name, tensor in tensors_in(result)}
-    return Results(outputs, dict(zip(leaves, gradients, strict=False)), shards_of(local))
+    return Results(outputs, dict(zip(leaves, map(unguard, gradients), strict=False)), shards_of(local))
 
 
 def _train_with(flag: str, inputs: examples.Inputs, local: Any) -> Results:

@@ -91,6 +91,11 @@ def trace(
     loaded, built = weightless(files.load(plan), model)
     if findings := find_unsound(loaded, live_inventory(built.model, loaded)):
         raise UnsoundPlanError("\n".join(["the plan is unsound, so it has no run to trace:", *map(str, findings)]))
+    if runs and loaded.stages:
+        raise PlanError(
+            "the estimate does not cover pipeline stages, whose time follows the schedule; "
+            "leave out --profile, or use `python -m codegen layouts`"
+        )
     loaded = as_simulated(loaded)
     sizes = loaded.own_axis_sizes
     run = closest_run(runs, _dtype_of(built.model), max(sizes.values(), default=1)) if runs else None
@@ -159,7 +164,7 @@ def fold(ops: Sequence[Op]) -> list[Row]:
 def merges(ops: Sequence[Op]) -> list[Merge]:
     steps: dict[str, list[Op]] = defaultdict(list)
     for op in ops:
-        if op.name in ("send", "write"):
+        if op.name in ("send", "write") and _buffers(op):  # a send between stages has none
             steps[op.boundary].append(op)
     groups: dict[tuple[int, int, int, int], list[str]] = defaultdict(list)
     for boundary, found in steps.items():
@@ -183,8 +188,8 @@ def _by_round(ops: Sequence[Op]) -> list[Op]:
 
 def _buffers(op: Op) -> str:
     """In words that are the same on all ranks, so that their rows fold."""
-    if op.name == "receive":
-        return f"-> {(op.destination or '').partition(':')[0]}"
+    if op.name == "receive" and op.destination:
+        return f"-> {op.destination.partition(':')[0]}"
     source = op.source or ""
     source = f"{source.count(' + ') + 1} partials" if " + " in source else source
     return f"{source} -> {op.destination or 'peer'}" if source else ""

@@ -12,12 +12,14 @@ from typing import Any
 from codegen.plan import paths
 from codegen.plan.convert import json_path, structure, unstructure
 from codegen.plan.errors import PlanError
-from codegen.plan.records import FORMAT_VERSION, Plan
+from codegen.plan.records import FORMAT_VERSION, MAX_RANKS, Plan
 
 MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 MAX_PATHS = 1_000_000
+MAX_LAYERS = 20_000
+MAX_FLOWS = 200_000
 _WIDTH = 110
 
 PlanLike = Plan | Mapping[str, Any] | str | os.PathLike[str]
@@ -59,7 +61,8 @@ def digest(text: str) -> str:
 
 def decisions_digest(plan: Plan) -> str:
     """Freeze stores this, so that install can tell a derived plan from an edited one."""
-    return digest(dumps([plan.axis_sizes, plan.param_plan, plan.injections, plan.tied_pairs]))[:16]
+    staging = [plan.pipeline_size, plan.stages, plan.source.layers, plan.source.flows] if plan.stages else []
+    return digest(dumps([plan.axis_sizes, plan.param_plan, plan.injections, plan.tied_pairs, *staging]))[:16]
 
 
 def read_json(path: Path) -> Any:
@@ -119,7 +122,23 @@ def _from_json(data: Any) -> Plan:
     patterns += [pattern for edge in plan.dataflow for pattern in (edge.producer, edge.consumer)]
     if sum(map(paths.count, patterns)) > MAX_PATHS:
         raise PlanError(f"$: the patterns stand for more than the limit of {MAX_PATHS:,} paths")
+    _check_stage_limits(plan)
     return plan
+
+
+def _check_stage_limits(plan: Plan) -> None:
+    layers = [(paths.count(layer.modules), len(layer.uses) + len(layer.leaves)) for layer in plan.source.layers]
+    members = sum(paths.count(pattern) for stage in plan.stages for pattern in stage.modules)
+    flows = sum(max(paths.count(flow.producer), paths.count(flow.consumer)) for flow in plan.source.flows)
+    for place, found, limit, what in (
+        ("stages", len(plan.stages), MAX_RANKS, "stages"),
+        ("stages", members, MAX_LAYERS, "layers"),
+        ("source.layers", sum(count for count, _ in layers), MAX_LAYERS, "layers"),
+        ("source.layers", sum(count * names for count, names in layers), MAX_FLOWS, "names in uses and leaves"),
+        ("source.flows", flows, MAX_FLOWS, "flows"),
+    ):
+        if found > limit:
+            raise PlanError(f"$.{place}: more than the limit of {limit:,} {what}")
 
 
 def _layout(value: Any, indent: int, used: int) -> str:

@@ -213,10 +213,16 @@ class Layer:
     leaves: tuple[str, ...] = ()
     writes_arguments: bool = False
 
+    def __attrs_post_init__(self) -> None:
+        if self.flops < 0:
+            raise PlanError("flops cannot be negative")
+
 
 @attrs.frozen
 class Flow:
     """A tensor that one layer makes and another needs. The code after a layer counts as part of it.
+
+    Flows with one producer and one name carry the same tensor.
 
     The two patterns pair up as those of an `Edge` do. Without a `consumer`, the model returns the tensor. `shape` is
     the full tensor's in the example. `unsendable` says why both layers have to be in one stage.

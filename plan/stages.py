@@ -10,6 +10,7 @@ import attrs
 
 from codegen.plan import paths
 from codegen.plan.errors import PlanError, suggestion
+from codegen.plan.files import MAX_PATHS, decisions_digest
 from codegen.plan.records import MAX_RANKS, Flow, Layer, Pattern, Plan, Stage
 
 _WORTH_A_SCHEDULE = 1.25
@@ -17,7 +18,10 @@ _WORTH_A_SCHEDULE = 1.25
 
 @attrs.frozen
 class Transfer:
-    """A flow between two stages. Without a `target` the model returns the tensor, so it goes to all ranks."""
+    """A flow between two stages. Without a `target` the model returns the tensor, so it goes to all ranks.
+
+    A tensor that several stages need comes from the one that had it last, so `source` may not be the producer's.
+    """
 
     source: int
     target: int | None
@@ -65,10 +69,14 @@ def parameters_of_layers(plan: Plan) -> dict[str, dict[str, int]]:
         for name in (path, *layer.uses):
             users[name].append(path)
     found: dict[str, dict[str, int]] = {path: {} for path in layers}
+    budget = 2 * MAX_PATHS
     for pattern, shape in plan.source.shapes.items():
+        size = math.prod(shape)
         for name in paths.expand(pattern):
             for path in (path for outer in (name, *paths.ancestors(name)) for path in users.get(outer, ())):
-                found[path][first.get(name, name)] = math.prod(shape)
+                found[path][first.get(name, name)] = size
+                if (budget := budget - 1) < 0:
+                    raise PlanError(f"$.source.layers: more than the limit of {2 * MAX_PATHS:,} uses of parameters")
     return found
 
 
@@ -98,14 +106,23 @@ def transfers(plan: Plan) -> list[Transfer]:
                 key = producer, target, flow.name, flow.unsendable
                 found.setdefault(key, Transfer(source, target, producer, consumer, flow))
     order = {path: at for at, path in enumerate(stages)}
-    return sorted(found.values(), key=lambda each: (each.source, each.target is None, order[each.producer]))
+    holders, relayed = dict[object, int](), []
+    for each in sorted(found.values(), key=lambda each: each.target or 0):
+        if each.target is not None and each.target > each.source:
+            tensor = each.producer, each.flow.name
+            source, holders[tensor] = holders.get(tensor, each.source), each.target
+            each = attrs.evolve(each, source=source) if source != each.target else each
+        relayed.append(each)
+    return sorted(relayed, key=lambda each: (each.source, each.target is None, order[each.producer]))
 
 
 def shares(plan: Plan) -> list[tuple[float, float]]:
     """Each stage's share of the model's weights, and of its matmuls."""
     costs, stages = _Costs(plan), stage_of_layers(plan)
-    members = [[at for at, path in enumerate(costs.paths) if stages.get(path) == n] for n in range(len(plan.stages))]
-    return list(map(costs.shares, members))
+    members = defaultdict[int | None, list[int]](list)
+    for at, path in enumerate(costs.paths):
+        members[stages.get(path)].append(at)
+    return [costs.shares(members[stage]) for stage in range(len(plan.stages))]
 
 
 def summaries(plan: Plan) -> list[str]:
@@ -135,7 +152,10 @@ def with_stages(plan: Plan, ranks: int, count: int, splits: Sequence[str] = ()) 
             cost, others = _balanced(costs, outside, count)
             starts = others if cost <= _WORTH_A_SCHEDULE * largest else starts
     stages = tuple(Stage(in_order(order[a:b])) for a, b in itertools.pairwise([0, *starts, len(order)]))
-    return attrs.evolve(plan, stages=stages, parallel_dims=attrs.evolve(plan.parallel_dims, pp_size=ranks))
+    staged = attrs.evolve(plan, stages=stages, parallel_dims=attrs.evolve(plan.parallel_dims, pp_size=ranks))
+    if plan.source.derived != decisions_digest(plan):  # it has overrides, and so still needs its dry run
+        return staged
+    return attrs.evolve(staged, source=attrs.evolve(plan.source, derived=decisions_digest(staged)))
 
 
 def in_order(modules: Iterable[str]) -> tuple[Pattern, ...]:

@@ -1,7 +1,7 @@
 """The user's own plan, carried over to a smaller model. Nothing is derived anew, so its faults come along."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import nn
 from codegen.plan import Plan, paths
 from codegen.plan.contracts import Inventory, resolve
 from codegen.plan.placement import RangeShard, Sharded
-from codegen.plan.records import Entry, Layout, Pattern
+from codegen.plan.records import Entry, Layout, Pattern, Stage
+from codegen.plan.stages import layers_of
 from codegen.runtime.install.model_checks import config_settings, live_inventory
 from codegen.runtime.sharding.modules import owner_of
 
@@ -44,12 +45,32 @@ def with_layers(plan: Plan, big: nn.Module, rename: Callable[[str], str | None])
     rules = {path: site.contract.injection for path, site in kept.items()}
     ties = ((rename(first), rename(second)) for first, second in plan.tied_pairs)
     return attrs.evolve(
-        plan,
+        _with_stages(plan, rename),
         param_plan={path: carried(site.path, site.entry) for path, site in kept.items()},
         boundary_classes={path: site.contract.class_name or "" for path, site in kept.items()},
         injections=tuple(attrs.evolve(rule, match=(path,)) for path, rule in rules.items() if rule),
         tied_pairs=tuple((first, second) for first, second in ties if first and second),
     )
+
+
+def _with_stages(plan: Plan, rename: Callable[[str], str | None]) -> Plan:
+    def kept(names: Iterable[str]) -> tuple[Pattern, ...]:
+        return tuple(Pattern(new) for name in names if (new := rename(name)) is not None)
+
+    layers = (
+        attrs.evolve(layer, modules=new, uses=kept(layer.uses))
+        for path, layer in layers_of(plan).items()
+        for new in kept([path])
+    )
+    flows = (
+        attrs.evolve(flow, producer=ends[0], consumer=ends[1])
+        for flow in plan.source.flows
+        for ends in map(kept, flow.pairs())
+        if len(ends) == 2
+    )
+    stages = (Stage(kept(path for each in stage.modules for path in paths.expand(each))) for stage in plan.stages)
+    source = attrs.evolve(plan.source, layers=tuple(layers), flows=tuple(flows))
+    return attrs.evolve(plan, stages=tuple(stages), source=source)
 
 
 def with_widths(plan: Plan, big: nn.Module, small: nn.Module) -> Plan:

@@ -1,5 +1,6 @@
 """The verdict on a run. Only the model's outputs and gradients decide it; the boundaries' samples say where."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import attrs
@@ -7,7 +8,7 @@ import attrs
 from codegen.check.verify.probes import Sample
 from codegen.check.verify.rank import Outcome
 from codegen.check.verify.report import Agreement, Mismatch
-from codegen.check.verify.subject import mesh_sizes
+from codegen.check.verify.subject import mesh_sizes, stage_sizes
 from codegen.harness.comparison import MISSING, MODEL, Difference, Placed, compare, compare_outputs, gradient_floor
 from codegen.plan import Plan, paths
 from codegen.plan.context import CP
@@ -26,6 +27,7 @@ class Judge:
     ) -> None:
         self._plan, self._sites, self._outcomes, self._named = plan, sites, outcomes, named
         self._mesh = mesh_sizes(plan)
+        self._stage_mesh = stage_sizes(plan)
 
     def verdict(self) -> tuple[list[Agreement], list[Mismatch]]:
         """Stops at wrong outputs of the forward, after which everything differs."""
@@ -58,11 +60,17 @@ class Judge:
         return worst
 
     def _samples(self, stage: str) -> Iterator[tuple[Sample, list[Sample]]]:
-        """Each sample of one process, with the same call's samples on the ranks where they all made it."""
+        """Each sample of one process, with the same call's samples on the ranks of a pipeline stage that made it."""
         by_rank = [outcome.got[stage].samples for outcome in self._outcomes]
+        size = math.prod(self._stage_mesh.values())
+        groups = [by_rank[at : at + size] for at in range(0, len(by_rank), size)]
         for key, want in self._outcomes[0].wanted[stage].samples.items():
-            if all(key in samples for samples in by_rank) and not self._is_undeclared_shard(want):
-                yield want, [samples[key] for samples in by_rank]
+            group = next((group for group in groups if all(key in samples for samples in group)), None)
+            if group and not self._is_undeclared_shard(want):
+                parts = [samples[key] for samples in group]
+                # A layer between two boundaries may work on a shard.
+                if not want.is_of_layer or all(part.value.shape == want.value.shape for part in parts):
+                    yield want, parts
 
     def _is_undeclared_shard(self, sample: Sample) -> bool:
         """Inside a layer on cp, a boundary of another axis gets this rank's tokens without saying so.
@@ -81,7 +89,9 @@ class Judge:
             placed = self._on_mesh(want.placements)
             if (found := compare(name, [part.value for part in parts], want.value, MODEL, placed)).mismatch:
                 return self._between(previous, want.path, found) if want.entering else (want.path, str(found))
-            if not want.entering and want.port.name == self._sites[want.path].entry.output_names[0]:
+            if want.is_of_layer or (
+                not want.entering and want.port.name == self._sites[want.path].entry.output_names[0]
+            ):
                 previous = want
         found = next(iter(wrong.values()))
         return self._between(previous, "", attrs.evolve(found, name=f"{found.name} of {self._named('')}"))
@@ -99,16 +109,22 @@ class Judge:
         samples = list(self._samples("forward"))
         tolerance = attrs.evolve(MODEL, floor=gradient_floor(sample.gradient for sample, _ in samples))
         owners = {name: self._around(name) for name in wrong}
+        later = ""  # the layer whose backward has just ended
         for want, parts in reversed(samples):
             # A boundary's backward ends at its inputs, and by then its parameters have their gradients.
             own = [name for name in wrong if owners[name] == want.path and not self._is_tied(name)]
             if want.entering and own:
                 return want.path, self._wrong_parameter(own[0], wrong[own[0]])
+            if want.is_of_layer and (inner := [name for name in wrong if self._is_own(name, later)]):
+                return owners[inner[-1]] or later, self._wrong_parameter(inner[-1], wrong[inner[-1]])
+            after, later = later, want.path if want.is_of_layer else later
             if want.gradient is None or any(map(has_copies, want.placements)):
                 continue
             side = "that it returns for its input" if want.entering else "that reaches its result"
             name, gradients = f"the gradient {side} {want.port.name!r}", [part.gradient for part in parts]
             if (found := compare(name, gradients, want.gradient, tolerance, self._gradient_placed(want))).mismatch:
+                if want.is_of_layer and after:
+                    return after, str(attrs.evolve(found, name=f"the gradient that it returns to {self._named(want.path)}"))
                 return want.path, str(found)
         name = list(wrong)[-1]
         return owners[name] or name.rpartition(".")[0], self._wrong_parameter(name, wrong[name])
@@ -120,7 +136,7 @@ class Judge:
 
     def _on_mesh(self, placements: Sequence[Placement]) -> Placed:
         by_axis: dict[str, Placement] = dict(zip(self._plan.mesh_dim_names, placements, strict=True))
-        return [(by_axis.get(axis, R), size) for axis, size in self._mesh.items()]
+        return [(by_axis.get(axis, R), size) for axis, size in self._stage_mesh.items()] or [(R, 1)]
 
     def _local_axes(self, sample: Sample) -> Collection[str]:
         outer = self._around(sample.path)
@@ -128,6 +144,9 @@ class Judge:
 
     def _around(self, path: str) -> str | None:
         return next((outer for outer in paths.ancestors(path) if outer in self._sites), None)
+
+    def _is_own(self, name: str, layer: str) -> bool:
+        return bool(layer) and paths.is_under(name, layer) and not self._is_tied(name)
 
     def _is_tied(self, name: str) -> bool:
         """Its gradient also holds that of another place, which may lie earlier."""

@@ -1,4 +1,4 @@
-"""Hooks that keep what enters and leaves each boundary, and the gradients of both."""
+"""Hooks that keep what enters and leaves each boundary and what leaves each layer of a stage, with their gradients."""
 
 import functools
 from collections import Counter
@@ -8,8 +8,13 @@ from typing import Any
 import attrs
 from torch import Tensor, nn
 
+from codegen.plan import Plan, paths
 from codegen.plan.contracts import Placements, Port, Site
+from codegen.plan.placement import R
+from codegen.plan.stages import layers_of
+from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.collectives.ports import Outputs, by_key, ports_by_key
+from codegen.runtime.parallel.pipeline.staged import Staged
 
 
 @attrs.define
@@ -19,6 +24,7 @@ class Sample:
     entering: bool
     value: Tensor
     gradient: Tensor | None = None
+    is_of_layer: bool = False  # which declares no placement
 
     @property
     def placements(self) -> Placements:
@@ -32,7 +38,7 @@ Samples = dict[object, Sample]
 class Probes:
     """`moved` hears which boundary is running, so that a crash has a place."""
 
-    def __init__(self, model: nn.Module, sites: Mapping[str, Site], moved: Callable[[str], None]) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, sites: Mapping[str, Site], moved: Callable[[str], None]) -> None:
         self._samples: Samples = {}
         self._calls: Counter[object] = Counter()
         self._moved = moved
@@ -43,18 +49,23 @@ class Probes:
                 enter = functools.partial(self._enter, site)
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
                 module.register_forward_hook(functools.partial(self._leave, site))
+        replicated = (R,) * len(plan.mesh_dim_names)
+        for path in layers_of(plan):
+            if not any(at in sites and sites[at].entry.boundary for at in (path, *paths.ancestors(path))):
+                module, port = model.get_submodule(path), Port("output", replicated, replicated)
+                module.register_forward_pre_hook(functools.partial(self._begin, path), prepend=True)
+                module.register_forward_hook(functools.partial(self._leave_layer, path, port))
 
     def take(self) -> Samples:
         samples, self._samples, self._calls = self._samples, {}, Counter()
         return samples
 
     def _enter(self, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._open.append(site.path)
-        self._moved(site.path)
+        self._begin(site.path)
         values, views = by_key(args, kwargs), dict[int, Tensor]()
         for key, port in ports_by_key(module, site.contract.inputs).items():
             if isinstance(tensor := values.get(key), Tensor):
-                if tensor.requires_grad:
+                if tensor.requires_grad and not isinstance(tensor, Staged):
                     # A view gets only the part of the gradient that comes through this boundary.
                     tensor = views.setdefault(id(tensor), tensor.view_as(tensor))
                 self._keep(site.path, port, True, tensor)
@@ -67,14 +78,28 @@ class Probes:
             # An output that nobody asked for is left as it lies.
             if not port.on_request and isinstance(tensor := outputs[port.name], Tensor):
                 self._keep(site.path, port, False, tensor)
+        self._end()
+
+    def _leave_layer(self, path: str, port: Port, module: nn.Module, args: object, result: Any) -> None:
+        if first := next(iter(tensors_in(result)), None):
+            self._keep(path, port, False, first[1], is_of_layer=True)
+        self._end()
+
+    def _begin(self, path: str, *_: object) -> None:
+        self._open.append(path)
+        self._moved(path)
+
+    def _end(self) -> None:
         self._open.pop()
         if self._open:
             self._moved(self._open[-1])
 
-    def _keep(self, path: str, port: Port, entering: bool, tensor: Tensor) -> None:
-        tensor = vars(tensor).get("local", tensor)  # loss parallelism hands on a stand-in for the head's shard
+    def _keep(self, path: str, port: Port, entering: bool, tensor: Tensor, is_of_layer: bool = False) -> None:
         self._calls[place := (path, port.name, entering)] += 1
-        sample = Sample(path, port, entering, tensor.detach().to("cpu", copy=True))
+        if isinstance(tensor, Staged):  # a boundary around several layers
+            return
+        tensor = vars(tensor).get("local", tensor)  # loss parallelism hands on a stand-in for the head's shard
+        sample = Sample(path, port, entering, tensor.detach().to("cpu", copy=True), is_of_layer=is_of_layer)
         self._samples[place, self._calls[place]] = sample
 
         def keep_gradient(gradient: Tensor | None) -> None:

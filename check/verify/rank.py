@@ -120,7 +120,7 @@ class _Runner:
         self._model, self._plan, self._inputs, self._moved = model, plan, inputs, moved
         self._stage = ""
         self._leaves: dict[str, Tensor] = {}
-        self._probes = Probes(model, sites, lambda path: moved(self._stage, path))
+        self._probes = Probes(model, plan, sites, lambda path: moved(self._stage, path))
 
     def train(self) -> Stage:
         self._begin("forward")

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from codegen.check.verify.carry import Unfaithful, with_layers, with_widths
-from codegen.check.verify.subject import mesh_sizes
+from codegen.check.verify.subject import stage_sizes
 from codegen.harness import examples
 from codegen.harness.models import Built, build_recorded
 from codegen.harness.steps import meta_inputs, without_numbers
@@ -19,6 +19,7 @@ from codegen.plan import Plan, paths
 from codegen.plan.contracts import resolve
 from codegen.plan.errors import first_line
 from codegen.plan.records import ExampleInput
+from codegen.plan.stages import layers_of, stage_of_layers
 from codegen.runtime.install.model_checks import live_inventory
 
 # Configs say what a number is only by its name. Every guess is checked on the model that it builds.
@@ -58,7 +59,8 @@ class Scaled:
 
     @property
     def ranks(self) -> int:
-        return math.prod(mesh_sizes(self.plan).values())
+        """Among which a width may be divided."""
+        return math.prod(stage_sizes(self.plan).values())
 
 
 Attempt = Callable[[Scaled], Scaled]
@@ -102,6 +104,11 @@ def _layer_attempts(scaled: Scaled, depth: int) -> list[Attempt]:
             for parameter in site.parameters:  # an entry further out may place them
                 if place := _place(paths.join(path, parameter.name), stack):
                     decisions[place[0]].append((stack, place[1], parameter.placements, parameter.summed))
+    stages = stage_of_layers(scaled.plan)
+    for path, layer in layers_of(scaled.plan).items():  # so every stage keeps a layer, and every split stays
+        for stack in stacks:
+            if place := _place(path, stack):
+                decisions[place[0]].append((stack, place[1], stages.get(path), layer.uses, layer.leaves))
     kinds = [(decisions[index], _layer_kind(scaled.model, stacks, index)) for index in range(depth)]
     firsts = sorted({kinds.index(kind) for kind in kinds})
 

@@ -42,6 +42,11 @@ def with_source_of(plan: Plan, built: Built) -> Plan:
 
 def mesh_sizes(plan: Plan) -> dict[str, int]:
     """The smallest mesh. Experts are folded over the other axes, and over replicas where those have too few ranks."""
+    return plan.pipeline_size | stage_sizes(plan)
+
+
+def stage_sizes(plan: Plan) -> dict[str, int]:
+    """The part of that mesh which runs one stage."""
     sizes = plan.axis_sizes
     others = {axis: size for axis, size in sizes.items() if axis != EP}
     if EP not in sizes or not others or not plan.source.derived or any(unfoldable(plan)):

@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
         print("only the first rank is traced")
     merged = merges(traced.ops)
     numbers = (Column(title, justify="right") for title in ("round", "times", "bytes"))
-    more = [Column("ranks", justify="right"), Column("buffers", overflow="fold")] if merged else []
+    has_sends = any(op.name == "send" for op in traced.ops)
+    more = [Column("ranks", justify="right")] * bool(has_sends or merged) + [Column("buffers", overflow="fold")] * bool(merged)
     table = Table(Column("boundary", overflow="fold"), "kind", "name", *numbers, *more, box=None, pad_edge=False)
     for row in fold(traced.ops):
         size = " to ".join(f"{count:,}" for count in dict.fromkeys(row.bytes))
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         if op.kind == "comm" and op.name != "receive":
             calls[op.rank] += 1
             sent[op.rank] += op.bytes
-    what = "collectives and sends" if merged else "collectives"
+    what = "collectives and sends" if has_sends else "collectives"
     print(f"per rank: {max(calls.values(), default=0):,} {what} on at most {max(sent.values(), default=0):,} bytes")
     fetched = Counter[int]()
     for op in (op for op in traced.ops if op.name == "fetch"):

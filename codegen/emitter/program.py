@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 import libcst
 
-from codegen.emitter import class_names, tables
+from codegen.emitter import class_names, stages, tables
 from codegen.emitter.arguments import declaration
 from codegen.emitter.forward import LOCAL_NAMES, Forward
 from codegen.emitter.layout import INDENT, WIDTH, around, call, lines, prose, string, table, wrap
@@ -35,6 +35,7 @@ _LEGEND = {
     "all_gather": "An all_gather of shards whose sizes are not known gathers the sizes first.",
     r'"[SP]\(': "Without DTensor, as under torch.compile, redistribute moves S and P by way of R; "
     "forward: all_gather or all_reduce, then a slice; backward: all_reduce.",
+    r"(?m)^# stage 0, ": "All ranks of pp run the code between layers, and a layer runs on its stage alone.",
     r"\*\*given\(": "given() omits a None, as the parent's decorator may fill that argument from kwargs.",
 }
 
@@ -82,6 +83,7 @@ def _module(plan: Plan, classes: Mapping[str, ClassRecord]) -> str:
         blocks.append(text)
         boundaries.update({pattern: name for patterns, _ in members for pattern in patterns})
 
+    notes += stages.notes(plan)
     entries = [f"{INDENT}{string(pattern)}: {name}," for pattern, name in boundaries.items()]
     body = "\n".join([*blocks, *(line for note in notes for line in note)])
     parts = {

@@ -21,7 +21,10 @@ Row = tuple[str, str]
 
 def options(plan: Plan) -> list[Row]:
     found: dict[str, list[str]] = defaultdict(list)
-    found["mesh"] = [f"{axis}={size}" for axis, size in plan.axis_sizes.items()] or ["no axis"]
+    sizes = plan.pipeline_size | plan.axis_sizes
+    found["mesh"] = [f"{axis}={size}" for axis, size in sizes.items()] or ["no axis"]
+    if plan.stages:
+        found["stages"] = [f"{len(plan.stages)}, listed with their sends and receives at the end of this file"]
     if plan.has_derived_ep:
         found["ep"] = ["has the ranks of the other axes, so the mesh leaves it out"]
     for name, value in attrs.asdict(plan.parallel_dims).items():
@@ -29,7 +32,7 @@ def options(plan: Plan) -> list[Row]:
             found |= {name: ["tp has the ranks of ep, or is off if the mesh has no ep axis"]} if value else {}
         elif isinstance(value, bool):
             found[name].append("on" if value else "off")
-        elif value != 1 and name.removesuffix("_size") not in plan.mesh_dim_names:
+        elif value != 1 and name.removesuffix("_size") not in sizes:
             found[name].append(str(value))
     if plan.parallel_dims.loss_parallel and plan.parallel_dims.cp_size > 1:
         found["head and loss"] = ["by token on cp: all_gather; backward: all_gather, all_reduce"]

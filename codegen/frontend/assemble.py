@@ -1,6 +1,6 @@
 """Writes freeze's decisions down as a plan, with what they were derived from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -72,6 +72,15 @@ def assemble(model: nn.Module, dims: ParallelDims, outcome: Outcome, overrides: 
         derived=decisions_digest(derived),
     )
     return attrs.evolve(plan, source=source)
+
+
+def with_classes(plan: Plan, modules: Iterable[nn.Module]) -> Plan:
+    """Records the source of these modules too, so that check notices a change to it."""
+    classes = dict(plan.source.classes)
+    for cls in dict.fromkeys(map(type, modules)):
+        if (record := _class_record(cls)) not in classes.values():
+            classes.setdefault(f"{cls.__module__}.{cls.__name__}" if cls.__name__ in classes else cls.__name__, record)
+    return attrs.evolve(plan, source=attrs.evolve(plan.source, classes=classes))
 
 
 def _is_open(entry: Entry) -> bool:

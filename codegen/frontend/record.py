@@ -54,8 +54,9 @@ def recorded_call(plan: Plan, path: Path, changes: Mapping[str, Any]) -> dict[st
     }
     if changes.get("cp", dims.cp_size) > 1:
         arguments |= {"cp_attention": call.cp_attention, "decode_merge": call.decode_merge}
-    if not changes.keys() & {PP, "stages", "splits"}:
-        arguments |= {"stages": len(plan.stages) or None, "splits": call.splits}
+    if plan.stages and (ranks := changes.get(PP, dims.pp_size)) > 1 and not changes.keys() & {"stages", "splits"}:
+        per_rank = max(len(plan.stages) // dims.pp_size, 1)
+        arguments |= {"splits": call.splits} if call.splits else {"stages": per_rank * ranks}
     if name := changes.get("model") or source.factory or (call.model and located(call.model, path)):
         return {**arguments, **changes, "model": name}
     if not (source.config or source.model_type):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 from codegen.runtime.collectives.containers import named_leaves, tensors_in
+from codegen.runtime.collectives.guarded_tensors import on_shards
 
 aten = torch.ops.aten
 META = torch.device("meta")
@@ -44,6 +45,7 @@ class MetaRun(TorchDispatchMode):
         super().__init__()
         self._known = {} if known is None else known
 
+    @on_shards
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         first = args[0] if args else None

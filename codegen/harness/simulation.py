@@ -20,7 +20,9 @@ from codegen.plan.contracts import Site
 from codegen.plan.experts import EP
 from codegen.plan.placement import P, Placement, Shard, chunk_sizes
 from codegen.plan.records import TP
+from codegen.runtime.collectives import ownership
 from codegen.runtime.collectives.differentiable import Collectives
+from codegen.runtime.install.calls import guard_model
 from codegen.runtime.install.model_checks import ENGINE
 from codegen.runtime.install.validation import Prepared
 from codegen.runtime.parallel.experts.folding import Fold
@@ -48,13 +50,13 @@ def twin(model: nn.Module, on_meta: bool = False) -> nn.Module:
 def simulate(model: nn.Module, prepared: Prepared, step: Callable[[nn.Module], T]) -> list[T]:
     """The result of `step` on each rank. The first exception stops all of them, and is raised."""
     plan = prepared.generated.plan
-    sizes = plan.own_axis_sizes
+    sizes = plan.pipeline_size | plan.own_axis_sizes
     places = list(itertools.product(*map(range, sizes.values())))
     world = _World(len(places))
     results: dict[int, T] = {}
 
     def work(rank: int, local: nn.Module) -> None:
-        with world.turn:
+        with world.turn, ownership.set_aside():
             try:
                 # Autograd would run every rank's backward for a device in one thread.
                 with torch.autograd.set_multithreading_enabled(False):
@@ -70,9 +72,12 @@ def simulate(model: nn.Module, prepared: Prepared, step: Callable[[nn.Module], T
             for at, (name, size) in enumerate(sizes.items())
         }
         if plan.parallel_dims.tp_on_ep:
-            axes = with_ep_on_tp(axes[TP], world.axis(EP, EP, rank, len(places)))
+            tp = axes.pop(TP)  # it has to come after ep
+            axes |= with_ep_on_tp(tp, world.axis(EP, (EP, place[:-1]), tp.rank, tp.size))
         local = twin(model)
-        parallelize(local, prepared, axes)
+        installation = parallelize(local, prepared, axes)
+        if plan.stages:  # the guards take a parameter that the code between layers reads to its stage
+            guard_model(local, installation)
         threads.append(threading.Thread(target=work, args=(rank, local), daemon=True))
     for thread in threads:
         thread.start()
@@ -187,7 +192,8 @@ class _World:
         if not ready():
             self._waits.append(ready)
             self._pass_turn()
-            self.turn.wait_for(lambda: ready() or self.errors)
+            with ownership.set_aside():
+                self.turn.wait_for(lambda: ready() or self.errors)
             self._waits.remove(ready)
         if not ready():
             raise RuntimeError("another rank failed")

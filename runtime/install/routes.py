@@ -7,10 +7,12 @@ from typing import Any
 import attrs
 from torch import Tensor, nn
 
-from codegen.plan import paths
+from codegen.plan import Plan, paths
 from codegen.plan.contracts import Port, Site, group_sites
 from codegen.plan.forms import Form, classify_boundary_form
 from codegen.plan.placement import RangeShard, Sharded, Zigzag
+from codegen.plan.records import PP
+from codegen.plan.stages import copied_parameters, summaries, transfers
 from codegen.plan.transitions import in_order
 from codegen.runtime.collectives.engine import routes_of
 from codegen.runtime.install.validation import DryRun
@@ -56,12 +58,15 @@ class BoundaryReport:
 
 @attrs.frozen
 class Report:
+    """`stages` has a line for each pipeline stage, and for each kind of traffic on pp."""
+
     boundaries: tuple[BoundaryReport, ...]
     notes: tuple[str, ...]
+    stages: tuple[str, ...] = ()
 
     @property
     def lines(self) -> list[str]:
-        return [*map(str, self.boundaries), *self.notes]
+        return [*map(str, self.boundaries), *self.stages, *self.notes]
 
     def __str__(self) -> str:
         return "\n".join(self.lines)
@@ -111,12 +116,28 @@ def report(model: nn.Module, installation: Installation, dry_run: DryRun) -> Rep
         remarks = tuple(remark for usage in record.usages for remark in usage.remarks)
         boundaries.append(BoundaryReport(tuple(patterns), members, str(form), *used, asks, remarks, dtypes))
         logger.log(logging.WARNING if fallback else logging.INFO, "%s", boundaries[-1])
-    said = {name: (axis.transport.note, *axis.transport.profile_notes) for name, axis in axes.items()}
+    stages = tuple(_stage_lines(installation.plan, installation.pipeline, dtypes)) if installation.pipeline else ()
+    for line in stages:
+        logger.info("%s", line)
+    opened = {PP: installation.pipeline, **axes} if installation.pipeline else axes
+    said = {name: (axis.transport.note, *axis.transport.profile_notes) for name, axis in opened.items()}
     notes = (*(f"{name}: {note}" for name, found in said.items() for note in found if note), *dry_run.notes)
     for note in notes:
         warns = IGNORED in note or (dry_run.skipped and note in dry_run.notes)
         logger.log(logging.WARNING if warns else logging.INFO, "%s", note)
-    return Report(tuple(boundaries), notes)
+    return Report(tuple(boundaries), notes, stages)
+
+
+def _stage_lines(plan: Plan, axis: Axis, dtypes: Sequence[str]) -> Iterator[str]:
+    sends, broadcasts = (route_text(PP, axis.routes[name], dtypes) for name in ("send_receive", "broadcast"))
+    yield from summaries(plan)
+    crossing = ((each.source, each.target) for each in transfers(plan) if each.target is not None)
+    pairs = sorted({(source, target) for source, target in crossing if (target - source) % axis.size})
+    if pairs:
+        yield f"stages {', '.join(f'{source} -> {target}' for source, target in pairs)}: forward and backward {sends}"
+    yield f"the results of the stages: forward {broadcasts}"
+    if copied := paths.compress(copied_parameters(plan)):
+        yield f"{', '.join(copied)}: on several stages; backward {sends}"
 
 
 def log_first_uses(installation: Installation) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from codegen.plan.placement import SYNTAX, Placement
-from codegen.plan.records import AXES, FORMAT_VERSION, MAX_RANKS, Axis, Pattern, Plan, Source, Target
+from codegen.plan.records import AXES, FORMAT_VERSION, MAX_RANKS, PARALLELISM, Axis, Pattern, Plan, Source, Target
 
 Schema = dict[str, Any]
 
@@ -34,7 +34,8 @@ _CONSTRAINTS: dict[str, Schema] = {
     "mesh_dim_names": {"uniqueItems": True},
     "out_names": {"uniqueItems": True},
     "tied_pairs": {"items": {"type": "array", "items": {"type": "string"}, "minItems": 2, "maxItems": 2}},
-    **{f"{axis}_size": {"minimum": 1, "maximum": MAX_RANKS} for axis in AXES},
+    **{f"{axis}_size": {"minimum": 1, "maximum": MAX_RANKS} for axis in PARALLELISM},
+    "flops": {"minimum": 0},
 }
 
 

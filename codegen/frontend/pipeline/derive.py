@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import attrs
 from torch import nn
 
+from codegen.frontend.assemble import with_classes
 from codegen.frontend.pipeline.flows import Dataflow
 from codegen.frontend.tracing.graph import Op
 from codegen.frontend.tracing.recording import Recording
@@ -42,6 +43,9 @@ def with_stages(plan: Plan, recording: Recording, staging: Staging) -> Plan:
     runs = itertools.groupby(layers, layers.__getitem__)
     short = tuple(attrs.evolve(layer, modules=pattern) for layer, run in runs for pattern in stages.in_order(run))
     plan = attrs.evolve(plan, source=attrs.evolve(plan.source, layers=short, flows=dataflow.flows()))
+    # The flows follow from the code of the layers, and from the code between them.
+    around = dict.fromkeys(outer for path in found for outer in (path, *paths.ancestors(path)))
+    plan = with_classes(plan, map(recording.model.get_submodule, around))
     return stages.with_stages(plan, staging.ranks, staging.count, staging.splits)
 
 

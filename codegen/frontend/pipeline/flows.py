@@ -34,6 +34,10 @@ class Dataflow:
         self.first_run: list[tuple[Op, str]] = []
         self._made: dict[Value, tuple[str, Call | None]] = {}  # the layer, and its call unless later code made it
         self._flows: dict[tuple[str, str, str], Flow] = {}
+        self._names: dict[Value, str] = {}
+        self._named = defaultdict[tuple[int, str], set[str]](set)  # by the run of a layer that made the tensors
+        self._runs: dict[Value, int] = {}
+        self._run = 0
         self._left = self._left_on_modules(set(modules))
         self._shown: set[Value] = set()  # that the runtime sees leave a layer
         for outer, run in zip(self._outermost, runs, strict=True) if self.order else ():
@@ -59,6 +63,7 @@ class Dataflow:
 
     def _follow(self, outer: Call, run: list[Call]) -> None:
         layer = next((call.path for call in run if call.path not in self._shared), self.order[0])
+        self._run = outer.index
         position, is_usual = outer.start, self._recording.scenarios[outer.scenario].required
         for call in (*run, None):
             for op in self._graph.ops[position : call.start if call else outer.stop]:
@@ -67,7 +72,7 @@ class Dataflow:
                 if call.path in self._shared:
                     self.uses[layer].add(call.path)
                 else:
-                    layer = call.path
+                    layer, self._run = call.path, call.index
                 self._in_layer(call, layer, is_usual)
                 position = call.stop
         for key, values in outer.outputs.items():
@@ -124,7 +129,7 @@ class Dataflow:
     def _give(self, op: Op, layer: str, call: Call | None) -> None:
         for value in op.outputs:
             if value.producer is op or value in self._made:
-                self._made[value] = layer, call
+                self._made[value], self._runs[value] = (layer, call), self._run
         if self._outermost[0].holds(op):
             self.first_run.append((op, layer))
 
@@ -141,8 +146,18 @@ class Dataflow:
 
     def _note(self, value: Value, consumer: str, name: str, is_usual: bool, unsendable: str | None = None) -> None:
         if (producer := self._made[value][0]) != consumer:
+            name = self._name_of(value, name) if consumer and not unsendable else name
             flow = Flow(Pattern(producer), Pattern(consumer), name, value.shape, not is_usual, unsendable)
             self._flows.setdefault((producer, consumer, name), flow)
+
+    def _name_of(self, value: Value, wish: str) -> str:
+        """A tensor keeps its first name, and two tensors of one layer never share one."""
+        if value not in self._names:
+            taken = self._named[self._runs[value], self._made[value][0]]
+            names = itertools.chain([wish], (f"{wish} {number}" for number in itertools.count(2)))
+            self._names[value] = next(name for name in names if name not in taken)
+            taken.add(self._names[value])
+        return self._names[value]
 
 
 def _calls_of(modules: set[str], outer: Call) -> Iterator[Call]:
