@@ -125,7 +125,7 @@ def _parts(value: Any) -> dict[Any, Any] | None:
 
 
 def _stamp(value: Any) -> object:
-    """Changes when a tensor is written in place, or an object gets another class."""
+    """Changes when a tensor is written in place, or when an object gets another class, as cp gives a cache's layer."""
     if not isinstance(value, Tensor) or isinstance(value, Absent | Staged):
         return type(value)
     return value.tolist() if is_counter(value) else None if value.is_inference() else value._version
