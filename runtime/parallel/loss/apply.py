@@ -20,7 +20,7 @@ def apply_loss_parallel(model: Any, installation: Installation) -> None:
         tp, outputs = record.collectives.get("tp"), site.contract.outputs
         if site.entry.holds_logits:
             ((_, split),) = next(iter(record.specs.values())).splits
-            head = ShardedHead(split.sizes, record.collectives["tp"])
+            head = ShardedHead(split.sizes, record.collectives["tp"], installation.pipeline is not None)
             after_forward(record.module, head)
             record.usages.append(Usage(forward=(("tp", "all_gather"),)))
         elif tp and tp.output_widths and outputs and all(placement == R for placement in outputs[0].dst):

@@ -89,7 +89,7 @@ class ShardedLogits(Tensor):
 
     def _full(self, purpose: str) -> Tensor:
         logger.debug("loss_parallel: `%s` needs the full logits, so they are gathered", purpose)
-        with call_on([self.head.collectives.axis], "needs the full logits", _ADVICE):
+        with call_on([self.head.collectives.axis], "needs the full logits", "" if self.head.is_on_stage else _ADVICE):
             return self.head.gather(self.local)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -97,7 +97,8 @@ class ShardedLogits(Tensor):
 
 
 class ShardedHead:
-    def __init__(self, sizes: Sequence[int], collectives: Collectives) -> None:
+    def __init__(self, sizes: Sequence[int], collectives: Collectives, is_on_stage: bool = False) -> None:
+        self.is_on_stage = is_on_stage  # then the ranks of the other stages take no part in a gather
         self.sizes, self.collectives = self.vocabulary = Vocabulary(sizes, collectives)
 
     def __call__(self, _: nn.Module, args: object, local: Tensor) -> Tensor:
