@@ -31,6 +31,8 @@ class Transfer:
 
 
 def stage_count(ranks: int, stages: int | None, splits: Sequence[str]) -> int:
+    if not all(isinstance(name, str) for name in splits):
+        raise PlanError(f"splits must be names of modules, not {list(splits)!r}")
     count = len(splits) + 1 if splits else ranks if stages is None else stages
     if type(count) is not int or not 1 <= ranks <= MAX_RANKS or not 1 <= count <= MAX_RANKS:
         raise PlanError(f"pp and stages must be whole numbers from 1 to {MAX_RANKS}, not {ranks!r} and {count!r}")

@@ -124,7 +124,9 @@ class Judge:
             name, gradients = f"the gradient {side} {want.port.name!r}", [part.gradient for part in parts]
             if (found := compare(name, gradients, want.gradient, tolerance, self._gradient_placed(want))).mismatch:
                 if want.is_of_layer and after:
-                    return after, str(attrs.evolve(found, name=f"the gradient that it returns to {self._named(want.path)}"))
+                    return after, str(
+                        attrs.evolve(found, name=f"the gradient that it returns to {self._named(want.path)}")
+                    )
                 return want.path, str(found)
         name = list(wrong)[-1]
         return owners[name] or name.rpartition(".")[0], self._wrong_parameter(name, wrong[name])

@@ -93,5 +93,6 @@ def _require_unedited(plan: Plan, path: Path) -> None:
         raise PlanError(
             f"{path} has edits or overrides that it does not record as such, and freezing again would drop them. "
             "Write the new plan to another file with -o, and give them with --override"
-            + " or, for stages, with --split" * bool(plan.stages)
+            + " or, for stages, with --split"
+            * bool(plan.stages)
         )

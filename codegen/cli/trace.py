@@ -47,7 +47,9 @@ def run(args: argparse.Namespace) -> int:
     merged = merges(traced.ops)
     numbers = (Column(title, justify="right") for title in ("round", "times", "bytes"))
     has_sends = any(op.name == "send" for op in traced.ops)
-    more = [Column("ranks", justify="right")] * bool(has_sends or merged) + [Column("buffers", overflow="fold")] * bool(merged)
+    more = [Column("ranks", justify="right")] * bool(has_sends or merged) + [Column("buffers", overflow="fold")] * bool(
+        merged
+    )
     table = Table(Column("boundary", overflow="fold"), "kind", "name", *numbers, *more, box=None, pad_edge=False)
     for row in fold(traced.ops):
         size = " to ".join(f"{count:,}" for count in dict.fromkeys(row.bytes))

@@ -91,6 +91,27 @@ class Reads(Layer):
         return super().forward(x) + self.other[0].keys
 
 
+class Cache:
+    keys = None
+
+
+class Caching(Layer):
+    """The first of these fills the cache, and the others read it."""
+
+    def forward(self, x, cache):
+        if cache.keys is None:
+            cache.keys = self.up(x)[..., :WIDTH]
+        return super().forward(x) + cache.keys
+
+
+class Cached(Stack):
+    def forward(self, x):
+        cache = Cache()
+        for layer in self.layers:
+            x = layer(x, cache) if isinstance(layer, Caching) else layer(x)
+        return x
+
+
 def floats():
     return torch.randn(2, 5, WIDTH, generator=torch.Generator().manual_seed(0))
 
@@ -129,6 +150,10 @@ def reading():
     model = Stack((Layer, Remembers, Reads, Layer))
     model.layers[2].other = [model.layers[1]]
     return model, floats()
+
+
+def sharing_a_cache():
+    return Cached((Layer, Caching, Caching, Layer)), floats()
 
 
 def t5():
