@@ -39,20 +39,20 @@ class Arguments:
 
     def on_stage(self, local: Callable[[Tensor], Tensor]) -> Any:
         """With each tensor replaced by `local`. A container that holds such a one is copied."""
+        return self._convert(self._value, local)
 
-        def convert(value: Any) -> Any:
-            if (number := self._numbers.get(id(value))) in self._given:
-                return self._given[number]
-            given = local(value) if isinstance(value, Tensor) else value
-            if (old := items_of(value)) is not None:
-                new = {key: convert(item) for key, item in old.items()}
-                if changed := {key: item for key, item in new.items() if item is not old[key]}:
-                    given = with_items(value, changed)
-                self._contents.update({} if number is None else {number: new})
-            self._given.update({} if number is None else {number: given})
-            return given
-
-        return convert(self._value)
+    def _convert(self, value: Any, local: Callable[[Tensor], Tensor]) -> Any:
+        """No closure, whose cycle would keep the tensors alive, so that they would pass for ones that a hook keeps."""
+        if (number := self._numbers.get(id(value))) in self._given:
+            return self._given[number]
+        given = local(value) if isinstance(value, Tensor) else value
+        if (old := items_of(value)) is not None:
+            new = {key: self._convert(item, local) for key, item in old.items()}
+            if changed := {key: item for key, item in new.items() if item is not old[key]}:
+                given = with_items(value, changed)
+            self._contents.update({} if number is None else {number: new})
+        self._given.update({} if number is None else {number: given})
+        return given
 
     def given_for(self, tensor: Tensor) -> Tensor:
         given: Tensor = self._given[self._numbers[id(tensor)]]
