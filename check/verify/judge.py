@@ -1,12 +1,12 @@
 """The verdict on a run. Only the model's outputs and gradients decide it; the boundaries' samples say where."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
 from codegen.check.verify.probes import Sample
-from codegen.check.verify.rank import Outcome
+from codegen.check.verify.rank import LOSS, Outcome
 from codegen.check.verify.report import Agreement, Mismatch
 from codegen.check.verify.subject import mesh_sizes, stage_sizes
 from codegen.harness.comparison import MISSING, MODEL, Difference, Placed, compare, compare_outputs, gradient_floor
@@ -15,6 +15,7 @@ from codegen.plan.context import CP
 from codegen.plan.contracts import Site
 from codegen.plan.placement import P, Placement, R, Shard, has_copies, part_of
 from codegen.plan.records import TP
+from codegen.plan.stages import layers_of
 
 _LOGITS = "output.logits"
 
@@ -33,7 +34,8 @@ class Judge:
         """Stops at wrong outputs of the forward, after which everything differs."""
         agreements, mismatches = [], []
         for stage in ("forward", "backward", *(["decode"] if "decode" in self._outcomes[0].wanted else [])):
-            found = self._gradients() if stage == "backward" else self._outputs(stage)
+            gradients = (outcome.gradients for outcome in self._outcomes)
+            found = _worst(gradients) if stage == "backward" else self._outputs(stage)
             wrong = {name: each for name, each in found.items() if each.mismatch}
             largest = max((each.error for each in found.values() if not each.mismatch), default=0.0)
             agreements.append(Agreement(stage, len(found), largest))
@@ -42,7 +44,22 @@ class Judge:
                 mismatches.append(Mismatch(stage, self._named(path), cause, tuple(map(self._named, wrong))))
                 if stage == "forward":
                     break
+        if not mismatches and (found := _worst(outcome.scheduled for outcome in self._outcomes)):
+            errors = [each.error for each in found.values() if not each.mismatch]
+            agreements.append(Agreement("schedule", len(found), max(errors, default=0.0)))
+            if names := [name for name, each in found.items() if each.mismatch]:
+                mismatches.append(self._scheduled(found, names))
         return agreements, mismatches
+
+    def _scheduled(self, found: Mapping[str, Difference], wrong: Sequence[str]) -> Mismatch:
+        """A plain call has agreed by now. The place is that of the first wrong gradient in backward order."""
+        if LOSS in wrong:
+            return Mismatch("schedule", self._named(""), str(found[LOSS]), tuple(map(self._named, wrong)))
+        order = {path: at for at, path in enumerate(layers_of(self._plan))}
+        name = max(reversed(wrong), key=lambda name: max(order.get(at, -1) for at in paths.ancestors(name)))
+        cause = str(attrs.evolve(found[name], name=f"the gradient of {self._named(name)}"))
+        place = self._around(name) or name.rpartition(".")[0]
+        return Mismatch("schedule", self._named(place), cause, tuple(map(self._named, wrong)))
 
     def _outputs(self, stage: str) -> dict[str, Difference]:
         full, ranks = self._outcomes[0].wanted[stage].results, [each.got[stage].results for each in self._outcomes]
@@ -51,13 +68,6 @@ class Judge:
         sharded = self._plan.parallel_dims.loss_parallel and narrower
         logits = [(Shard(-1) if sharded and axis == TP else R, size) for axis, size in self._mesh.items()]
         return compare_outputs(full, ranks, MODEL, {_LOGITS: logits})
-
-    def _gradients(self) -> dict[str, Difference]:
-        """Those of the worst rank."""
-        worst: dict[str, Difference] = {}
-        for name, found in (item for outcome in self._outcomes for item in outcome.gradients.items()):
-            worst[name] = max(worst.get(name, found), found, key=lambda each: each.error)
-        return worst
 
     def _samples(self, stage: str) -> Iterator[tuple[Sample, list[Sample]]]:
         """Each sample of one process, with the same call's samples on the ranks of a pipeline stage that made it."""
@@ -159,3 +169,11 @@ class Judge:
         missing = ", ".join(str(rank) for rank, found in by_rank if found and found.mismatch == MISSING)
         mismatch = f"{MISSING} on rank {missing}" if missing else worst.mismatch
         return str(Difference(f"the gradient of {self._named(name)}", worst.error, mismatch))
+
+
+def _worst(ranks: Iterable[Mapping[str, Difference]]) -> dict[str, Difference]:
+    """Each tensor's difference on the rank where it is largest."""
+    worst: dict[str, Difference] = {}
+    for name, found in (item for rank in ranks for item in rank.items()):
+        worst[name] = max(worst.get(name, found), found, key=lambda each: each.error)
+    return worst

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from codegen.plan import Plan, paths
 from codegen.plan.contracts import Placements, Port, Site
@@ -43,18 +44,26 @@ class Probes:
         self._calls: Counter[object] = Counter()
         self._moved = moved
         self._open: list[str] = []
+        self._handles: list[RemovableHandle] = []
         boundaries = {model.get_submodule(path): site for path, site in reversed(list(sites.items()))}
         for module, site in boundaries.items():
             if site.entry.boundary:
                 enter = functools.partial(self._enter, site)
-                module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
-                module.register_forward_hook(functools.partial(self._leave, site))
+                self._watch(module, enter, functools.partial(self._leave, site))
         replicated = (R,) * len(plan.mesh_dim_names)
         for path in layers_of(plan):
             if not any(at in sites and sites[at].entry.boundary for at in (path, *paths.ancestors(path))):
                 module, port = model.get_submodule(path), Port("output", replicated, replicated)
-                module.register_forward_pre_hook(functools.partial(self._begin, path), prepend=True)
-                module.register_forward_hook(functools.partial(self._leave_layer, path, port))
+                leave = functools.partial(self._leave_layer, path, port)
+                self._watch(module, functools.partial(self._begin, path), leave)
+
+    def _watch(self, module: nn.Module, enter: Callable[..., Any], leave: Callable[..., None]) -> None:
+        self._handles.append(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+        self._handles.append(module.register_forward_hook(leave))
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
 
     def take(self) -> Samples:
         samples, self._samples, self._calls = self._samples, {}, Counter()

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from codegen.check.verify.probes import Probes, Samples
+from codegen.check.verify.scheduled import scheduled_step, whole_step, with_labels
 from codegen.check.verify.subject import mesh_sizes
 from codegen.harness import examples
-from codegen.harness.comparison import MODEL, Difference, Results, compare_gradients, probe_loss, shards_of
+from codegen.harness.comparison import MODEL, Difference, Results, compare, compare_gradients, probe_loss, shards_of
 from codegen.harness.models import build_recorded, without_warnings
 from codegen.harness.ranks import tell
 from codegen.harness.simulation import twin
@@ -31,6 +32,7 @@ from codegen.runtime.sharding.mesh_group import MeshGroup
 from codegen.runtime.training.access import local
 
 PREPARING = "one process"
+LOSS = "output.loss"
 
 
 @attrs.frozen
@@ -48,12 +50,13 @@ class Stage:
 
 @attrs.frozen
 class Outcome:
-    """Gradients are large, so each rank compares its own."""
+    """Gradients are large, so each rank compares its own. `scheduled` has the loss and those of a pipeline step."""
 
     got: dict[str, Stage]
     wanted: dict[str, Stage]
     gradients: dict[str, Difference]
     notes: list[str]
+    scheduled: dict[str, Difference]
 
 
 @without_warnings()
@@ -98,7 +101,23 @@ def run_rank(folder: Path, device: str, dtype: torch.dtype) -> Outcome | str:
     if "decode" in wanted:
         got["decode"] = parallel.decode() or Stage(Results({}), {})
     gradients = compare_gradients(reference.gradients(device), parallel.gradients(device), MODEL)
-    return Outcome(got, wanted if rank == 0 else {}, gradients, notes)
+    scheduled = _compare_schedule(reference, parallel, device, notes) if plan.stages else {}
+    return Outcome(got, wanted if rank == 0 else {}, gradients, notes, scheduled)
+
+
+def _compare_schedule(
+    reference: "_Runner", parallel: "_Runner", device: str, notes: list[str]
+) -> dict[str, Difference]:
+    try:
+        loss = reference.step(whole_step)
+    except Exception as error:
+        notes.append(f"no scheduled step was compared, as one process cannot take a loss: {first_line(error)}")
+        return {}
+    if loss is None:
+        notes.append("no scheduled step was compared, as the model returns no loss")
+        return {}
+    found = compare("the loss", [parallel.step(functools.partial(scheduled_step, notes=notes))], loss, MODEL)
+    return {LOSS: found} | compare_gradients(reference.gradients(device), parallel.gradients(device), MODEL)
 
 
 @functools.cache
@@ -145,6 +164,14 @@ class _Runner:
         inputs = prefill(self._model, examples.fitted(self._inputs, self._model))
         with torch.no_grad():
             return self._end(examples.call(self._model, inputs)) if inputs else None
+
+    def step(self, run: Callable[[nn.Module, examples.Inputs], Tensor | None]) -> Tensor | None:
+        """The loss. The gradients are then those of this step alone."""
+        self._begin("schedule")
+        self._probes.remove()
+        self._model.zero_grad()
+        self._leaves = {}
+        return run(self._model, examples.fitted(with_labels(self._model, self._inputs), self._model))
 
     def _begin(self, stage: str) -> None:
         torch.manual_seed(0)  # for a model that draws random numbers even in eval mode

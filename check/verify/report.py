@@ -7,11 +7,12 @@ import attrs
 from codegen.plan.findings import Finding
 
 _SHOWN = 5
+_COMPARED = {"backward": "gradient", "schedule": "tensor"}
 
 
 @attrs.frozen
 class Mismatch:
-    """`stage` is install, forward, backward or decode. `boundary` is the first at which that stage goes wrong."""
+    """`stage` is install, forward, backward, decode or schedule. `boundary` is the first at which it goes wrong."""
 
     stage: str
     boundary: str
@@ -48,7 +49,7 @@ class Report:
         yield from (f"unsound: {found.where}: {found.cause} [{found.kind}]" for found in self.unsound)
         for stage in self.compared:
             if all(stage.stage != mismatch.stage for mismatch in self.mismatches):
-                what = ("gradient" if stage.stage == "backward" else "output") + "s" * (stage.tensors != 1)
+                what = _COMPARED.get(stage.stage, "output") + "s" * (stage.tensors != 1)
                 yield f"{stage.stage}: {stage.tensors} {what} equal, largest relative error {stage.error:.1e}"
         for mismatch in self.mismatches:
             yield f"{mismatch.stage}: MISMATCH, first at {mismatch.boundary}: {mismatch.cause}"

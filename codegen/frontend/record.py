@@ -42,7 +42,7 @@ def recorded_call(plan: Plan, path: Path, changes: Mapping[str, Any]) -> dict[st
         raise PlanError(f"{path} was frozen on inputs that a plan cannot record; call codegen.freeze with them again")
     inputs = [examples.make(example.inputs) | example.arguments for example in given]
     derived = {"tp": dims.tp_on_ep, "ep": call.derived_ep}
-    arguments = {
+    arguments: dict[str, Any] = {
         **{axis: dims.size(axis) for axis in PARALLELISM if not derived.get(axis)},
         "sequence_parallel": dims.sequence_parallel,
         "loss_parallel": dims.loss_parallel,

@@ -80,7 +80,7 @@ def without_rounds(ops):
         ("penalised", {}),
         ("gpt2", {"stages": 4}),
         slow("t5", {"stages": 4}),
-        slow("gemma4_text", {}),
+        slow("mixtral", {}),
         slow("vit", {}),
     ],
     ids=str,
@@ -92,8 +92,12 @@ def test_the_file_and_the_trace_show_the_sends_of_a_real_run(ranks, tmp_path, na
     assert re.search(r"^mesh +pp=2$", code, re.MULTILINE)
     for at, shown in enumerate(listed(code, 2)):
         ran = [(op.rank, op.boundary, op.name, op.peer) for log in logs for op in log[at] if op.name != "broadcast"]
+        if (name, at) == ("t5", 1):  # the bias of its cross-attention is zeros, which have no gradient
+            shown = [row for row in shown if row[1] != "decoder.block.0.layer.1"]
         assert shown == sorted(ran) != []
-    results = {path for pattern in re.findall(r"(\S+)  [\w ]+: broadcast\n", code) for path in paths.expand(pattern)}
+    results = {
+        path for pattern in re.findall(r"# {5}(\S+) [\w ]+: broadcast\n", code) for path in paths.expand(pattern)
+    }
     assert results == {op.boundary for op in logs[0][0] if op.name == "broadcast"}
 
     assert without_rounds(trace(plan).ops) == without_rounds(op for log in logs for op in log[0] + log[1])
@@ -189,6 +193,33 @@ def test_verify_names_the_layer_at_fault(ranks, factory, stage, cause):
     assert (mismatch.stage, mismatch.boundary) == (stage, "layers.2") and cause in mismatch.cause
 
 
+class Batched(models.Layer):
+    """Its weight's gradient goes wrong in a micro-batch alone."""
+
+    def forward(self, x):
+        weight = self.up.weight if len(x) > 1 else self.up.weight / 2 + self.up.weight.detach() / 2
+        return x + self.down(torch.nn.functional.linear(x, weight, self.up.bias).tanh())
+
+
+class WithLoss(models.Stack):
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
+def wrong_in_a_schedule():
+    return WithLoss((models.Layer, Batched, models.Layer, models.Layer)), models.floats()
+
+
+def test_verify_finds_a_fault_that_only_a_schedule_has(ranks):
+    (mismatch,) = verify(codegen.freeze(f"{__name__}:wrong_in_a_schedule", pp=2), pool=ranks(2)).mismatches
+    assert (mismatch.stage, mismatch.boundary, mismatch.tensors) == ("schedule", "layers.1.up", ("layers.1.up.weight",))
+
+
+def test_verify_says_when_it_ran_no_schedule(ranks):
+    report = verify(codegen.freeze(named("stack"), pp=2), pool=ranks(2))
+    assert report.ok and report.notes == ("no scheduled step was compared, as the model returns no loss",)
+
+
 @pytest.mark.slow
 def test_verify_names_a_boundary_of_tp_on_a_later_stage(ranks):
     plan = json.loads(codegen.plan.files.dumps(codegen.freeze(CONFIGS / "llama", pp=2, tp=2)))
@@ -217,7 +248,7 @@ def test_verify_names_a_boundary_of_tp_on_a_later_stage(ranks):
 def test_verify_passes_a_frozen_plan(ranks, name, size, options):
     report = verify(codegen.freeze(named(name), pp=2, **options), pool=ranks(size))
     assert report.ok and not report.notes, "\n".join(report.lines())
-    assert [each.stage for each in report.compared] == ["forward", "backward", "decode"]
+    assert [each.stage for each in report.compared] == ["forward", "backward", "decode", "schedule"]
 
 
 @pytest.mark.slow

@@ -36,9 +36,9 @@ def with_stages(plan: Plan, recording: Recording, staging: Staging) -> Plan:
     for op, layer in dataflow.first_run:
         flops[layer] += _flops(op)
     layers = {
-        path: Layer(Pattern(""), flops[path], *map(tuple, names), path in dataflow.writers)
+        path: Layer(Pattern(""), flops[path], tuple(uses), tuple(leaves), path in dataflow.writers)
         for path in dataflow.order
-        for names in [(sorted(dataflow.uses[path]), sorted(dataflow.leaves[path]))]
+        for uses, leaves in [(sorted(dataflow.uses[path]), sorted(dataflow.leaves[path]))]
     }
     runs = itertools.groupby(layers, layers.__getitem__)
     short = tuple(attrs.evolve(layer, modules=pattern) for layer, run in runs for pattern in stages.in_order(run))
