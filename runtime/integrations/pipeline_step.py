@@ -66,7 +66,7 @@ class Step:
                 self.explain(str(reason))
             # A plain backward completes the gradients of the parameters between layers by itself.
             summed = [each for each in gradients.trained if each.is_copied and (groups or each.users)]
-            gradients.keep_on_one(summed)
+            gradients.begin(summed)
             loss = self._run(groups) if groups else self._run_whole(batch)
         gradients.complete(summed)
         share_scalar_buffers(self._model, self._record.installation)

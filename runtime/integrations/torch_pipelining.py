@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining import schedules
+from torch.utils.checkpoint import CheckpointFunction
 
 from codegen.plan.errors import InstallError, TransportError, first_line, suggestion
 from codegen.runtime.collectives.guarded_tensors import on_shards
@@ -176,6 +177,8 @@ def _can_split(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
         for source in (source for source, _ in node.next_functions if source is not None):
             nodes += [] if source in users else [source]
             users[source].append(node)
+    if any(isinstance(node, CheckpointFunction._backward_cls) for node in nodes):  # it hides its weights
+        return False
     active = [edge(each).node for each in inputs if each.requires_grad]
     is_active = set(active)
     for node in active:

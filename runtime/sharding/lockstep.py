@@ -22,6 +22,8 @@ import torch
 import torch.distributed as dist
 
 from codegen.plan.errors import RankFailed, RanksDiffer, TransportError, first_line
+from codegen.runtime.sharding.modules import setting
+from codegen.runtime.sharding.recomputation import is_inner_backward
 from codegen.runtime.transport import watchdog
 from codegen.runtime.transport.control import Control
 
@@ -345,7 +347,8 @@ def call_on(axes: Sequence[Any], what: str, advice: str = "") -> contextlib.Abst
 def backward_as_call(run: Callable[[], Any], outputs: Sequence[Any]) -> Any:
     """A backward pass that needs no other rank does not wait for any."""
     if torch._C._current_graph_task_id() != -1:  # it is part of another
-        return run()
+        with setting(is_inner_backward, True):
+            return run()
     begun = _backward_passes[threading.get_ident()] = list[Lockstep]()
     with contextlib.ExitStack() as stack:
         try:

@@ -1,6 +1,7 @@
 """Activation checkpointing runs a forward again. The selective kind counts operators, and may hand back a result."""
 
 import contextlib
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 _NOTHING = contextlib.nullcontext()
+is_inner_backward = ContextVar("is_inner_backward", default=False)  # as a reentrant checkpoint starts one
 
 
 def outside_selective_checkpoint() -> contextlib.AbstractContextManager[Any]:

@@ -27,9 +27,10 @@ class Chain:
                 ORIGINS[device] = torch.zeros(0, device=device, requires_grad=True)
         self.token = ORIGINS[device]
 
-    def after(self, tensors: Sequence[Tensor]) -> None:
-        """These get their gradients only after all later transfers. One without elements gets its gradient here."""
-        self.token = on_shards(_After.apply)(self.token, *tensors)
+    def after(self, tensors: Sequence[Tensor], gradient_of: Callable[[Tensor], Tensor | None] | None = None) -> None:
+        """These get their gradients only after all later transfers, and then also what `gradient_of` gives."""
+        gradients = (lambda: [*map(gradient_of, tensors)]) if gradient_of else (lambda: [None] * len(tensors))
+        self.token = on_shards(_After.apply)(on_shards(gradients), self.token, *tensors)
 
     def move(self, boundary: str, value: Tensor | None, form: Form, source: int, target: int) -> Tensor | None:
         def send(tensor: Tensor | None, ends: tuple[int, int]) -> Tensor | None:
@@ -64,13 +65,13 @@ class Chain:
 
 class _After(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, token: Tensor, *tensors: Tensor) -> Tensor:
-        ctx.forms = [None if each.numel() else Form.of(each) for each in tensors]
+    def forward(ctx: Any, gradients: Callable[[], list[Tensor | None]], token: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.gradients = gradients
         return token.clone()
 
     @staticmethod
     def backward(ctx: Any, token: Tensor) -> Any:
-        return token, *(form and form.zeros().clone() for form in ctx.forms)
+        return None, token, *ctx.gradients()
 
 
 class _Step(torch.autograd.Function):

@@ -17,6 +17,7 @@ from codegen.runtime.parallel.pipeline.layers import staged_record
 from codegen.runtime.parallel.pipeline.staged import Form
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.parameters import spec_of, trained_parameters
+from codegen.runtime.sharding.recomputation import is_inner_backward
 from codegen.runtime.sharding.spec import is_distributed, local_part
 from codegen.runtime.transport.tensors import ordered_sum
 
@@ -36,6 +37,43 @@ class Trained(NamedTuple):
     @property
     def is_copied(self) -> bool:
         return len(self.holders) > 1
+
+
+class _Sum:
+    """A hook cannot put a sum in the place of None, so each pass gives a copy zeros, which do not count as a use."""
+
+    def __init__(self, axis: Axis, trained: Trained) -> None:
+        self._axis, self._trained, self.is_used = axis, trained, False
+        self._task, self._zeros = -1, torch.empty(0)
+        self._early: list[Tensor] | None = None  # from inner passes, which only one stage runs
+
+    def begin(self) -> None:
+        self.is_used, self._early = self._trained.parameter.grad is not None, None if Gradients.is_in_step else []
+
+    def zeros(self) -> Tensor | None:
+        if self._task == (task := torch._C._current_graph_task_id()):  # several forwards may be in this pass
+            return None
+        self._task, self._zeros = task, Form.of(self._trained.parameter).zeros()
+        return self._zeros
+
+    def __call__(self, gradient: Tensor) -> Tensor | None:
+        trained = self._trained
+        with torch._C.DisableTorchFunctionSubclass():
+            self.is_used |= gradient.is_sparse or gradient.data_ptr() != self._zeros.data_ptr()
+            form = Form.of(trained.parameter)
+        if Gradients.is_in_step:
+            return gradient
+        if self._early is not None and is_inner_backward.get():
+            self._early.append(gradient)
+            return torch.zeros_like(gradient)
+        gradient, self._early = sum(self._early or (), gradient), None
+        form = form._replace(shape=(trained.rows, *form.shape[1:])) if trained.rows else form
+        return _summed(self._axis, trained, gradient.to_dense(), form)
+
+
+def zeros_to_sum(parameter: Tensor) -> Tensor | None:
+    zeros: Tensor | None = vars(parameter)[_SUM].zeros()
+    return zeros
 
 
 class Gradients:
@@ -59,8 +97,8 @@ class Gradients:
         """Has each copy's gradient summed before it is accumulated. FSDP's are summed when the pass has ended."""
         copies = [each for each in self.trained if each.is_copied and each.users and not is_distributed(each.parameter)]
         for each in (each for each in copies if _SUM not in vars(each.parameter)):
-            vars(each.parameter)[_SUM] = True
-            each.parameter.register_hook(functools.partial(_sum_hook, self._axis, each))
+            vars(each.parameter)[_SUM] = hook = _Sum(self._axis, each)
+            each.parameter.register_hook(hook)
         return [each.parameter for each in copies]
 
     @on_shards
@@ -75,17 +113,19 @@ class Gradients:
         if _began.get(self._axis) != task and not self.is_in_step:  # several forwards may be in this pass
             _began[self._axis] = task
             copies = [each for each in self.trained if each.is_copied and each.users and is_distributed(each.parameter)]
-            self.keep_on_one(copies)
+            self.begin(copies)
             # Queued twice, so that it runs after the callbacks of DDP and FSDP.
             queue = torch.autograd.Variable._execution_engine.queue_callback
             queue(lambda: queue(functools.partial(self.complete, copies)))
 
     @on_shards
-    def keep_on_one(self, copies: Sequence[Trained]) -> None:
+    def begin(self, copies: Sequence[Trained]) -> None:
         """What has been accumulated so far is equal on the copies, and must count once in the coming sum."""
         for each in copies:
             if self._axis.rank != (each.users or each.holders)[0]:
                 each.parameter.grad = None
+        for each in (each for each in self.trained if _SUM in vars(each.parameter)):
+            vars(each.parameter)[_SUM].begin()
 
     @on_shards
     def complete(self, copies: Sequence[Trained]) -> None:
@@ -93,7 +133,7 @@ class Gradients:
         if not self.trained:
             return
         axis = self._axis
-        has = [axis.rank in each.holders and each.parameter.grad is not None for each in self.trained]
+        has = [axis.rank in each.holders and _has_gradient(each.parameter) for each in self.trained]
         anywhere = axis.from_each_rank(torch.tensor(has, device="cpu")).any(0).tolist()
         to_sum = {id(each.parameter) for each in copies}
         for each, is_wanted in zip(self.trained, anywhere, strict=True):
@@ -125,10 +165,5 @@ def _summed(axis: Axis, trained: Trained, gradient: Tensor | None, form: Form) -
     return ordered_sum(parts) if parts else gradient
 
 
-def _sum_hook(axis: Axis, trained: Trained, gradient: Tensor | None) -> Tensor | None:
-    if Gradients.is_in_step:
-        return gradient
-    with torch._C.DisableTorchFunctionSubclass():
-        form = Form.of(trained.parameter)
-    form = form._replace(shape=(trained.rows, *form.shape[1:])) if trained.rows else form
-    return _summed(axis, trained, None if gradient is None else gradient.to_dense(), form)
+def _has_gradient(parameter: Tensor) -> bool:
+    return parameter.grad is not None and (_SUM not in vars(parameter) or vars(parameter)[_SUM].is_used)

@@ -17,7 +17,7 @@ from codegen.runtime.parallel.pipeline.arguments import Arguments
 from codegen.runtime.parallel.pipeline.caches import Snapshot
 from codegen.runtime.parallel.pipeline.chain import Chain
 from codegen.runtime.parallel.pipeline.forward import Forward
-from codegen.runtime.parallel.pipeline.gradients import Gradients
+from codegen.runtime.parallel.pipeline.gradients import Gradients, zeros_to_sum
 from codegen.runtime.parallel.pipeline.layers import share_scalar_buffers
 from codegen.runtime.parallel.pipeline.staged import Staged
 from codegen.runtime.parallel.sequence.layers import gather_marked
@@ -50,9 +50,9 @@ class Joint(Forward):
             gradients = Gradients(root, self.axis)
             self._chain = Chain(self.axis, self.device, gradients.begin_backward if self._is_real else lambda: None)
             with torch.enable_grad():
-                self._chain.after(gradients.absent())
+                self._chain.after(gradients.absent(), torch.zeros_like)
                 for parameter in gradients.hooked():  # one by one, which fixes the order of their sums
-                    self._chain.after([parameter])
+                    self._chain.after([parameter], zeros_to_sum)
         return self._chain
 
     def computes(self, stage: int) -> bool:

@@ -48,11 +48,12 @@ def is_reduction(event: Event) -> bool:
 
 
 class Terms:
-    """`runs` are the events of two micro-batches and of their union. `differing` are the tensors in which the first
-    micro-batch and the union disagree."""
+    """`transcripts` and `runs` are of two micro-batches and of their union. `differing` are the tensors in which the
+    first micro-batch and the union disagree."""
 
-    def __init__(self, own: Transcript, joined: Transcript, runs: Sequence[list[Event]], differing: Collection[int]):
-        self._own, self._joined, self._runs, self._differing = own, joined, runs, differing
+    def __init__(self, transcripts: Sequence[Transcript], runs: Sequence[list[Event]], differing: Collection[int]):
+        self._own = own = transcripts[0]
+        self._transcripts, self._runs, self._differing = transcripts, runs, differing
         self._kinds: dict[int, _Kind] = {}
         self.terms: list[Term] = []
         self.obstacle = ""  # why the terms give only the mean of the micro-batches' losses
@@ -61,11 +62,25 @@ class Terms:
             if needed.intersection(event.outputs or event.inputs[:1]):  # an operator may work in place
                 needed.update(event.inputs)
                 places.append(at)
-        for at in reversed(places):
-            self._follow(at, needed)
-        self.is_mixed = self._kinds[own.loss] != _Kind.PART
+        mixing = {at for at in reversed(places) if self._follow(at, needed)}
+        # What leads to a mixed number is of one micro-batch alone, so its means keep their own counts.
+        local, added = self._leading_to(mixing, places, ()), self._leading_to(places[:1], places, mixing)
+        is_torn = any(term.at in local & added and term.kind != "factor" for term in self.terms)
+        self.terms = [term for term in self.terms if term.at not in local]
+        self.is_mixed = is_torn or self._kinds[own.loss] != _Kind.PART
 
-    def _follow(self, at: int, needed: set[int]) -> None:
+    def _leading_to(self, ends: Collection[int], places: list[int], stops: Collection[int]) -> set[int]:
+        """Those of the events at `places`, which go backwards. No path goes through one of `stops`."""
+        needed, found = set[int](), set[int]()
+        for at in places:
+            event = self._own.events[at]
+            if at not in stops and (at in ends or needed.intersection(event.outputs or event.inputs[:1])):
+                needed.update(event.inputs)
+                found.add(at)
+        return found
+
+    def _follow(self, at: int, needed: set[int]) -> bool:
+        """Returns whether the event mixes rows."""
         event = self._own.events[at]
         given = {self._kinds.get(number, _Kind.ROWS) for number in event.inputs}
         results = [number for number in event.outputs or event.inputs[:1] if number in needed]
@@ -80,16 +95,17 @@ class Terms:
             if kind == _Kind.MIXED and not self.obstacle:
                 self.obstacle = f"the loss depends on {event.name}, which mixes the rows of the batch"
             self._kinds[number] = kind
+        return any(self._kinds[number] == _Kind.MIXED for number in results)
 
     def _of_rows(self, at: int, number: int, has_rows: bool) -> _Kind:
-        event, shape, joined = self._own.events[at], self._own.forms[number].shape, self._joined.forms[number].shape
-        if len(shape) != len(joined) or number in self._differing:
+        event, shapes = self._own.events[at], [each.forms[number].shape for each in self._transcripts]
+        if len(set(map(len, shapes))) > 1 or number in self._differing:
             return _Kind.MIXED
-        if (longer := sum(a != b for a, b in zip(shape, joined, strict=True))) > 0:
+        if (longer := sum(len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True))) > 0:
             return _Kind.ROWS if longer == 1 else _Kind.MIXED
         if not (event.call and has_rows):
             return _Kind.SAME
-        if shape or not is_reduction(event):
+        if shapes[0] or not is_reduction(event):
             return _Kind.MIXED
         _, args, kwargs = self._runs[0][at].call  # type: ignore[misc]
         reduction = kwargs.get("reduction", "sum" if event.name == "sum" else "mean")
@@ -131,7 +147,7 @@ class Terms:
             if not (is_tensor or (name in ARITHMETIC and isinstance(values[0], int | float))):
                 continue
             first, second, joined = (torch.as_tensor(each).detach() for each in values)
-            if first.shape != joined.shape:
+            if not first.shape == second.shape == joined.shape:
                 # What was drawn at random between layers cannot be compared.
                 is_comparable = first.is_floating_point() and not self._own.is_random
                 kinds.add(_Kind.ROWS if not is_comparable or _begins_with(joined, first) else _Kind.MIXED)

@@ -152,7 +152,7 @@ class Planner:
         for axis in self._installation.batch_axes:
             differs = axis.from_each_rank(differs).any(0)
         runs = [first.events, second.events, joined.events]
-        terms = Terms(own, joined.transcript, runs, set(differs.nonzero().flatten().tolist()))
+        terms = Terms([own, second.transcript, joined.transcript], runs, set(differs.nonzero().flatten().tolist()))
         for name, module in self._model.named_modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
                 terms.obstacle = f"{name} normalises over the rows of the batch"

@@ -104,7 +104,8 @@ class Rehearsal(Joint):
         message, lines = super().tell(stage, message), self.transcript.lines
         lines.append(Line(stage, message, self.carried(), self._has_drawn))
         if self._has_drawn:
-            _seed_torch(self._seed + len(lines), self.device)
+            self._seed += 1
+            _seed_torch(self._seed, self.device)
         return message
 
     def begins(self, event: Event, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -200,7 +201,8 @@ class Replay(Forward):
         if message is None:
             self.take_carried(line.carried)
         if line.has_drawn:  # the stages then draw alike between layers, and apart inside them
-            _seed_torch(self._seed + self._lines, self._device)
+            self._seed += 1
+            _seed_torch(self._seed, self._device)
         return line.message
 
     def begins(self, event: Event, function: Callable[..., Any]) -> Callable[..., Any]:

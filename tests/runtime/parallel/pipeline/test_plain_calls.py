@@ -106,6 +106,14 @@ def _hooks_and_caches(folder):
         side.zero_grad()
         side(prompt[:, :2], past_key_values=side(prompt).past_key_values).logits.square().mean().backward()
     assert_same_gradients(parallel, model)
+    for side in (model, parallel):  # only one of the stages uses the tied weight
+        side.zero_grad()
+        side.model(prompt).last_hidden_state.square().mean().backward()
+    assert_same_gradients(parallel, model)
+    for side in (model, parallel):  # and none
+        side.zero_grad()
+        side.model(inputs_embeds=torch.ones(1, 3, model.config.hidden_size)).last_hidden_state.sum().backward()
+    assert parallel.lm_head.weight.grad is None
     assert_same_outputs(*(side.model.layers[3].mlp(side.model.embed_tokens(prompt)) for side in (parallel, model)))
 
     bad = prompt.clone()

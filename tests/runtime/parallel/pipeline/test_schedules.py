@@ -112,7 +112,7 @@ def test_a_router_loss_is_exact_unless_asked_otherwise(ranks, tmp_path):
 
 
 def _dropout(folder):
-    model = tiny("opt", dropout=0.3, layerdrop=0.2).train()
+    model = tiny("opt", dropout=0.3).train()
     parallel, batch, losses, gradients = staged(model, folder), labelled(6, 7), [], []
     step = codegen.pipeline(parallel, 3)
     for seed, checkpointed in ((1, False), (None, False), (1, True)):
@@ -122,7 +122,7 @@ def _dropout(folder):
         with warnings_logged() as said:
             losses.append(float(step(**batch)))
         gradients.append({name: each for name, each in full_gradients(parallel).items() if each is not None})
-        assert not said
+        assert not said, said
     assert losses[0] == losses[2] != losses[1]
     torch.testing.assert_close(gradients[0], gradients[2])
     return losses, float(torch.rand(()))
@@ -157,7 +157,7 @@ def _errors(folder, **layout):
     assert_same_gradients(parallel, model)
 
     with pytest.raises(codegen.RanksDiffer, match="input_ids"):
-        step(**batch | {"input_ids": batch["input_ids"] - (dist.get_rank() == 0)})
+        step(**batch | {"input_ids": batch["input_ids"] // (dist.get_rank() + 1)})
     with pytest.raises(codegen.InstallError, match="has no loss"):
         step(input_ids=batch["input_ids"])
     for arguments, text in (((model,), "plan with stages"), ((parallel, 0), "above 0"), ((parallel, 2, "1f1"), "1f1b")):

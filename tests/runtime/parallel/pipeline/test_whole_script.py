@@ -83,7 +83,7 @@ def test_a_checkpoint_resumes_at_other_stages_and_in_one_process(ranks, tmp_path
 
 def check_data_parallel(folder, wrapper, name="llama", **layout):
     """The replicas have batches of different sizes, and accumulate over a plain and a scheduled step."""
-    model, mesh = tiny(name, **AWKWARD).train(), mesh_of(("pp", 2), ("dp", 2))
+    model, mesh = tiny(name, **AWKWARD | {"intermediate_size": 100}).train(), mesh_of(("pp", 2), ("dp", 2))
     parallel = staged(model, folder, mesh, **layout)
     if wrapper == "fsdp":
         wrapped = fully_sharded(parallel, mesh["dp"])
@@ -101,7 +101,8 @@ def check_data_parallel(folder, wrapper, name="llama", **layout):
         wrapped(**own).loss.backward()
         assert not said
         assert_same_gradients(parallel, model)
-        assert_same_norm(*(torch.nn.utils.clip_grad_norm_(side.parameters(), 0.5).cpu() for side in (parallel, model)))
+        got, want = (torch.nn.utils.clip_grad_norm_(side.parameters(), 0.5) for side in (parallel, model))
+        assert_same_norm(got.full_tensor() if hasattr(got, "full_tensor") else got, want)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -153,7 +154,7 @@ def _trainer(folder, is_scheduled, dp):
     options |= {"learning_rate": 0.1, "lr_scheduler_type": "constant", "use_cpu": True, "disable_tqdm": True}
     rows = [{name: column[at] for name, column in batch.items()} for at in range(8 * dp)]
     with launched(), warnings_logged() as said, codegen.record(parallel) as log:
-        arguments = transformers.TrainingArguments(folder / "out", report_to=[], **options)
+        arguments = transformers.TrainingArguments(folder / "out", report_to=[], logging_steps=1, **options)
         result = transformers.Trainer(parallel, arguments, train_dataset=rows).train()
     assert not said and any(op.boundary == "stage 0" for op in log) == is_scheduled
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
