@@ -30,7 +30,7 @@ def with_labels(model: nn.Module, inputs: Inputs) -> Inputs:
 def whole_step(model: nn.Module, inputs: Inputs) -> Tensor | None:
     """The loss, after its backward pass. None if the model has none."""
     if (loss := _loss_of(examples.call(model, inputs))) is not None:
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
     return loss
 
 

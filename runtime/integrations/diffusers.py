@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 from codegen.plan.contracts import Placements
-from codegen.plan.placement import Partial, R
 from codegen.plan.errors import InstallError
+from codegen.plan.placement import Partial, R
 from codegen.runtime.collectives.engine import Engine
 from codegen.runtime.collectives.ports import Outputs, by_key, call_with, ports_by_key
 from codegen.runtime.install.changes import KnownForward, has_replaced_forward

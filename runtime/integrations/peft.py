@@ -162,7 +162,8 @@ def _is_parallel(module: nn.Module, with_stages: bool = True) -> bool:
 
 
 def _weight_splits(layer: nn.Module) -> Splits:
-    return own.splits if (spec := spec_of(layer, "weight")) and (own := spec.within_stage) else ()
+    spec = spec_of(layer, "weight")
+    return spec.within_stage.splits if spec and spec.within_stage else ()
 
 
 def _wrappers(model: nn.Module) -> list[tuple[nn.Module, str, nn.Module, nn.Module]]:

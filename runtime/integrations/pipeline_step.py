@@ -90,7 +90,7 @@ class Step:
 
     def _run_whole(self, batch: Batch) -> Tensor:
         loss: Tensor = self._loss(self._model, *batch[0], **batch[1])
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         return loss.detach()
 
     def explain(self, reason: str) -> None:

@@ -92,11 +92,11 @@ def _require_replicas(wrapper: str, parameters: Iterable[Tensor], ranks: Collect
 def synchronised_once(model: nn.Module) -> Iterator[None]:
     """For many forward and backward passes on the module inside any DDP. Replicas then need not run as many.
 
-    FSDP gathers the parameters first, and keeps them. At the end the gradients are averaged, unless that is switched off.
+    FSDP gathers the parameters first, and keeps them. At the end the gradients are averaged, unless that is off.
     """
     fsdp = sys.modules.get("torch.distributed.fsdp")
     sharded = [module for module in model.modules() if fsdp and isinstance(module, fsdp.FSDPModule)]
-    states: list[Any] = [module._get_fsdp_state() for module in sharded]  # type: ignore[operator]
+    states: list[Any] = [module._get_fsdp_state() for module in sharded]
     for state in states:
         state._lazy_init()
     groups = [each for state in states for each in _groups_of(state)]
@@ -106,7 +106,7 @@ def synchronised_once(model: nn.Module) -> Iterator[None]:
         [*settings, *((state._state_ctx, "is_last_backward", False) for state in states if state._is_root)]
     ):
         for module in sharded:
-            module.unshard()  # type: ignore[operator]
+            module.unshard()
         yield
     for state in (state for state in states if state._is_root):
         state._root_post_backward_final_callback()

@@ -46,7 +46,8 @@ class Schedule:
         axis, count = installation.pipeline, len(installation.plan.stages)
         assert axis is not None and installation.lockstep is not None
         self.model, self.installation, self.axis, self._lockstep = model, installation, axis, installation.lockstep
-        self.microbatches, self.error = microbatches, None
+        self.microbatches = microbatches
+        self.error: Exception | None = None
         self.losses: list[Tensor] = []
         self.key = name, len(microbatches), microbatches[0].transcript.buffers
         self.device = self.key[2][-1][0].device
@@ -142,7 +143,8 @@ class _Stage(pipelining.PipelineStage):
             backward_type = "full"
             if self.is_last:  # for a full pass, torch would skip a loss that is in a tuple
                 bwd_kwargs = bwd_kwargs | {"stage_output": bwd_kwargs["stage_output"][0]}
-        gradients, groups = [None] * len(inputs), None
+        gradients: Sequence[Tensor | None] = [None] * len(inputs)
+        groups = None
         if not schedule.has_failed and (backward_type != "weight" or bwd_kwargs["param_groups"]):
             with schedule.surviving():
                 try:

@@ -160,7 +160,7 @@ def _trained(module: nn.Module, path: str, stages: tuple[int, ...], ranks: int) 
         yield from _trained(child, paths.join(path, name), stages, ranks)
 
 
-def _summed(axis: Axis, trained: Trained, gradient: Tensor | None, form: Form) -> Tensor | None:
+def _summed(axis: Axis, trained: Trained, gradient: Tensor, form: Form) -> Tensor:
     parts = links.exchange(axis, trained.name, gradient, form, trained.users, trained.holders)
     return ordered_sum(parts) if parts else gradient
 

@@ -33,7 +33,8 @@ class Joint(Forward):
 
     def __init__(self, installation: Installation, module: nn.Module) -> None:
         super().__init__(installation)
-        if "torch.utils.checkpoint" in str(getattr((checkpoint_at_hand() or [None])[0], "__module__", "")):
+        hooks: Any = checkpoint_at_hand()
+        if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
             raise ShardError("an activation checkpoint cannot hold several pipeline stages; checkpoint each layer")
         self._module, self._is_real = module, installation.group is not None
         self.device = _device_of(module)
@@ -158,7 +159,7 @@ class Joint(Forward):
         shared = [kept[number] for number in range(self.count) if is_kept[number]]
         for staged, value in zip(shared, self.share(shared), strict=True):
             staged.value = value
-            if staged._use_count() == 1:
+            if staged._use_count() == 1:  # type: ignore[attr-defined]
                 _become(staged, value.view_as(value))
 
 

@@ -110,7 +110,8 @@ def _class_named(module: str, name: str) -> type:
     """One that no import reaches, as one defined in a function. The newest counts."""
 
     def classes(base: type) -> Iterator[type]:
-        for cls in type.__subclasses__(base):
+        subclasses: list[type] = type.__subclasses__(base)
+        for cls in subclasses:
             yield cls
             yield from classes(cls)
 

@@ -49,7 +49,7 @@ class Line(NamedTuple):
 
 @attrs.define(eq=False)
 class Transcript:
-    """`crossing` has, for each split, the tensors that pass it by number. `is_random` if any generator was drawn from."""
+    """`crossing` has, for each split, the tensors that pass it by number. `is_random` if it draws random numbers."""
 
     lines: list[Line] = attrs.field(factory=list)
     events: list[Event] = attrs.field(factory=list)
@@ -172,7 +172,7 @@ class Replay(Forward):
     def replay(self, module: nn.Module, loss_of: Callable[[], Any], seed: int, received: Any = ()) -> list[Tensor]:
         """Returns what the stage sends on. For the last one, that is the loss."""
         transcript, own = self._transcript, self._own
-        ends = [{}, *transcript.crossing, {transcript.loss: None}]
+        ends: list[Mapping[int, object]] = [{}, *transcript.crossing, {transcript.loss: None}]
         if own is not None:
             self._received = dict(zip(ends[own], map(_passed, received), strict=False))
             self._sent = {number: self._received.get(number) for number in ends[own + 1]}
