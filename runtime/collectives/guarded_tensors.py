@@ -28,6 +28,7 @@ from codegen.runtime.collectives.full_tensors import ADVICE, Flattened, Loan
 from codegen.runtime.collectives.operator_kinds import MEMORY, SIZES, Kind, is_in_place, kind_of, name_of
 from codegen.runtime.collectives.positions import require_one_meaning
 from codegen.runtime.collectives.script_collectives import BLENDING, require_same_shards
+from codegen.runtime.sharding.lockstep import call_on
 from codegen.runtime.sharding.modules import setting
 from codegen.runtime.sharding.spec import ShardSpec, is_distributed, local_part
 
@@ -281,6 +282,8 @@ def _elementwise(func: Any, name: str, args: Any, kwargs: Any, tensors: list[Ten
     if name not in ("to", "type_as"):  # whose other tensor is only a template
         others = [tensor for tensor in tensors if spec_on(tensor) != spec]
         fits = {id(tensor): _fit(tensor, lead, spec) for tensor in others}
+        if target is not lead and is_on_stages(spec) and spec.within_stage is None and not is_distributed(lead):
+            fits = _as_on_all_stages(fits, spec)
         if None in fits.values() or ("full" in fits.values() and target is not lead):
             return NotImplemented
         if any(fits[id(t)] != "shard" and t.requires_grad for t in others) and torch.is_grad_enabled():
@@ -303,6 +306,8 @@ def _fit(operand: Tensor, lead: Tensor, spec: Spec) -> str | None:
         return "shard" if shape == lead.shape else "broadcast" if shape == (1,) else None
     if is_distributed(lead) and operand.dim() and not is_distributed(operand):
         return "full" if all(extent in (1, full) for extent, full in zip(shape, spec.shape, strict=True)) else None
+    if is_distributed(operand) and shape == lead.shape:
+        return "shard"
     dims = {split.dim for _, split in spec.splits}
     if all(shape[dim] == 1 for dim in dims):
         return "broadcast"
@@ -311,6 +316,16 @@ def _fit(operand: Tensor, lead: Tensor, spec: Spec) -> str | None:
     if isinstance(operand, full_tensors.FullView):
         return None
     return "shard" if all(shape[dim] in (1, lead.shape[dim]) for dim in dims) else None
+
+
+def _as_on_all_stages(fits: dict[int, str | None], spec: ShardSpec) -> dict[int, str | None]:
+    """On a tensor's stage, the shard and the full tensor have one shape. Only the other ranks can tell them apart."""
+    axis, split = spec.splits[-1]
+    if 0 not in split.sizes or split.extent == 1 or set(fits.values()) <= {"broadcast"}:
+        return fits
+    with call_on([axis], f"computes with {spec.name}", ADVICE):
+        is_shard = axis.from_each_rank(torch.tensor([fit == "shard" for fit in fits.values()], device="cpu")).any(0)
+    return {key: "shard" if is_shard[at] else fit for at, (key, fit) in enumerate(fits.items())}
 
 
 def _shard_of(full: Tensor, held: Tensor) -> Tensor:

@@ -38,6 +38,9 @@ def _loads_and_saves(folder):
         weight[0] = model.model.norm.weight[0] = 2
     assert_same_weights(parallel, model)
     weights = [side.model.layers[0].mlp.up_proj.weight for side in (parallel, model)]
+    own, full = codegen.local(weights[0]).detach(), weights[1].detach()
+    assert torch.empty(own.shape).copy_(weights[0].detach()).equal(own)
+    assert_same_outputs(weights[0].detach() - 2 * full, -full)
     assert_same_outputs(*((each.norm(), each.view(-1, 2).sum(0), each.flatten().abs().max()) for each in weights))
 
 
@@ -107,6 +110,9 @@ def check_data_parallel(folder, wrapper, name="llama", **layout):
             optimizer.step()
             optimizer.zero_grad()
     assert_same_weights(parallel, model, 1e-4)
+    state = {key: tensor + 1 for key, tensor in model.state_dict().items()}
+    parallel.load_state_dict(state)
+    assert_bit_equal(codegen.full_state_dict(parallel), state)
 
 
 @pytest.mark.parametrize("wrapper", ["fsdp", pytest.param("ddp", marks=pytest.mark.slow)])
