@@ -70,6 +70,7 @@ bench: bench-speed
 	$(BIN)/python -m benchmarks.start
 	$(BIN)/python -m benchmarks.finetune
 	$(BIN)/python -m benchmarks.experts
+	$(BIN)/python -m benchmarks.pipeline
 	$(BIN)/python -m benchmarks.offload
 	$(BIN)/python -m benchmarks.quantized
 	$(BIN)/python -m benchmarks.serve

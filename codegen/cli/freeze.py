@@ -90,9 +90,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _require_unedited(plan: Plan, path: Path) -> None:
     if decisions_digest(plan) != (plan.frozen_with.decisions_digest if plan.frozen_with else plan.source.derived):
+        options = "--override or, for stages, with --split" if plan.stages else "--override"
         raise PlanError(
             f"{path} has edits or overrides that it does not record as such, and freezing again would drop them. "
-            "Write the new plan to another file with -o, and give them with --override"
-            + " or, for stages, with --split"
-            * bool(plan.stages)
+            f"Write the new plan to another file with -o, and give them with {options}"
         )

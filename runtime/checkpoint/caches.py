@@ -34,7 +34,8 @@ def mark_caches(model: nn.Module, installation: Installation) -> None:
     layout = sorted({repr((spec.shape, split)) for spec in specs if (split := spec.on("tp"))})
     name = f"rank {tp.rank} of tp={tp.size} (layout {zlib.crc32(repr(layout).encode()):08x})" if tp else _WITHOUT_TP
     if pp := installation.pipeline:
-        name = f"{name} and " * bool(tp) + f"rank {pp.rank} of pp={pp.size} ({zlib.crc32(repr(installation.plan.stages).encode()):08x})"
+        stages = f"rank {pp.rank} of pp={pp.size} (stages {zlib.crc32(repr(installation.plan.stages).encode()):08x})"
+        name = f"{name} and {stages}" if tp else stages
     owner = _Owner(name, tp, cp)
     for module in list(filter(is_transformer, model.modules())) or [model]:
         before_forward(module, functools.partial(_before, owner), with_kwargs=True)

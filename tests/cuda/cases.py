@@ -7,6 +7,7 @@ from pathlib import Path
 
 import equality
 import offloading
+import pipelines
 import quantized_checkpoints
 import torch
 import torch.distributed as dist
@@ -21,6 +22,7 @@ from codegen.runtime.sharding.installation import installation_of
 from codegen.runtime.sharding.parameters import full_gradients
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+AXES = ("pp", "dp", "cp", "ep", "tp")
 CASES = {}  # by name: the number of ranks, and what each runs
 
 
@@ -49,7 +51,7 @@ def shared_folder():
 
 def folder_and_mesh(model, dp=1, **layout):
     emit_on_first_rank(model, folder := shared_folder() / "generated", **layout)
-    sizes = {axis: size for axis in ("dp", "cp", "ep", "tp") if (size := {"dp": dp, **layout}.get(axis, 1)) > 1}
+    sizes = {axis: size for axis in AXES if (size := {"dp": dp, **layout}.get(axis, 1)) > 1}
     return folder, init_device_mesh(DEVICE, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
@@ -218,6 +220,16 @@ def quantized(name="llama", scheme="fp8"):
     assert_same_text(parallel, model)
     codegen.compile_decode(parallel)
     assert_same_text(parallel, model)
+
+
+@case()
+def stages():
+    parallel = installed(model := tiny(tie_word_embeddings=True), pp=2, stages=4)
+    assert_same_loss(parallel, model)
+    assert_same_text(parallel, model)
+    batch = {name: tensor.to(DEVICE) for name, tensor in pipelines.labelled(8, 9, padded=True).items()}
+    for schedule in pipelines.SCHEDULES:
+        pipelines.assert_same_scheduled_step(codegen.pipeline(parallel, 4, schedule), parallel, model, batch)
 
 
 @case(4)

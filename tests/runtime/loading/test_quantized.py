@@ -25,6 +25,7 @@ from equality import (
     tp_mesh,
 )
 from expert_parallel import mesh_of
+from pipelines import assert_same_scheduled_step, labelled
 from safetensors.torch import load_file, save_file
 
 import codegen
@@ -91,6 +92,8 @@ def test_each_format_on_shards_that_end_inside_blocks(ranks, written, scheme):
         pytest.param("gpt_oss", "fp8", {"tp": 3}, marks=pytest.mark.slow),
         pytest.param("deepseek_v3", "fp8", {"ep": 2, "tp": 2}, marks=pytest.mark.slow),
         pytest.param("llama", "int8", {"cp": 2, "tp": 2}, marks=pytest.mark.slow),
+        pytest.param("llama", "int4", {"pp": 2, "tp": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "fp8", {"pp": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_weights_that_are_stacked_joined_or_tied_stay_narrow(ranks, written, name, scheme, sizes):
@@ -214,6 +217,18 @@ def test_lora_trains_saves_and_merges(ranks, written, tmp_path):
 def test_lora_on_stacked_experts_and_on_an_embedding(ranks, written, tmp_path):
     targets = {"target_modules": ["embed_tokens", "o_proj"], "target_parameters": ["experts.down_proj"]}
     ranks(2).run(_trains_lora, written("qwen3_moe", tie_word_embeddings=False), tmp_path, **targets)
+
+
+def _lora_on_stages(folder):
+    parallel, model = (_with_lora(side, target_modules="all-linear") for side in pair(folder, mesh_of(pp=2)))
+    for schedule in ("1f1b", "zero_bubble"):
+        assert_same_scheduled_step(codegen.pipeline(parallel, 2, schedule), parallel, model, labelled(4, 7))
+    assert_same_outputs(parallel.merge_and_unload()(tokens(2, 5)).logits, model(tokens(2, 5)).logits)
+
+
+@pytest.mark.slow
+def test_lora_on_stages(ranks, written):
+    ranks(2).run(_lora_on_stages, written())
 
 
 def _data_parallel(folder, wrapper):

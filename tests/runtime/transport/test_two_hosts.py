@@ -59,6 +59,7 @@ def hosts():
 def rank_main(folder):
     import torch.distributed as dist
     from data_parallel_steps import take_steps
+    from pipelines import check_data_parallel
     from torch.distributed.device_mesh import init_device_mesh
     from training_jobs import mesh_of, pair
 
@@ -69,6 +70,8 @@ def rank_main(folder):
         assert {axis.transport.all_reduce.transport for axis in installation_of(parallel).all_axes} == {transport}
         for wrapper in ("ddp", "fsdp"):
             take_steps(*pair(folder, mesh=mesh), mesh, wrapper)
+    for wrapper in ("ddp", "fsdp"):  # each stage on a host
+        check_data_parallel(folder / "stages", wrapper)
     dist.barrier()
     dist.destroy_process_group()
 

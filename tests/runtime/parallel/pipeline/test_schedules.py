@@ -7,13 +7,11 @@ import torch
 import torch.distributed as dist
 from equality import assert_same_gradients, full_gradients, perturbed, tiny, tokens
 from pipeline_models import WIDTH, Normalised, Tangled
-from pipelines import SCHEDULES, assert_same_scheduled_step, labelled, staged, warnings_logged
+from pipelines import AWKWARD, SCHEDULES, assert_same_scheduled_step, labelled, staged, warnings_logged
 from torch.nn import functional
 
 import codegen
 from codegen.harness.ranks import environment
-
-AWKWARD = {"tie_word_embeddings": True, "attention_bias": True, "vocab_size": 251, "intermediate_size": 97}
 
 
 def _schedules(folder, stages):

@@ -9,14 +9,12 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from checkpoints import assert_bit_equal, check_saved, ties
 from context_parallel import mesh_of
-from equality import assert_same_gradients, assert_same_outputs, assert_same_step, on_first_rank, tiny, tokens
-from pipelines import assert_same_scheduled_step, labelled, staged, warnings_logged
+from equality import assert_same_outputs, assert_same_step, on_first_rank, tiny, tokens
+from pipelines import AWKWARD, assert_same_scheduled_step, check_data_parallel, labelled, staged, warnings_logged
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from training_jobs import assert_same_norm, assert_same_weights, fully_sharded, launched
+from training_jobs import assert_same_norm, assert_same_weights, launched
 
 import codegen
-
-AWKWARD = {"tie_word_embeddings": True, "attention_bias": True, "vocab_size": 251, "intermediate_size": 97}
 
 
 def _loads_and_saves(folder):
@@ -82,37 +80,6 @@ def _resumes(folder, **layout):
 @pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_checkpoint_resumes_at_other_stages_and_in_one_process(ranks, tmp_path, tp):
     ranks(2 * tp).run(_resumes, tmp_path, tp=tp)
-
-
-def check_data_parallel(folder, wrapper, name="llama", **layout):
-    """The replicas have batches of different sizes, and accumulate over a plain and a scheduled step."""
-    model, mesh = tiny(name, **AWKWARD | {"intermediate_size": 100}).train(), mesh_of(("pp", 2), ("dp", 2))
-    parallel = staged(model, folder, mesh, **layout)
-    if wrapper == "fsdp":
-        wrapped = fully_sharded(parallel, mesh["dp"])
-    else:
-        wrapped = torch.nn.parallel.DistributedDataParallel(parallel, process_group=mesh.get_group("dp"))
-    step, optimizers = codegen.pipeline(wrapped, 2), [torch.optim.SGD(s.parameters(), 0.1) for s in (model, wrapped)]
-    for lengths in ((5, 7), (5, 6)):
-        batches = [labelled(4, length) for length in lengths]
-        for batch in batches * 3:
-            (model(**batch).loss / 2).backward()
-        own = batches[mesh.get_local_rank("dp")]
-        wrapped(**own).loss.backward()
-        with warnings_logged() as said:
-            torch.testing.assert_close(step(**own), model(**own).loss, rtol=1e-4, atol=1e-5)
-        wrapped(**own).loss.backward()
-        assert not said
-        assert_same_gradients(parallel, model)
-        got, want = (torch.nn.utils.clip_grad_norm_(side.parameters(), 0.5) for side in (parallel, model))
-        assert_same_norm(got.full_tensor() if hasattr(got, "full_tensor") else got, want)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    assert_same_weights(parallel, model, 1e-4)
-    state = {key: tensor + 1 for key, tensor in model.state_dict().items()}
-    parallel.load_state_dict(state)
-    assert_bit_equal(codegen.full_state_dict(parallel), state)
 
 
 @pytest.mark.parametrize("wrapper", ["fsdp", pytest.param("ddp", marks=pytest.mark.slow)])
