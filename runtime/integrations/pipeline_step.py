@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from codegen.plan.errors import InstallError
+from codegen.plan.errors import InstallError, TransportError, first_line
 from codegen.runtime.collectives.containers import tensors_in
 from codegen.runtime.install.calls import call
 from codegen.runtime.integrations.torch_data_parallel import synchronised_once
@@ -17,7 +17,7 @@ from codegen.runtime.integrations.torch_pipelining import Schedule, schedule_nam
 from codegen.runtime.parallel.pipeline import links
 from codegen.runtime.parallel.pipeline.gradients import Gradients
 from codegen.runtime.parallel.pipeline.layers import share_scalar_buffers
-from codegen.runtime.parallel.pipeline.microbatches import Batch, Microbatch, Planner
+from codegen.runtime.parallel.pipeline.microbatches import Batch, Microbatch, Planner, Unrepeatable
 from codegen.runtime.parallel.pipeline.rehearsal import Unschedulable
 from codegen.runtime.sharding.installation import InstalledModule, installed
 from codegen.runtime.sharding.modules import is_transformer, unwrapped
@@ -48,7 +48,17 @@ class Step:
         if not torch.is_grad_enabled():
             raise InstallError("a pipeline step computes gradients; without them, call the model itself")
         verb = f"runs {self.microbatches} micro-batches by {self.schedule} through"
-        loss: Tensor = call(self._record, verb, functools.partial(self._step, (args, kwargs)), args, kwargs)
+        self._is_planning = False
+        try:
+            loss: Tensor = call(self._record, verb, functools.partial(self._step, (args, kwargs)), args, kwargs)
+            return loss
+        except Exception as error:
+            if not self._is_planning or isinstance(error, TransportError | Unrepeatable):
+                raise
+            reason = f"a micro-batch fails: {first_line(error)}"
+        # Where the split was not at fault, this raises the error again.
+        loss = call(self._record, verb, functools.partial(self._step, (args, kwargs), False), args, kwargs)
+        self.explain(reason)
         return loss
 
     def like(self, model: nn.Module, loss: Callable[..., Tensor]) -> "Step":
@@ -57,13 +67,15 @@ class Step:
     def __deepcopy__(self, memo: object) -> None:
         """A copy of the model has no step yet."""
 
-    def _step(self, batch: Batch) -> Tensor:
+    def _step(self, batch: Batch, may_split: bool = True) -> Tensor:
         gradients, groups = Gradients(self._model, self._axis), None
         with _in_step(), synchronised_once(self._wrapped):
+            self._is_planning = True
             try:
-                groups = self._planner.prepare(batch, self.microbatches)
+                groups = self._planner.prepare(batch, self.microbatches) if may_split else None
             except Unschedulable as reason:
                 self.explain(str(reason))
+            self._is_planning = False
             # A plain backward completes the gradients of the parameters between layers by itself.
             summed = [each for each in gradients.trained if each.is_copied and (groups or each.users)]
             gradients.begin(summed)
@@ -129,7 +141,7 @@ def _own_loss(root: nn.Module, model: nn.Module, /, *args: Any, **kwargs: Any) -
 
 def _checked(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     loss = function(*args, **kwargs)
-    if not isinstance(loss, Tensor) or loss.dim() or not loss.requires_grad:
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         found = f"has the shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
         raise InstallError(f"the loss must be one number that requires a gradient, and this one {found}")
-    return loss
+    return loss.reshape(()) if loss.dim() else loss

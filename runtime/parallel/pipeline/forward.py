@@ -47,7 +47,8 @@ _SAME_CODE = "the code between layers, and the hooks, must do the same on all ra
 
 @attrs.define(eq=False)
 class Event:
-    """`inputs` and `outputs` are numbers of staged tensors. `call` is that of an operator."""
+    """`inputs` and `outputs` are numbers of staged tensors. `call` is that of an operator, and `plain` has a layer's
+    other tensors."""
 
     name: str
     stage: int
@@ -55,6 +56,7 @@ class Event:
     shapes: tuple[Any, ...] = ()  # of all its tensors
     outputs: list[int] = attrs.field(factory=list)
     call: tuple[Any, Any, dict[str, Any]] | None = None
+    plain: Sequence[Tensor] = ()
     reads_values: bool = False
 
 
@@ -162,6 +164,7 @@ class Forward(abc.ABC):
         self.seen_caches.update((id(cache), cache) for cache in arguments.caches)
         self.layer, modules = paths.shown(record.path), list(module.modules())
         work = _Work(self._event(self.layer, stage, arguments), arguments, modules, record, script_hooks(modules))
+        work.event.plain = [tensor for tensor in arguments.tensors if not isinstance(tensor, Staged)]
         return self._run(work, function)
 
     def move_on(self, stage: int) -> None:

@@ -1,12 +1,13 @@
 """Makes the micro-batches' losses add up to the loss of the whole batch, or finds why they cannot.
 
-The operators that lead to the loss are compared between two micro-batches and their union. A mean over rows becomes a
-sum over the count of all micro-batches. Whatever else mixes rows has no such form.
+In each step, the operators that lead to the loss are compared between the micro-batches and the whole batch. A mean
+over rows becomes a sum over the count of all micro-batches, and a plain number becomes that of the whole batch.
+Whatever else mixes rows has no such form.
 """
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from codegen.runtime.collectives.containers import named_leaves
 from codegen.runtime.parallel.pipeline.forward import Event
-from codegen.runtime.parallel.pipeline.rehearsal import ARITHMETIC, Change, Transcript, Unschedulable
+from codegen.runtime.parallel.pipeline.rehearsal import ARITHMETIC, Change, Transcript
+from codegen.runtime.parallel.pipeline.rows import Rows, is_close
 from codegen.runtime.parallel.pipeline.staged import Staged
 
 _BY_LABELS = ("cross_entropy", "nll_loss")
@@ -34,40 +36,50 @@ class _Kind(enum.Enum):
     MIXED = enum.auto()
 
 
-class Term(NamedTuple):
-    """What has to change at one event: a mean's count, a `divisor`, or the weight of a `mixed` operand. A `factor`
-    stays, but must be the same in all micro-batches."""
+class _Term(NamedTuple):
+    """What has to change at one event: a mean's count, or an operand, which becomes the `whole` batch's or gets the
+    micro-batch's `share`."""
 
     at: int
     kind: str
     operand: int = 0
 
 
-def is_reduction(event: Event) -> bool:
-    return event.call is not None and (event.name in (*_BY_LABELS, "sum") or event.name in _BY_ELEMENTS)
-
-
 class Terms:
-    """`transcripts` and `runs` are of two micro-batches and of their union. `differing` are the tensors in which the
-    first micro-batch and the union disagree."""
+    """`runs` are the events of the micro-batches, which have these `shares` of the rows, and `whole` the batch's."""
 
-    def __init__(self, transcripts: Sequence[Transcript], runs: Sequence[list[Event]], differing: Collection[int]):
-        self._own = own = transcripts[0]
-        self._transcripts, self._runs, self._differing = transcripts, runs, differing
+    def __init__(
+        self, own: Transcript, rows: Rows, runs: Sequence[list[Event]], whole: list[Event], shares: Sequence[float]
+    ) -> None:
+        self._own, self._rows, self._runs, self._whole, self._shares = own, rows, runs, whole, shares
         self._kinds: dict[int, _Kind] = {}
-        self.terms: list[Term] = []
-        self.obstacle = ""  # why the terms give only the mean of the micro-batches' losses
-        needed, places = {own.loss}, list[int]()
-        for at, event in reversed(list(enumerate(own.events))):
-            if needed.intersection(event.outputs or event.inputs[:1]):  # an operator may work in place
-                needed.update(event.inputs)
-                places.append(at)
-        mixing = {at for at in reversed(places) if self._follow(at, needed)}
+        self._compared: dict[int, _Kind] = {}  # by id; most layers are given the same masks and tables
+        self._terms: list[_Term] = []
+        self.obstacle = ""  # why the terms do not give the loss of the whole batch
+        backwards = list(reversed(range(len(own.events))))
+        last = next(at for at in backwards if own.loss in (own.events[at].outputs or own.events[at].inputs[:1]))
+        places = sorted(self._leading_to([last], backwards, ()))
+        needed = {own.loss}.union(*(own.events[at].inputs for at in places))
+        mixing = {at for at in places if self._follow(at, needed)}
         # What leads to a mixed number is of one micro-batch alone, so its means keep their own counts.
-        local, added = self._leading_to(mixing, places, ()), self._leading_to(places[:1], places, mixing)
-        is_torn = any(term.at in local & added and term.kind != "factor" for term in self.terms)
-        self.terms = [term for term in self.terms if term.at not in local]
+        local, added = self._leading_to(mixing, backwards, ()), self._leading_to([last], backwards, mixing)
+        is_torn = any(term.at in local & added for term in self._terms)
+        self._terms = [term for term in self._terms if term.at not in local]
         self.is_mixed = is_torn or self._kinds[own.loss] != _Kind.PART
+
+    def changes(self) -> list[dict[int, Change]]:
+        """For each micro-batch, by event."""
+        changes: list[dict[int, Change]] = [{} for _ in self._runs]
+        for term in reversed(self._terms):
+            if term.kind in ("whole", "share"):
+                counts, total = self._shares, _arguments(self._whole[term.at])[0][term.operand]
+            else:
+                counts = [_count(term.kind, *_arguments(run[term.at])) for run in self._runs]
+                total = sum(counts)
+            for own, count in zip(changes, counts, strict=True):
+                changed = functools.partial(_changed, term, count, None if term.kind == "share" else total)
+                own[term.at] = functools.partial(_chained, changed, own.get(term.at))
+        return changes
 
     def _leading_to(self, ends: Collection[int], places: list[int], stops: Collection[int]) -> set[int]:
         """Those of the events at `places`, which go backwards. No path goes through one of `stops`."""
@@ -83,8 +95,8 @@ class Terms:
         """Returns whether the event mixes rows."""
         event = self._own.events[at]
         given = {self._kinds.get(number, _Kind.ROWS) for number in event.inputs}
-        results = [number for number in event.outputs or event.inputs[:1] if number in needed]
-        operands = self._operands(at) if event.call else set[_Kind]()
+        results = [number for number in event.outputs or event.inputs[:1] if number in needed]  # or in place
+        operands = self._of_operands(at) if event.call else self._of_layer_arguments(at)
         for number in results:
             if event.call and _Kind.PART in given:
                 kind = self._of_parts(at, operands)
@@ -93,131 +105,116 @@ class Terms:
             else:
                 kind = self._of_rows(at, number, _Kind.ROWS in given | operands)
             if kind == _Kind.MIXED and not self.obstacle:
-                self.obstacle = f"the loss depends on {event.name}, which mixes the rows of the batch"
+                what = event.name if event.call else f"the layer {event.name}"
+                mixes = "is given a tensor that depends on all rows" if _Kind.MIXED in operands else "mixes the rows"
+                self.obstacle = f"the loss depends on {what}, which {mixes} of the batch"
             self._kinds[number] = kind
         return any(self._kinds[number] == _Kind.MIXED for number in results)
 
     def _of_rows(self, at: int, number: int, has_rows: bool) -> _Kind:
-        event, shapes = self._own.events[at], [each.forms[number].shape for each in self._transcripts]
-        if len(set(map(len, shapes))) > 1 or number in self._differing:
+        event = self._own.events[at]
+        if event.call and has_rows and not self._own.forms[number].shape:
+            return self._of_reduction(at)
+        if number in self._rows.mixed:
             return _Kind.MIXED
-        if (longer := sum(len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True))) > 0:
-            return _Kind.ROWS if longer == 1 else _Kind.MIXED
-        if not (event.call and has_rows):
-            return _Kind.SAME
-        if shapes[0] or not is_reduction(event):
-            return _Kind.MIXED
-        _, args, kwargs = self._runs[0][at].call  # type: ignore[misc]
+        return _Kind.ROWS if number in self._rows.dims else _Kind.MIXED if event.call and has_rows else _Kind.SAME
+
+    def _of_reduction(self, at: int) -> _Kind:
+        event, (args, kwargs) = self._own.events[at], _arguments(self._whole[at])
         reduction = kwargs.get("reduction", "sum" if event.name == "sum" else "mean")
         has_labels = event.name in _BY_LABELS and reduction == "mean"
-        is_known = kwargs.get("size_average") is kwargs.get("reduce") is None
-        if not is_known or (has_labels and any(isinstance(each, Staged) for each in (*args[1:], *kwargs.values()))):
+        if event.name in _BY_LABELS:
+            class_dim = min(1, args[0].dim() - 1)
+            is_known = isinstance(args[0], Staged) and self._rows.dims.get(args[0].number) != class_dim
+            is_known &= not (has_labels and any(isinstance(each, Staged) for each in (*args[1:], *kwargs.values())))
+        else:  # operands that broadcast could pair each row with every other
+            is_known = event.name in ("sum", *_BY_ELEMENTS) and len(set(event.shapes[1:3])) == 1
+        if not is_known or not kwargs.get("size_average") is kwargs.get("reduce") is None:
             return _Kind.MIXED
-        self.terms += [Term(at, "labels" if has_labels else reduction)] * (reduction != "sum")
+        self._terms += [_Term(at, "labels" if has_labels else reduction)] * (reduction != "sum")
         return _Kind.PART
 
     def _of_parts(self, at: int, operands: set[_Kind]) -> _Kind:
         """Only what is linear keeps parts adding up."""
-        _, args, _ = self._runs[0][at].call  # type: ignore[misc]
-        name = self._own.events[at].name
+        args, name = _arguments(self._whole[at])[0], self._own.events[at].name
         kinds = [self._kinds.get(each.number) if isinstance(each, Staged) else None for each in args[:2]]
         others, plain = [kind for kind in kinds if kind != _Kind.PART], name.strip("_")
         if name in _KEEPING and kinds[0] == _Kind.PART:
             return _Kind.PART
+        if not operands <= {_Kind.SAME} or _Kind.ROWS in kinds:
+            return _Kind.MIXED
         if plain in _SUMS:
-            is_zero = [isinstance(each, int | float) and each == 0 for each in args]
-            mixed = [place for place, kind in enumerate(kinds) if kind != _Kind.PART and not is_zero[place]]
-            self.terms += [Term(at, "mixed", place) for place in mixed]
-            if {kinds[place] for place in mixed} - {_Kind.SAME} and not self.obstacle:
-                self.obstacle = "the loss adds a number that does not come from the model's layers"
+            self._terms += [_Term(at, "share", place) for place, kind in enumerate(kinds) if kind != _Kind.PART]
             return _Kind.PART
         is_linear = plain in _PRODUCTS or (plain in _QUOTIENTS and kinds[0] == _Kind.PART)
-        if is_linear and others in ([None], [_Kind.SAME]) and operands <= {_Kind.SAME}:
-            return _Kind.PART
-        return _Kind.MIXED
+        return _Kind.PART if is_linear and others in ([None], [_Kind.SAME]) else _Kind.MIXED
 
-    def _operands(self, at: int) -> set[_Kind]:
-        """The kinds of an operator's other operands, which every rank has."""
-        name, kinds = self._own.events[at].name, set[_Kind]()
-        leaves = [[leaf for _, leaf in named_leaves(run[at].call[1:], "")] for run in self._runs]  # type: ignore[index]
+    def _of_operands(self, at: int) -> set[_Kind]:
+        """Of those that every rank has. Other integers than those of arithmetic are sizes and dimensions."""
+        name, kinds, (args, _) = self._own.events[at].name, set[_Kind](), _arguments(self._whole[at])
+        leaves = [[leaf for _, leaf in named_leaves(_arguments(run[at]), "")] for run in (self._whole, *self._runs)]
         if len(set(map(len, leaves))) > 1:
             return {_Kind.MIXED}
+        numbers = (int, float) if name in ARITHMETIC else (float,)
         for place, values in enumerate(zip(*leaves, strict=True)):
-            is_tensor = isinstance(values[0], Tensor) and not isinstance(values[0], Staged)
-            if not (is_tensor or (name in ARITHMETIC and isinstance(values[0], int | float))):
+            is_operand = [isinstance(each, (Tensor, *numbers)) and not isinstance(each, Staged) for each in values]
+            if not all(is_operand):
+                kinds.update([_Kind.MIXED] * any(is_operand))
                 continue
-            first, second, joined = (torch.as_tensor(each).detach() for each in values)
-            if not first.shape == second.shape == joined.shape:
-                # What was drawn at random between layers cannot be compared.
-                is_comparable = first.is_floating_point() and not self._own.is_random
-                kinds.add(_Kind.ROWS if not is_comparable or _begins_with(joined, first) else _Kind.MIXED)
-            elif first.equal(joined) and first.equal(second):
+            whole, *parts = (v if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64) for v in values)
+            if name in ARITHMETIC and place < len(args) and not whole.dim() and not whole.requires_grad:
+                is_same = all(each.equal(whole) for each in parts)
+                self._terms += [_Term(at, "whole", place)] * (not is_same)
                 kinds.add(_Kind.SAME)
-                self.terms += [Term(at, "factor", place)] * (name in ARITHMETIC and is_tensor and not first.dim())
-            elif name.strip("_") in _QUOTIENTS and place == 1 and _adds_up(first, second, joined):
-                self.terms.append(Term(at, "divisor", place))
+            elif name == "__getitem__" and all(map(_counts_up, values)) and len(whole) == sum(map(len, parts)):
+                kinds.add(_Kind.ROWS)
             else:
-                kinds.add(_Kind.MIXED)
+                kinds.add(self._of_tensor(whole, parts))
         return kinds
 
+    def _of_layer_arguments(self, at: int) -> set[_Kind]:
+        """A micro-batch without padding may give a layer no mask."""
+        wholes, given = self._whole[at].plain, [run[at].plain for run in self._runs]
+        for place, whole in enumerate(wholes):
+            if id(whole) not in self._compared:
+                parts = [own[place] if len(own) == len(wholes) else None for own in given]
+                self._compared[id(whole)] = self._of_tensor(whole, parts)
+        return {self._compared[id(whole)] for whole in wholes}
 
-def _adds_up(first: Tensor, second: Tensor, joined: Tensor) -> bool:
-    return not first.dim() and bool(torch.isclose((first + second).double(), joined.double()))
-
-
-def _begins_with(joined: Tensor, first: Tensor) -> bool:
-    """Whether `first` is the start of `joined`, up to what another batch size does to rounding."""
-    if joined.dim() != first.dim() or any(a < b for a, b in zip(joined.shape, first.shape, strict=True)):
-        return False
-    start, first = joined[tuple(map(slice, first.shape))].float().nan_to_num(), first.float().nan_to_num()
-    is_precise = joined.itemsize >= 4 and not torch.is_autocast_enabled(joined.device.type)
-    return bool((start - first).norm() <= (1e-3 if is_precise else 0.1) * first.norm())
-
-
-def differing(own: dict[int, Tensor], joined: dict[int, Tensor], is_random: bool) -> Iterator[int]:
-    """Dropout draws other numbers for a larger tensor, so only those of one size can then be compared."""
-    for number in own.keys() & joined.keys():
-        is_comparable = not is_random or own[number].shape == joined[number].shape
-        if is_comparable and not _begins_with(joined[number], own[number]):
-            yield number
-
-
-def changes_for(
-    terms: Sequence[Terms], runs: Sequence[list[Event]], shares: Sequence[float]
-) -> list[dict[int, Change]]:
-    """For each micro-batch, by event. `shares` are their shares of the rows."""
-    counted = [[term for term in each.terms if term.kind != "factor"] for each in terms]
-    if len({tuple(term.kind for term in each) for each in counted}) > 1:
-        raise Unschedulable("the micro-batches compute their losses in different ways")
-    factors = [
-        [_count(term, run) for term in each.terms if term.kind == "factor"]
-        for each, run in zip(terms, runs, strict=True)
-    ]
-    for column in zip(*factors, strict=False):
-        if not all(each is column[0] or each == column[0] for each in column):
-            raise Unschedulable("the loss has a factor that differs between the micro-batches")
-    changes: list[dict[int, Change]] = [{} for _ in runs]
-    for column in zip(*counted, strict=True):
-        counts = list(map(_count, column, runs))
-        if column[0].kind == "divisor" and any(count == 1 for count in counts):  # perhaps an empty one, clamped
-            raise Unschedulable("the loss divides by a count that is 1 in a micro-batch")
-        total = sum(counts)
-        for own, term, count, share in zip(changes, column, counts, shares, strict=True):
-            changed = functools.partial(_changed, term, share if term.kind == "mixed" else count, total)
-            own[term.at] = functools.partial(_chained, changed, own.get(term.at))
-    return changes
+    def _of_tensor(self, whole: Tensor, parts: Sequence[Tensor | None]) -> _Kind:
+        given = [part for part in parts if part is not None]
+        if any(part.dim() != whole.dim() for part in given):
+            return _Kind.MIXED
+        kind, pieces = _Kind.SAME, [whole] * len(parts)
+        if dims := {dim for part in given for dim in range(whole.dim()) if part.shape[dim] != whole.shape[dim]}:
+            extent = whole.shape[dim := min(dims)]
+            sizes = [round(s * extent) if p is None else p.shape[dim] for p, s in zip(parts, self._shares, strict=True)]
+            if sum(sizes) != extent:
+                return _Kind.MIXED
+            kind, pieces = _Kind.ROWS, list(whole.split(sizes, dim))
+        tolerance = 1e-5 if whole.itemsize >= 4 else 0.01  # another batch size may round a teacher's results otherwise
+        pairs = zip(parts, pieces, strict=True)
+        return kind if all(part is None or is_close(part, piece, tolerance) for part, piece in pairs) else _Kind.MIXED
 
 
-def _chained(change: Any, earlier: Change | None, function: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.partial(change, earlier(function) if earlier else function)
+def _arguments(event: Event) -> tuple[Any, dict[str, Any]]:
+    assert event.call is not None
+    return event.call[1:]
 
 
-def _count(term: Term, run: list[Event]) -> Any:
-    _, args, kwargs = run[term.at].call  # type: ignore[misc]
-    if term.kind in ("divisor", "factor"):
-        return [leaf for _, leaf in named_leaves((args, kwargs), "")][term.operand]
-    if term.kind != "labels":
-        return 0 if term.kind == "mixed" else len(args[0]) if term.kind == "batchmean" else args[0].numel()
+def _counts_up(index: Any) -> bool:
+    """As the rows do in `logits[arange(rows), last]`."""
+    is_vector = isinstance(index, Tensor) and index.dim() == 1 and index.dtype != torch.bool
+    return is_vector and index.tolist() == list(range(len(index)))
+
+
+def _chained(change: Any, inner: Change | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(change, inner(function) if inner else function)
+
+
+def _count(kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if kind != "labels":
+        return len(args[0]) if kind == "batchmean" else args[0].numel()
     target, weight = args[1], kwargs.get("weight")
     if target.is_floating_point():  # probabilities
         return target.numel() // target.shape[min(1, target.dim() - 1)]
@@ -225,11 +222,10 @@ def _count(term: Term, run: list[Event]) -> Any:
     return is_counted.sum() if weight is None else (weight[target * is_counted] * is_counted).sum()
 
 
-def _changed(term: Term, count: Any, total: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if term.kind == "divisor":
-        return function(args[0], total, *args[2:], **kwargs)
-    if term.kind == "mixed":
-        return function(*(each * count if at == term.operand else each for at, each in enumerate(args)), **kwargs)
+def _changed(term: _Term, count: Any, total: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if term.kind in ("whole", "share"):
+        operand = total if term.kind == "whole" else args[term.operand] * count
+        return function(*args[: term.operand], operand, *args[term.operand + 1 :], **kwargs)
     if term.kind == "labels":
         return function(*args, **kwargs | {"reduction": "sum"}) / total
     return function(*args, **kwargs) * (count / total) if count else args[0].sum()

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import itertools
+import operator
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,18 +12,31 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from codegen.plan.errors import InstallError
 from codegen.runtime.collectives import generators
 from codegen.runtime.collectives.containers import map_tensors, named_leaves, tensors_in
 from codegen.runtime.collectives.guarded_tensors import on_shards
-from codegen.runtime.parallel.pipeline import losses
 from codegen.runtime.parallel.pipeline.forward import Event
 from codegen.runtime.parallel.pipeline.losses import Terms
-from codegen.runtime.parallel.pipeline.rehearsal import Change, Rehearsal, Replay, Transcript, Unschedulable
+from codegen.runtime.parallel.pipeline.rehearsal import (
+    Change,
+    Rehearsal,
+    Replay,
+    Transcript,
+    Unschedulable,
+    WholeReplay,
+)
+from codegen.runtime.parallel.pipeline.rows import Rows, probed
 from codegen.runtime.parallel.pipeline.staged import Form
 from codegen.runtime.sharding.installation import Installation
 
 _KNOWN_SIZES, _KNOWN_PATHS = 512, 8  # transcripts are kept for so many sizes of micro-batch, and so many for each
 Batch = tuple[Sequence[Any], dict[str, Any]]
+_OTHER_PATHS = "the code between layers takes different paths for different rows of the batch"
+
+
+class Unrepeatable(InstallError):
+    """It is too late to run the whole batch instead, since the script's state has moved on."""
 
 
 @attrs.define(eq=False)
@@ -31,7 +46,7 @@ class Microbatch:
     rows: range
     loss_of: Callable[[], Any]
     seed: int
-    key: object
+    key: tuple[object, ...]
     transcript: Transcript = None  # type: ignore[assignment]
     events: list[Event] = attrs.field(factory=list)
     changes: dict[int, Change] = attrs.field(factory=dict)
@@ -44,7 +59,7 @@ class Planner:
     def __init__(self, model: nn.Module, installation: Installation, loss: Callable[..., Any], approximate: bool):
         self._model, self._installation, self._loss, self._approximate = model, installation, loss, approximate
         self._transcripts = collections.OrderedDict[object, list[Transcript]]()
-        self._terms: dict[object, Terms] = {}
+        self._rows: dict[object, Rows] = {}
         # The ranks of a folded axis have batches of their own, and must still run the same forwards.
         self._folded = [axis for axis in installation.all_axes if axis.folded and axis.size > 1]
 
@@ -63,8 +78,7 @@ class Planner:
             if self._anywhere(not self._together(functools.partial(self._find, microbatch))):
                 self._together(functools.partial(self._rehearse, microbatch))
         if count > 1:
-            terms = [self._terms_of(microbatches, at, make, state) for at in range(count)]
-            self._together(functools.partial(self._weigh, microbatches, terms, rows))
+            self._weigh(microbatches, make)
         groups = collections.defaultdict[object, list[Microbatch]](list)
         for microbatch in microbatches:
             microbatch.events = []
@@ -81,9 +95,8 @@ class Planner:
             for name, leaf in named_leaves((args, kwargs), "")
         ]
         seed = zlib.crc32(f"{state[0]} {rows.start}".encode())
-        return Microbatch(
-            rows, functools.partial(self._loss, self._model, *args, **kwargs), seed, (state[1], *described)
-        )
+        loss_of = functools.partial(_on_copies, self._loss, self._model, (args, kwargs))
+        return Microbatch(rows, loss_of, seed, (state[1], *described))
 
     @on_shards
     def _state(self) -> tuple[int, int]:
@@ -93,7 +106,8 @@ class Planner:
         device = self._installation.pipeline.device_type  # type: ignore[union-attr]
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         seed = zlib.crc32(generators.state_of(torch.default_generator))
-        return seed, hash((autocast, *held, *(module.training for module in modules)))
+        rates = [bool(value) for module in modules for value in vars(module).values() if type(value) is float]
+        return seed, hash((autocast, *held, *rates, *(module.training for module in modules)))
 
     def _find(self, microbatch: Microbatch) -> bool:
         known = self._transcripts.setdefault(microbatch.key, [])
@@ -108,67 +122,67 @@ class Planner:
         return False
 
     def _rehearse(self, microbatch: Microbatch) -> None:
-        transcript = self._rehearsal(microbatch).transcript
+        transcript = Rehearsal(self._installation, self._model, microbatch.seed).rehearse(microbatch.loss_of)
+        numbers = _numbers(transcript.events)
         for event in transcript.events:
-            event.call = event.call and (None, (), {})  # the arguments would keep their memory
+            event.call, event.plain = event.call and (None, (), {}), ()  # the arguments would keep their memory
         known = self._transcripts[microbatch.key]
         known[:] = [transcript, *known[: _KNOWN_PATHS - 1]]
         if not self._find(microbatch):
             raise Unschedulable("the code between layers does not do the same thing twice")
+        if _numbers(microbatch.events) != numbers:
+            self.forget()
+            raise Unrepeatable(
+                "the loss is computed with other numbers each time, and a schedule runs its code several times; "
+                "advance counters and schedules outside the step, and pass their values in"
+            )
 
-    def _rehearsal(self, microbatch: Microbatch, keeps: Any = None) -> Rehearsal:
-        """It leaves running statistics as they were."""
-        buffers = on_shards(lambda: [(each, each.clone()) for each in self._model.buffers()])()
-        rehearsal = Rehearsal(self._installation, self._model, microbatch.seed, keeps)
+    def _weigh(self, microbatches: list[Microbatch], make: Callable[[range], Microbatch]) -> None:
+        shares = [len(each.rows) / microbatches[-1].rows.stop for each in microbatches]
         try:
-            rehearsal.rehearse(microbatch.loss_of)
-        finally:
-            on_shards(lambda: [each.data.copy_(old) for each, old in buffers if each.shape == old.shape])()
-        return rehearsal
-
-    def _terms_of(self, microbatches: list[Microbatch], at: int, make: Any, state: Any) -> Terms:
-        first = microbatches[at]
-        key = state[1], first.transcript.structure
-        if self._anywhere(key not in self._terms):
-            self._terms[key] = self._together(functools.partial(self._compare, microbatches, at, make))
-        return self._terms[key]
-
-    def _compare(self, microbatches: list[Microbatch], at: int, make: Any) -> Terms:
-        """Rehearses a micro-batch alone, and together with its neighbour."""
-        first, second = microbatches[min(at, len(microbatches) - 2) :][:2]
-        own = first.transcript
-        reduced = {event.inputs[0] for event in own.events if losses.is_reduction(event) and event.inputs}
-        of_layers = {number for event in own.events if event.call is None for number in event.outputs}
-
-        def keeps(number: int, form: Form) -> bool:
-            return number in reduced or (number in of_layers and form.shape == own.forms[number].shape)
-
-        joined = self._rehearsal(make(range(first.rows.start, second.rows.stop)), keeps)
-        alone = self._rehearsal(first, lambda number, _: number in joined.kept)
-        if len({each.transcript.structure for each in (first, second, joined, alone)}) > 1:
-            raise Unschedulable("the code between layers takes different paths for different rows of the batch")
-        found = set(losses.differing(alone.kept, joined.kept, own.is_random))
-        differs = torch.tensor([number in found for number in range(len(own.forms))], device="cpu")
-        for axis in self._installation.batch_axes:
-            differs = axis.from_each_rank(differs).any(0)
-        runs = [first.events, second.events, joined.events]
-        terms = Terms([own, second.transcript, joined.transcript], runs, set(differs.nonzero().flatten().tolist()))
-        for name, module in self._model.named_modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
-                terms.obstacle = f"{name} normalises over the rows of the batch"
-        return terms
-
-    def _weigh(self, microbatches: list[Microbatch], terms: list[Terms], rows: int) -> None:
-        if obstacle := next((each.obstacle for each in terms if each.obstacle and not self._approximate), None):
-            raise Unschedulable(f"{obstacle} (with approximate=True, each micro-batch has its own)")
-        shares = [len(each.rows) / rows for each in microbatches]
-        if any(each.is_mixed for each in terms):
+            rows = self._rows_in(microbatches, make)
+            terms = self._together(functools.partial(self._terms_of, microbatches, make, rows, shares))
+        except Unschedulable as reason:
+            if not self._approximate:
+                raise Unschedulable(f"{reason} (with approximate=True, each micro-batch has its own)") from None
+            terms = None
+        if terms is None or terms.is_mixed:
             for microbatch, share in zip(microbatches, shares, strict=True):
                 microbatch.weight = share
             return
-        changes = losses.changes_for(terms, [each.events for each in microbatches], shares)
-        for microbatch, own in zip(microbatches, changes, strict=True):
-            microbatch.changes = own
+        for microbatch, changes in zip(microbatches, terms.changes(), strict=True):
+            microbatch.changes = changes
+
+    def _rows_in(self, microbatches: list[Microbatch], make: Callable[[range], Microbatch]) -> Rows:
+        """Probes one pair of neighbours for each pair of sizes."""
+        structure, found = microbatches[0].transcript.structure, []
+        if self._anywhere(any(each.transcript.structure != structure for each in microbatches)):
+            raise Unschedulable(_OTHER_PATHS)
+        pairs = {tuple(len(each.rows) for each in pair): pair for pair in itertools.pairwise(microbatches)}
+        self._require_alike(len(pairs), "numbers of rows")
+        for sizes, (first, second) in pairs.items():
+            # Results without elements, as of a micro-batch without labels, show nothing.
+            key = first.key[0], structure, sizes, any(0 in form.shape for form in first.transcript.forms)
+            if self._anywhere(key not in self._rows):
+                losses = [each.loss_of for each in (make(range(first.rows.start, second.rows.stop)), first, second)]
+                arguments = self._installation, self._model, (first.transcript, second.transcript), losses
+                self._rows[key] = self._together(functools.partial(probed, *arguments))
+            found.append(self._rows[key])
+        return functools.reduce(operator.or_, found)
+
+    def _terms_of(self, microbatches: list[Microbatch], make: Any, rows: Rows, shares: list[float]) -> Terms:
+        transcripts, whole = [each.transcript for each in microbatches], make(range(microbatches[-1].rows.stop))
+        all_forms = zip(*(each.forms for each in transcripts), strict=True)
+        shapes = [_joined(forms, rows.dims.get(at)) for at, forms in enumerate(all_forms)]
+        replays = (WholeReplay(self._installation, each, shapes) for each in dict.fromkeys(transcripts))
+        matching = (each for each in replays if each.matches(self._model, whole.loss_of, whole.seed))
+        if not rows.is_one_path or (replay := next(matching, None)) is None:
+            raise Unschedulable(_OTHER_PATHS)
+        terms = Terms(transcripts[0], rows, [each.events for each in microbatches], replay.events, shares)
+        stateful = next((f"each forward changes the state of {t.stateful}" for t in transcripts if t.stateful), "")
+        if (obstacle := stateful or terms.obstacle) and not self._approximate:
+            raise Unschedulable(obstacle)
+        return terms
 
     def _anywhere(self, is_so: bool) -> bool:
         flag = torch.tensor([is_so], device="cpu")
@@ -205,3 +219,22 @@ def _rows_of(batch: Batch) -> int:
         if tensor.requires_grad:
             raise Unschedulable(f"{name} requires a gradient")
     return rows
+
+
+def _joined(forms: Sequence[Form], dim: int | None) -> tuple[int, ...]:
+    shape = forms[0].shape
+    if dim is None or any(len(form.shape) <= dim for form in forms):
+        return shape
+    return *shape[:dim], sum(form.shape[dim] for form in forms), *shape[dim + 1 :]
+
+
+def _numbers(events: list[Event]) -> str:
+    """As text, in which NaN equals itself."""
+    leaves = (leaf for event in events if event.call for _, leaf in named_leaves(event.call[1:], ""))
+    return str([float(v) for v in leaves if isinstance(v, int | float) or (type(v) is Tensor and not v.dim())])
+
+
+def _on_copies(loss: Callable[..., Any], model: nn.Module, batch: Batch) -> Any:
+    """The code may change its inputs in place."""
+    args, kwargs = map_tensors(Tensor.clone, batch)
+    return loss(model, *args, **kwargs)

@@ -5,6 +5,7 @@ at most one stage.
 """
 
 import contextlib
+import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from codegen.runtime.collectives.containers import named_leaves
 from codegen.runtime.collectives.differentiable import paired
 from codegen.runtime.parallel.pipeline.forward import Event, Forward
 from codegen.runtime.parallel.pipeline.joint import Joint
+from codegen.runtime.parallel.pipeline.layers import outermost_layers
+from codegen.runtime.parallel.pipeline.side_effects import undone
 from codegen.runtime.parallel.pipeline.staged import Form, Staged, value_of
 from codegen.runtime.sharding.axis import Watcher
 from codegen.runtime.sharding.installation import Installation
@@ -58,10 +61,11 @@ class Transcript:
     crossing: list[dict[int, Form]] = attrs.field(factory=list)
     loss: int = -1
     is_random: bool = False
+    stateful: str = ""  # a module in a layer that each forward changes
 
     @property
-    def structure(self) -> tuple[str, ...]:
-        return tuple(event.name for event in self.events)
+    def structure(self) -> tuple[tuple[str, int], ...]:
+        return tuple((event.name, len(event.outputs)) for event in self.events)
 
     @property
     def buffers(self) -> tuple[tuple[Form, ...], ...]:
@@ -70,26 +74,28 @@ class Transcript:
 
 
 class Rehearsal(Joint):
-    """It keeps the values of the tensors that `keeps` picks by number and form."""
-
-    def __init__(self, installation: Installation, module: nn.Module, seed: int, keeps: Any = None) -> None:
+    def __init__(self, installation: Installation, module: nn.Module, seed: int) -> None:
         super().__init__(installation, module)
         self.transcript = Transcript(crossing=[{} for _ in installation.plan.stages[1:]])
-        self.events, self.kept = self.transcript.events, dict[int, Tensor]()
-        self._seed, self._keeps = seed, keeps
-        self._obstacle = ""
+        self._seed, self._obstacle = seed, ""
 
     def rehearse(self, loss_of: Callable[[], Any]) -> Transcript:
         transcript, others = self.transcript, self.installation.generators
         # The graph says which tensors need a gradient. It is never run, so it saves nothing.
         nothing_saved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)  # type: ignore[arg-type, return-value]
-        with _seeded(self._seed, self.device), nothing_saved, self.around(self._module):
+        with (
+            undone(self._module) as changed,
+            _seeded(self._seed, self.device),
+            nothing_saved,
+            self.around(self._module),
+        ):
             before = generators.digest(self.device, others)
             loss = loss_of()
             self.update_caches()
             self._share_other_generators()
             transcript.is_random = generators.digest(self.device, others) != before
         self.close()
+        self._note_changes(changed)
         if not isinstance(loss, Staged):
             raise Unschedulable("the loss does not come from the model's layers")
         self._cross(loss, len(transcript.crossing))
@@ -99,6 +105,20 @@ class Rehearsal(Joint):
         if self._obstacle:
             raise Unschedulable(self._obstacle)
         return transcript
+
+    def _note_changes(self, changed: list[nn.Module]) -> None:
+        """A layer runs once for each micro-batch, but the code between layers runs several times."""
+        names = {module: name for name, module in self._module.named_modules()}
+        in_layers = {inner for layer in outermost_layers(self._module) for inner in layer.modules()}
+        is_changed = torch.tensor([module in changed for module in names], device="cpu")
+        for axis in self.installation.batch_axes:
+            is_changed = axis.from_each_rank(is_changed).any(0)
+        for module in reversed([*itertools.compress(names, is_changed.tolist()), *changed]):
+            name = names.get(module) or type(module).__name__
+            if module in in_layers:
+                self.transcript.stateful = name
+            else:
+                self._obstacle = f"each forward changes a buffer or a number in {name}"
 
     def tell(self, stage: int, message: bytes | None) -> bytes:
         message, lines = super().tell(stage, message), self.transcript.lines
@@ -115,10 +135,7 @@ class Rehearsal(Joint):
 
     def make(self, event: Event, form: Form, value: Tensor | None) -> Staged:
         self.transcript.forms.append(form)
-        staged = super().make(event, form, value)
-        if value is not None and self._keeps and self._keeps(staged.number, form):
-            self.kept[staged.number] = self.plain_value(staged).detach().clone()
-        return staged
+        return super().make(event, form, value)
 
     def bring(self, staged: Staged, stage: int) -> None:
         self._cross(staged, stage)
@@ -177,10 +194,9 @@ class Replay(Forward):
             self._received = dict(zip(ends[own], map(_passed, received), strict=False))
             self._sent = {number: self._received.get(number) for number in ends[own + 1]}
         self._seed, self._device = seed, transcript.forms[transcript.loss].device
-        seeded = _seeded(seed, self._device) if transcript.is_random else contextlib.nullcontext()
         self.axis.watchers.insert(0, watcher := _NoOtherStage())
         try:
-            with seeded, self.around(module):
+            with _seeded(seed, self._device), self.around(module):
                 loss = loss_of()
                 self.update_caches()
         finally:
@@ -207,11 +223,15 @@ class Replay(Forward):
 
     def begins(self, event: Event, function: Callable[..., Any]) -> Callable[..., Any]:
         at = len(self.events)
-        if self._own is None and self._transcript.signatures[at : at + 1] != [_signature(event)]:
+        if self._own is not None:
+            event.call, event.plain = None, ()  # or they would keep every result alive
+        elif at >= len(self._transcript.events) or not self._is_like(event, at):
             raise _Differs
         self.events.append(event)
-        event.call = event.call if self._own is None else None  # or it would keep every result alive
         return self._changes[at](function) if at in self._changes else function
+
+    def _is_like(self, event: Event, at: int) -> bool:
+        return self._transcript.signatures[at] == _signature(event)
 
     def make(self, event: Event, form: Form, value: Tensor | None) -> Staged:
         staged = super().make(event, form, self._received.get(self.count, value))
@@ -233,6 +253,21 @@ class Replay(Forward):
             f"at {mine}, a micro-batch gives other shapes or takes another path than one of its size did before. A "
             "schedule needs results whose shapes follow from the inputs' shapes; call the model itself, and backward()"
         )
+
+
+class WholeReplay(Replay):
+    """Of the whole batch, with the transcript of a micro-batch and the `shapes` of the whole batch's results."""
+
+    def __init__(self, installation: Installation, transcript: Transcript, shapes: Sequence[tuple[int, ...]]) -> None:
+        super().__init__(installation, transcript)
+        self._shapes = shapes
+
+    def _is_like(self, event: Event, at: int) -> bool:
+        known = self._transcript.events[at]
+        return (known.name, len(known.shapes)) == (event.name, len(event.shapes))
+
+    def make(self, event: Event, form: Form, value: Tensor | None) -> Staged:
+        return super().make(event, form._replace(shape=self._shapes[self.count]), value)
 
 
 def _passed(tensor: Tensor) -> Tensor:

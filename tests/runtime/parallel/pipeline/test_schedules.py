@@ -80,12 +80,14 @@ def _losses(folder):
     for loss in (masked_mean, two_terms):
         assert_same_scheduled_step(codegen.pipeline(parallel, 6, loss=loss), parallel, model, batch, loss)
     for loss in (normalised_outside, contrastive, across_rows, not_linear, reads_values):
-        reason = "reads values" if loss is reads_values else "mixes the rows"
+        reason = "reads values" if loss is reads_values else "rows of the batch"
         assert_same_scheduled_step(codegen.pipeline(parallel, 3, loss=loss), parallel, model, batch, loss, reason)
 
     model, x = perturbed(Normalised()).train(), torch.randn(8, WIDTH)
     parallel, loss = staged(model, folder / "norm", example_inputs=x), lambda model, x: model(x).exp().mean()
-    assert_same_scheduled_step(codegen.pipeline(parallel, 2, loss=loss), parallel, model, {"x": x}, loss, "normalises")
+    assert_same_scheduled_step(
+        codegen.pipeline(parallel, 2, loss=loss), parallel, model, {"x": x}, loss, "changes the state"
+    )
     torch.testing.assert_close(codegen.full_state_dict(parallel), model.state_dict())
 
 
