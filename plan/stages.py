@@ -40,6 +40,8 @@ def stage_count(ranks: int, stages: int | None, splits: Sequence[str]) -> int:
         raise PlanError(f"{len(splits)} splits make {count} stages, not {stages}")
     if ranks == 1 < count:
         raise PlanError("stages and splits need pp above 1")
+    if count % ranks and splits:
+        raise PlanError(f"the splits make {count} stages, but pp={ranks} needs {ranks}, or a multiple of that")
     if count % ranks:
         raise PlanError(f"{count} stages cannot be dealt evenly to pp={ranks} ranks")
     return count
@@ -186,7 +188,7 @@ def _position(order: list[str], name: str, barred: dict[int, str]) -> int:
     at = next((at for at, path in enumerate(order) if name and paths.is_under(path, name)), None)
     if at is None:
         around = next((path for path in order if paths.is_under(name, path)), None)
-        cause = f"it lies inside {around}, which runs as one" if around else "there is no such layer"
+        cause = f"it lies inside {around}, which runs as one" if around else "there is no such layer with weights"
         raise PlanError(f"cannot split at {name!r}: {cause}{'' if around else suggestion(name, order)}")
     if reason := barred.get(at, "" if at else "the first stage would be empty"):
         raise PlanError(f"cannot split at {name!r}: {reason}")

@@ -54,7 +54,7 @@ def test_the_user_sets_the_splits():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"splits": ["layer.2"]}, "no such layer; did you mean 'layers.2'"),
+        ({"splits": ["layer.2"]}, "no such layer with weights; did you mean 'layers.2'"),
         ({"splits": ["layers.9"]}, "no such layer"),
         ({"splits": ["layers.1.sideways"]}, "no such layer"),
         ({"splits": [""]}, "no such layer"),
@@ -62,7 +62,7 @@ def test_the_user_sets_the_splits():
         ({"splits": ["layers.0"]}, "the first stage would be empty"),
         ({"splits": ["layers.3", "layers.2", "layers.1"]}, "in the order in which they run"),
         ({"splits": ["layers.1", "layers.1", "layers.2"]}, "must be different layers"),
-        ({"splits": ["layers.1", "layers.2"]}, "3 stages cannot be dealt evenly"),
+        ({"splits": ["layers.1", "layers.2"]}, "the splits make 3 stages"),
         ({"splits": ["layers.1"], "stages": 4}, "make 2 stages, not 4"),
         ({"splits": ["layers.1"], "pp": 1}, "need pp above 1"),
         ({"pp": 16}, "at most 8"),

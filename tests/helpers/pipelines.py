@@ -61,7 +61,7 @@ def assert_same_scheduled_step(step, parallel, model, batch, loss=None, unsplit_
     assert_same_gradients(parallel, model)
 
 
-def check_architecture(name, folder, changes=None, schedule="1f1b", **options):
+def check_architecture(name, folder, changes=None, schedule="1f1b", unsplit_because=None, **options):
     """A plain step, generation, a scheduled step, and everything that the model can report."""
     warnings.simplefilter("ignore")
     model = tiny(name, **(changes or {}))
@@ -71,7 +71,8 @@ def check_architecture(name, folder, changes=None, schedule="1f1b", **options):
     plan = codegen.plan.load(folder / "plan.json")
     loops = any(each.target is not None and each.target < each.source for each in codegen.plan.stages.transfers(plan))
     step = codegen.pipeline(parallel, microbatches=3, schedule=schedule)
-    assert_same_scheduled_step(step, parallel, model, labelled(6, 9, True), unsplit_because=loops and "goes back")
+    reason = "goes back" if loops else unsplit_because
+    assert_same_scheduled_step(step, parallel, model, labelled(6, 9, True), unsplit_because=reason)
     for side in (model, parallel):
         side.set_attn_implementation("eager")
     flags = ["attentions", "hidden_states"] + ["router_logits"] * hasattr(model.config, "output_router_logits")

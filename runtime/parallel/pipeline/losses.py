@@ -158,6 +158,9 @@ class Terms:
         numbers = (int, float) if name in ARITHMETIC else (float,)
         for place, values in enumerate(zip(*leaves, strict=True)):
             is_operand = [isinstance(each, (Tensor, *numbers)) and not isinstance(each, Staged) for each in values]
+            if name == "scaled_dot_product_attention" and is_operand[0] and isinstance(values[0], Tensor):
+                kinds.add(self._of_tensor(values[0], values[1:]))  # a mask, which a micro-batch may not need
+                continue
             if not all(is_operand):
                 kinds.update([_Kind.MIXED] * any(is_operand))
                 continue

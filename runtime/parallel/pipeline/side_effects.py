@@ -20,11 +20,12 @@ class _State:
     def restore(self) -> bool:
         """Returns whether anything had changed."""
         attributes, buffers = vars(self._module), self._module._buffers
-        has_changed = any(attributes.get(name) is not value for name, value in self._numbers.items())
+        has_changed = any(repr(attributes.get(name)) != repr(value) for name, value in self._numbers.items())
         attributes.update(self._numbers)
         for name, (buffer, values) in self._buffers.items():
-            if buffers.get(name) is not buffer or not buffer.equal(values):
-                has_changed, buffers[name] = True, buffer
+            now, buffers[name] = buffers.get(name), buffer
+            if now is None or not now.equal(values):
+                has_changed = True
                 buffer.data.resize_as_(values).copy_(values)
         return has_changed
 

@@ -165,10 +165,14 @@ def test_compiled_layers(ranks, tmp_path):
     ranks(2).run(_compiled, tmp_path)
 
 
+_UNSPLIT = {"xlm": "pred_layer", "nemotron_h": "different paths"}  # a loss inside a layer; a branch on padding
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in CONFIGS.iterdir()))
 def test_every_architecture(ranks, tmp_path, name):
-    ranks(2).run(check_architecture, name, tmp_path)
+    changes = {"mamba_chunk_size": 4} if "mamba_chunk_size" in (CONFIGS / name / "config.json").read_text() else {}
+    ranks(2).run(check_architecture, name, tmp_path, changes, unsplit_because=_UNSPLIT.get(name))
 
 
 _OTHER_AXES = [
