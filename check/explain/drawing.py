@@ -2,6 +2,7 @@
 
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterable
 
 import attrs
 
@@ -12,9 +13,9 @@ from codegen.plan.records import Plan, placements_on
 
 CARD_WIDTH = 440
 LINE = 17
+LANE = 14
 _COLUMNS = 57
 _GAP = 36
-_LANE = 14
 _INPUT, _RESULT = -1, -2
 
 
@@ -72,14 +73,14 @@ def draw(plan: Plan, report: Report) -> Drawing:
             arrows.append(Arrow(path, label, target.top - _GAP // 2 + 3, False))
             continue
         edge, outward = (CARD_WIDTH, 1) if backward else (0, -1)
-        x = edge + outward * (10 + _LANE * _claim_lane(lanes[backward], start, stop))
+        x = edge + outward * (10 + LANE * claim_lane(lanes[backward], start, stop))
         path = f"M{edge} {source.top + source.height - 10}H{x}V{target.top + 10}H{edge + 2 * outward}"
         arrows.append(Arrow(path, label, None, backward))
-    left, right = (14 + _LANE * len(lanes[side]) for side in (False, True))
+    left, right = (14 + LANE * len(lanes[side]) for side in (False, True))
     return Drawing(cards, arrows, left, left + CARD_WIDTH + right, top)
 
 
-def _claim_lane(lanes: list[set[int]], start: int, stop: int) -> int:
+def claim_lane(lanes: list[set[int]], start: int, stop: int) -> int:
     """The innermost lane that is free between two cards, counted from 1."""
     passed = set(range(2 * min(start, stop) + 1, 2 * max(start, stop) + 1)) or {2 * start, 2 * start + 1}
     if start > stop:
@@ -99,7 +100,11 @@ def _lines(group: Group) -> list[tuple[str, str]]:
     lines += [("shard", f"{name} {layout}") for name, layout in group.parameters.items()]
     lines += [("move", str(transition)) for transition in group.transitions if transition.side == "exit"]
     lines += [("sum", f"gradient sum on {line}") for line in group.gradient_sums]
-    return [(kind, part) for kind, text in lines for part in textwrap.wrap(text, _COLUMNS, subsequent_indent="  ")]
+    return wrapped(lines)
+
+
+def wrapped(lines: Iterable[tuple[str, str]], columns: int = _COLUMNS) -> list[tuple[str, str]]:
+    return [(kind, part) for kind, text in lines for part in textwrap.wrap(text, columns, subsequent_indent="  ")]
 
 
 def _fold(plan: Plan, report: Report) -> tuple[list[int], dict[tuple[int, int], str]]:

@@ -6,6 +6,7 @@ import re
 from codegen.check.explain import drawing
 from codegen.check.explain.report import Report
 from codegen.check.explain.sizes import shown
+from codegen.check.explain.stage_drawing import draw_stages
 from codegen.emitter.program import TEMPLATES
 from codegen.plan.findings import escaped
 from codegen.plan.records import AXES, Plan
@@ -30,6 +31,7 @@ def render_page(plan: Plan, report: Report, code: str) -> str:
     return environment.get_template("explain.html.jinja").render(
         report=report,
         drawing=drawing.draw(plan, report),
+        pipeline=draw_stages(report.stages) if report.stages else None,
         card_width=drawing.CARD_WIDTH,
         line=drawing.LINE,
         sections=[[(token.lastgroup, token[0]) for token in _TOKEN.finditer(text)] for text in sections],

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from codegen.check.explain import sizes
+from codegen.check.explain.stages import StageReport, fullest_rank, stage_reports
 from codegen.check.soundness import find_unsound
 from codegen.check.soundness.subject import Subject
 from codegen.plan import paths
@@ -53,7 +54,10 @@ class Group:
 
 @attrs.frozen
 class Report:
-    """Sizes are None where the plan does not record the shapes. `replicated` maps each reason to its modules."""
+    """Sizes are None where the plan does not record the shapes. `replicated` maps each reason to its modules.
+
+    With stages, `parameter_bytes_per_rank` is for the fullest rank, and the other sizes are for all stages together.
+    """
 
     model: str | None
     mesh: dict[str, int]
@@ -67,6 +71,12 @@ class Report:
     findings: list[Finding]
     method: str = sizes.METHOD
     offloaded_bytes_per_rank: int | None = 0  # the part of a rank's parameters that stays in host memory
+    stages: list[StageReport] = attrs.field(factory=list)
+
+    @property
+    def total_of_rows(self) -> int | None:
+        held = (group.parameter_bytes_per_rank for group in self.boundaries)
+        return sizes.total([*held, self.parameter_bytes_outside_boundaries])
 
     @property
     def title(self) -> str:
@@ -117,18 +127,21 @@ def build_report(plan: Plan) -> Report:
         replicated[reason].append(paths.shown(pattern))
     source = plan.source
     mesh = {axis: size for axis, size in plan.axis_sizes.items() if not (axis == "ep" and plan.has_derived_ep)}
+    mesh = {"ep": plan.parallel_dims.ep_size} if plan.parallel_dims.tp_on_ep else mesh
+    local_bytes = {name: local for name, (_, local) in held.items()}
     return Report(
         model=source.architecture or source.model_type or source.factory or source.modules.get(Pattern("")),
-        mesh={"ep": plan.parallel_dims.ep_size} if plan.parallel_dims.tp_on_ep else mesh,
+        mesh=plan.pipeline_size | mesh,
         dtype=sizes.dtype_of(subject),
         boundaries=groups,
         parameter_bytes_outside_boundaries=by_site[None] if held else None,
-        parameter_bytes_per_rank=sum(local for _, local in held.values()) if held else None,
+        parameter_bytes_per_rank=fullest_rank(plan, local_bytes) if held else None,
         parameter_bytes=sum(full for full, _ in held.values()) if held else None,
         bytes_per_token=sizes.total(group.bytes_per_token for group in groups),
         replicated=dict(replicated),
         findings=find_unsound(plan),
         offloaded_bytes_per_rank=sizes.offloaded_bytes(subject, held) if offloads(plan) else 0,
+        stages=stage_reports(plan, local_bytes),
     )
 
 

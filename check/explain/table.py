@@ -27,12 +27,17 @@ def print_report(report: Report, console: Console) -> None:
         table.add_row()
     if report.parameter_bytes_outside_boundaries:
         table.add_row("everything else", *blank, shown(report.parameter_bytes_outside_boundaries))
-    table.add_row("total", *blank, shown(report.parameter_bytes_per_rank), shown(report.bytes_per_token), style="bold")
+    total = "total of all stages" if report.stages else "total"
+    table.add_row(total, *blank, shown(report.total_of_rows), shown(report.bytes_per_token), style="bold")
+    if report.stages:
+        table.add_row("on the fullest rank", *blank, shown(report.parameter_bytes_per_rank), style="bold")
     if report.offloaded_bytes_per_rank != 0:
         table.add_row("of which in host memory", *blank, shown(report.offloaded_bytes_per_rank))
     table.add_row("in one process", *blank, shown(report.parameter_bytes))
 
     console.print(_text(report.title, "", style="bold"), table, _text("", report.method, style="dim"), sep="\n")
+    if report.stages:
+        console.print("", _stage_table(report), sep="\n")
     if report.replicated:
         console.print("\nReplicated", style="bold")
     for reason, patterns in report.replicated.items():
@@ -41,6 +46,19 @@ def print_report(report: Report, console: Console) -> None:
         console.print("\nThis plan is unsound", style="bold red")
     for finding in report.findings:
         console.print(_text(f"  {finding.where}: {finding.cause} [{finding.kind}]", f"    fix: {finding.fix}"))
+
+
+def _stage_table(report: Report) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("Stage", "Rank", "Modules, and what they send", "Weights", "Matmuls", "Params\nper rank"):
+        is_text = heading.startswith("Modules")
+        table.add_column(heading, justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
+    for at, stage in enumerate(report.stages):
+        sums = (f"gradient sum on pp: {name}" for name in stage.copied)
+        text = _text(", ".join(stage.modules), style="bold") + _text("", *map(str, stage.sends), *sums)
+        shares = f"{stage.share_of_weights:.1%}", f"{stage.share_of_matmuls:.1%}"
+        table.add_row(str(at), str(stage.rank), text, *shares, shown(stage.parameter_bytes_per_rank))
+    return table
 
 
 def _cells(group: Group, narrow: bool) -> list[Text]:
