@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
+from codegen.runtime.kernels.devices import acts_as
+
 aten: Any = torch.ops.aten
 
 
@@ -42,8 +44,10 @@ def on_device(tensor: Tensor) -> bool:
 
 def kernel_for(query: Tensor, key: Tensor, value: Tensor, with_bias: bool) -> Kernel | None:
     """The one that torch would choose."""
+    if acts_as(query) == "cuda":  # one fused operator stands for all of a device's
+        return _CPU
     if not on_device(query):
-        return _CPU if key.is_cpu and key.shape[-1] == value.shape[-1] else None
+        return _CPU if (key.is_cpu or acts_as(key)) and key.shape[-1] == value.shape[-1] else None
     backend = torch._fused_sdp_choice(query, key, value, enable_gqa=query.shape[1] != key.shape[1])
     wanted: list[Any] = [] if with_bias or backend not in _BY_BACKEND else [_BY_BACKEND[backend]]
     wanted += [_EFFICIENT] * torch.backends.cuda.mem_efficient_sdp_enabled()  # it takes a bias, and fp32

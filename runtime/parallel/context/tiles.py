@@ -17,6 +17,7 @@ from codegen.plan.placement import Span, Spans, length
 from codegen.runtime.kernels import attention
 from codegen.runtime.kernels.attention import Kernel, Options, kernel_for
 from codegen.runtime.kernels.bands import takes_bands
+from codegen.runtime.kernels.devices import acts_as
 from codegen.runtime.parallel.context.masks import additive, bands_of, seen, window_of
 
 _TILE = 512
@@ -85,7 +86,7 @@ class _Queries:
 
     def _square_tiles(self, kernel: Kernel | None, spans: Spans) -> Iterator[_Tile]:
         terms = self.terms
-        step = _TILE * (_WIDER_ON_DEVICES[bool(kernel)] if attention.on_device(self.query) else 1)
+        step = _TILE * (_WIDER_ON_DEVICES[bool(kernel)] if _is_for_device(self.query) else 1)
         for rows, asking in _tiled(self.spans, step):
             blind = self._has_blind_rows(asking)
             for columns, asked in _tiled(spans, step):
@@ -231,7 +232,11 @@ class Backward(_Queries):
 
 def _for_kernels(tensor: Tensor) -> Tensor:
     """A device's kernels take half precision, and add up in fp32 themselves."""
-    return tensor if attention.on_device(tensor) else upcast(tensor)
+    return tensor if _is_for_device(tensor) else upcast(tensor)
+
+
+def _is_for_device(tensor: Tensor) -> bool:
+    return attention.on_device(tensor) or acts_as(tensor) == "cuda"
 
 
 def upcast(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from codegen.plan.placement import chunk_sizes
 from codegen.runtime.collectives.differentiable import Collectives, paired
+from codegen.runtime.kernels.devices import acts_as
 
 
 @attrs.frozen
@@ -161,4 +162,15 @@ def _with_values(index: Tensor, experts: int) -> Tensor:
     """A trace has no values, so there the experts take turns."""
     if not index.is_meta:
         return index
+    if acts_as(index):
+        return _scattered(len(index), index.shape[1], experts)
     return (torch.arange(index.numel(), device="cpu") % experts).view(index.shape)
+
+
+def _scattered(tokens: int, slots: int, experts: int) -> Tensor:
+    """Even loads, and a token's experts on as many ranks as by chance. Taking turns would put them on one."""
+    if tokens < experts or slots > experts:
+        return (torch.arange(tokens * slots, device="cpu") * experts // max(1, tokens * slots)).view(slots, tokens).T
+    drawn = torch.rand(tokens // experts + 1, experts, generator=torch.Generator().manual_seed(0), device="cpu")
+    token = torch.arange(tokens, device="cpu")
+    return (drawn.topk(slots).indices[token // experts] + token[:, None]) % experts

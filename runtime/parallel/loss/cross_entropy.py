@@ -12,10 +12,12 @@ from torch import Tensor
 
 from codegen.runtime.collectives.differentiable import Collectives
 from codegen.runtime.collectives.stand_ins import Change, Deferred, applied, is_open, real
+from codegen.runtime.kernels.devices import acts_as
 from codegen.runtime.transport.buffers import Recycler
 
 _TILE = 1 << 18  # elements, which stay in a core's cache
 _DEVICE_TILE = 1 << 26  # so that launching a kernel takes far less than running it
+_MOST_META_TILES = 24  # more would only slow the trace down
 _grad_logits = Recycler()
 
 
@@ -85,8 +87,9 @@ def reduced(losses: Tensor, counted: Tensor, dtype: torch.dtype, reduction: str 
 
 
 def _tile_rows(logits: Tensor) -> int:
-    elements = _TILE * torch.get_num_threads() if logits.is_cpu else _DEVICE_TILE
-    return max(1, len(logits) if logits.is_meta else elements // max(1, logits.shape[1]))
+    elements = _TILE * torch.get_num_threads() if logits.is_cpu or acts_as(logits) == "cpu" else _DEVICE_TILE
+    least = len(logits) // (_MOST_META_TILES if acts_as(logits) else 1) if logits.is_meta else 0
+    return max(1, least, elements // max(1, logits.shape[1]))
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.collectives.stand_ins import Deferred, Origin
+from codegen.runtime.kernels.devices import acts_as
 from codegen.runtime.parallel.loss.cross_entropy import cross_entropy
 from codegen.runtime.sharding.installation import after_forward
 
@@ -24,9 +25,9 @@ def tile_the_loss(model: nn.Module, head: nn.Module) -> None:
 
 def _mark(_: nn.Module, args: object, logits: Tensor) -> Tensor:
     # A compiler fuses the loss by itself.
-    if torch.compiler.is_compiling() or type(logits) is not Tensor or not logits.requires_grad or logits.is_meta:
+    if torch.compiler.is_compiling() or type(logits) is not Tensor or not logits.requires_grad:
         return logits
-    return _Logits.of(logits)
+    return logits if logits.is_meta and not acts_as(logits) else _Logits.of(logits)
 
 
 def _unmark(_: nn.Module, args: object, result: Any) -> Any:
