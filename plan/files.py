@@ -65,6 +65,11 @@ def decisions_digest(plan: Plan) -> str:
     return digest(dumps([plan.axis_sizes, plan.param_plan, plan.injections, plan.tied_pairs, *staging]))[:16]
 
 
+def layout_digest(plan: Plan) -> str:
+    """Changes with whatever decides what a rank holds."""
+    return digest(dumps([decisions_digest(plan), plan.parallel_dims, plan.stages, plan.source.shapes]))[:16]
+
+
 def read_json(path: Path) -> Any:
     try:
         with path.open("rb") as file:

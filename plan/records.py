@@ -297,6 +297,35 @@ def _paired(producer: str, consumer: str) -> list[tuple[str, str]]:
 
 
 @attrs.frozen
+class Memory:
+    """A rank's bytes, by part."""
+
+    weights: int = attrs.field(metadata=ALWAYS)
+    gradients: int = attrs.field(metadata=ALWAYS)
+    optimizer: int = attrs.field(metadata=ALWAYS)
+    activations: int = attrs.field(metadata=ALWAYS)
+    logits: int = attrs.field(metadata=ALWAYS)
+    cache: int = attrs.field(metadata=ALWAYS)
+    buffers: int = attrs.field(metadata=ALWAYS)
+
+    @property
+    def total(self) -> int:
+        return sum(attrs.astuple(self))
+
+
+@attrs.frozen
+class Estimated:
+    """What `layouts` expects of the fullest rank in the job that it describes. Only `explain` reads it.
+
+    It holds while the plan's decisions and stages have this digest.
+    """
+
+    job: str
+    memory: Memory
+    digest: str
+
+
+@attrs.frozen
 class Plan:
     mesh_dim_names: tuple[Axis, ...] = attrs.field(metadata=ALWAYS)
     parallel_dims: ParallelDims = attrs.field(metadata=ALWAYS)
@@ -309,6 +338,7 @@ class Plan:
     stages: tuple[Stage, ...] = ()
     replicated: dict[Pattern, str] = attrs.field(factory=dict)
     frozen_with: FreezeCall | None = None
+    estimated: Estimated | None = None
     format_version: int = attrs.field(default=FORMAT_VERSION, metadata=ALWAYS)
     # HyperParallel's own bookkeeping: kept, and never acted on.
     codegen_version: str | None = None
