@@ -17,15 +17,17 @@ from torch.utils.flop_counter import flop_registry
 
 from codegen.plan.placement import P, Placement, Shard, chunk_sizes
 from codegen.runtime.collectives.differentiable import ModelInput
+from codegen.runtime.kernels.devices import acts_as
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.transport import Route, Transport
 from codegen.runtime.transport.tensors import resized
 
 aten = torch.ops.aten
-_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
-_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 _FORMULAS = flop_registry | {aten.addmm_: flop_registry[aten.addmm], aten.baddbmm_: flop_registry[aten.baddbmm]}
 _LOOKUPS = {aten.embedding, aten.index, aten.index_select, aten.gather}
+_FILLS = {aten.new_zeros, aten.new_ones, aten.new_full, aten.zeros_like, aten.ones_like, aten.fill_, aten.zero_}
 _SHAPE_ONLY = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
 
 
@@ -37,25 +39,30 @@ class Call:
     ranks: int
     bytes: int
     peers: int
+    axis: str = ""
 
 
 @attrs.frozen
 class Workload:
-    """`operators` counts them by their FLOPs, which only matmuls have, and the bytes that they read and write."""
+    """`operators` counts them by their FLOPs, which only matmuls have, and the bytes that they read and write.
+
+    `received` is shown each result of a collective.
+    """
 
     operators: Counter[tuple[int, int]] = attrs.field(factory=Counter)
     calls: Counter[Call] = attrs.field(factory=Counter)
     model_input: ModelInput = attrs.field(factory=ModelInput)
+    received: Callable[[Any], None] = lambda _: None
 
     @contextlib.contextmanager
     def counted(self) -> Iterator[None]:
         self.calls.clear()  # those of a prompt
-        with _FusedAttention(), _Counting(self.operators):
+        with FusedAttention(), _Counting(self.operators):
             yield
 
     def axis(self, name: str, size: int) -> Axis:
         def note(collective: str, nbytes: int, peers: int = size - 1) -> None:
-            self.calls[Call(collective, size, nbytes, peers)] += 1
+            self.calls[Call(collective, size, nbytes, peers, name)] += 1
 
         def answer(collective: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
             result = _like(tensor, shape)
@@ -91,7 +98,12 @@ class Workload:
             return _like(tensor, shape)
 
         def route(collective: str, run: Callable[..., Any]) -> Route:
-            return Route(collective, "simulated", "alone", size, _disable_current_modes()(run))  # no operator counts
+            def uncounted(*args: Any) -> Any:
+                with _disable_current_modes():
+                    self.received(result := run(*args))
+                return result
+
+            return Route(collective, "simulated", "alone", size, uncounted)
 
         transport = Transport(
             0,
@@ -113,8 +125,11 @@ def _like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor.detach().flatten().repeat(count // tensor.numel() + 1)[:count].view(shape)
 
 
-class _FusedAttention(TorchFunctionMode):
-    """On meta tensors torch spells attention out, with a matrix of scores that no real kernel makes."""
+class FusedAttention(TorchFunctionMode):
+    """On meta tensors torch spells attention out, with a matrix of scores that no real kernel makes.
+
+    The CPU's fused kernel takes no dropout and no narrower values, and a GPU's do.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -122,8 +137,9 @@ class _FusedAttention(TorchFunctionMode):
             given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
             given |= kwargs
             query, key, value, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
-            if query.dim() == 4 and key.shape == value.shape and (mask is None or not mask.requires_grad):
-                return _ATTENTION(query, key, value, 0.0, bool(given.get("is_causal")))[0]
+            is_plain = key.shape == value.shape and not given.get("dropout_p")
+            if query.dim() == 4 and ((is_plain and (mask is None or not mask.requires_grad)) or acts_as(key) == "cuda"):
+                return ATTENTION(query, key, value, 0.0, bool(given.get("is_causal")))[0]
         return func(*args, **kwargs)
 
 
@@ -133,15 +149,25 @@ class _Counting(TorchDispatchMode):
         self._operators = operators
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result, kind = func(*args, **kwargs or {}), func.overloadpacket
-        if func.is_view or kind in _SHAPE_ONLY:
-            self._operators[0, 0] += 1
-        else:
-            touched = (result, result) if kind in _LOOKUPS else (args, result)
-            if kind is aten._grouped_mm and args[1].dim() == 3:  # each row reads at most one expert
-                touched = (args[0], args[1][: len(args[0])]), result
-            self._operators[_flops(kind, args, result), sum(map(_bytes, tree_leaves(touched)))] += 1
+        result = func(*args, **kwargs or {})
+        self._operators[work_of(func, args, result)] += 1
         return result
+
+
+def work_of(func: Any, args: Sequence[Any], result: Any) -> tuple[int, int]:
+    """An operator's FLOPs, and the bytes that it reads and writes."""
+    if func.is_view or (kind := func.overloadpacket) in _SHAPE_ONLY:
+        return 0, 0
+    touched = (result, result) if kind in _LOOKUPS else (result,) if kind in _FILLS else (args, result)
+    nbytes = sum(map(_bytes, tree_leaves(touched)))
+    if kind is aten._grouped_mm and args[1].dim() == 3:
+        nbytes -= round(_bytes(args[1]) * (1 - share_of_experts(len(args[0]), len(args[1]))))
+    return _flops(kind, args, result), nbytes
+
+
+def share_of_experts(rows: int, experts: int) -> float:
+    """How many of them get a row by chance, and so are read."""
+    return 1 - (1 - 1 / max(experts, 1)) ** rows
 
 
 def _bytes(value: Any) -> int:
@@ -155,8 +181,8 @@ def _flops(kind: Any, args: Sequence[Any], result: Any) -> int:
     """By torch's formulas, except for what they lack."""
     if kind in (aten.mv, aten._grouped_mm):
         return int(2 * args[0].numel() * (args[1].shape[-1] if args[1].dim() > 1 else 1))
-    if kind in (_ATTENTION, _ATTENTION_BACKWARD):  # torch has none for these, and none that halves a causal one
-        (query, key), matmuls, causal = (args[:2], 2, args[4:5]) if kind is _ATTENTION else (args[1:3], 5, args[7:8])
+    if kind in (ATTENTION, ATTENTION_BACKWARD):  # torch has none for these, and none that halves a causal one
+        (query, key), matmuls, causal = (args[:2], 2, args[4:5]) if kind is ATTENTION else (args[1:3], 5, args[7:8])
         return int(2 * matmuls * query.numel() * key.shape[2] // (1 + any(causal)))
     if kind is aten.convolution_backward:  # torch's overlooks the groups, so this is twice the forward
         return 2 * _flops(aten.convolution, args[1:], args[0])

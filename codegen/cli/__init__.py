@@ -16,6 +16,7 @@ _COMMANDS = {
     "verify": "start local ranks and compare them with one process",
     "explain": "show what a plan does, and what it costs",
     "trace": "list the operations of one step, without ranks or weights",
+    "layouts": "estimate which layout fits on some ranks, and which is fastest",
     "bench-bw": "measure links and compute, and write the profile that install reads",
     "serve": "serve a model on several ranks, with OpenAI's HTTP API",
 }

@@ -1,0 +1,1 @@
+"""Which layout of a model fits on some ranks, and which is fastest. docs/layouts.md has the method."""

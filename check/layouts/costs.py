@@ -1,0 +1,97 @@
+"""A traced step in seconds and bytes, as arrays with one number for each segment of the full model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from codegen.check.layouts.job import DTYPES, Job, Sharding
+from codegen.check.layouts.machine import Machine
+from codegen.check.layouts.steps import Step
+from codegen.check.layouts.tape import Operator, Pass
+
+Array = NDArray[Any]
+_FUSED = 4  # elementwise operators to one compiled kernel
+_GROUP = 128  # quantized weights to one scale
+_FEW_SEQUENCES = 4  # up to which a compiled step reads quantized weights as they are
+
+
+class PassCosts(NamedTuple):
+    """Seconds of the kernels, of waiting for the host and of each axis's collectives; then the bytes of a `Pass`."""
+
+    compute: Array
+    host: Array
+    tp: Array
+    cp: Array
+    ep: Array
+    change: Array
+    peak: Array
+    peak_with_gradients: Array
+
+    @property
+    def parts(self) -> dict[str, Array]:
+        return {"compute": self.compute, "host": self.host, "tp": self.tp, "cp": self.cp, "ep": self.ep}
+
+    @property
+    def seconds(self) -> Array:
+        return self.compute + self.host + self.tp + self.cp + self.ep
+
+
+class Costs:
+    """`table` has the rows of three passes, and two more."""
+
+    def __init__(self, table: Array) -> None:
+        self.table, width = table, len(PassCosts._fields)
+        self.forward, self.backward, self.prompt = (PassCosts(*table[at * width :][:width]) for at in range(3))
+        self.arriving, self.cache = table[-2:]
+
+    def towards(self, other: "Costs", share: float) -> "Costs":
+        """Times and peaks are convex in the batch size, so a size in between errs on the safe side."""
+        return Costs(self.table + share * (other.table - self.table))
+
+
+def quantized_bytes(job: Job) -> float:
+    """Of one element, with its share of a scale."""
+    return job.bits / 8 + DTYPES[job.dtype] / _GROUP if job.bits else DTYPES[job.dtype]
+
+
+def costs_of(step: Step, job: Job, machine: Machine, sharding: Sharding, batch: int) -> Costs:
+    def operator_seconds(operator: Operator, compiled: bool) -> float:
+        rates = machine.rates
+        if not operator.bytes or (compiled and operator.appends):  # a compiled step has a fixed cache
+            return 0.0
+        if not operator.flops:
+            return (rates.kernel + operator.bytes / rates.elementwise) / (_FUSED if compiled else 1)
+        rate = rates.fp32_matmuls if operator.is_fp32 else rates.matmuls
+        rate *= rates.attention / rates.matmuls if operator.is_attention else 1
+        read, widening = float(operator.bytes), 0.0
+        if job.bits:
+            codes = operator.matrix_bytes * quantized_bytes(job) / DTYPES[job.dtype]
+            if not job.trains and batch <= _FEW_SEQUENCES and (compiled or not machine.is_gpu):
+                read += codes - operator.matrix_bytes
+            else:
+                widening = (codes + operator.matrix_bytes) / rates.elementwise
+        return rates.kernel + widening + max(operator.flops / rate, read / rates.streaming)
+
+    def priced(work: Pass, compiled: bool = False) -> Sequence[float]:
+        times = {operator: count * operator_seconds(operator, compiled) for operator, count in work.operators.items()}
+        links, beside_attention = dict.fromkeys(("tp", "cp", "ep"), 0.0), 0.0
+        for call, count in work.calls.items():
+            seconds = count * machine.seconds(call, sharding.stride(call.axis), job.ranks)
+            if call.axis == "cp" and step.overlaps_cp and call.collective in ("all_gather", "all_to_all"):
+                beside_attention += seconds
+            else:
+                links[call.axis] += seconds
+        links["cp"] += machine.exposed(beside_attention, sum(t for each, t in times.items() if each.is_attention))
+        compute = sum(times.values())
+        host = 0.0 if compiled else (work.operators.total() + work.calls.total()) * machine.rates.operator
+        if machine.is_gpu:
+            host = max(0.0, host - compute - sum(links.values()))
+        return compute, host, *links.values(), work.change, work.peak, work.peak_with_gradients
+
+    columns = [
+        [*priced(each.forward, job.compiled), *priced(each.backward), *priced(prompt), each.arriving, each.alive]
+        for each, prompt in zip(step.segments, step.prompt, strict=True)
+    ]
+    return Costs(np.array(columns, dtype=float)[[at for _, at in step.order]].T.copy())

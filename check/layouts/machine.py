@@ -1,0 +1,125 @@
+"""How long an operator or a collective takes on some hardware: GPUs from the table, or what a profile measured."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from codegen.check.estimate import call_seconds, closest_run
+from codegen.check.layouts import devices
+from codegen.check.layouts.devices import DEVICES, Device
+from codegen.check.workload import Call
+from codegen.plan.errors import PlanError
+from codegen.runtime.transport.profile.records import Run
+
+
+@attrs.frozen
+class Rates:
+    """What one rank sustains, in FLOP/s and bytes a second. `kernel` and `operator` are seconds, as in `devices`."""
+
+    matmuls: float
+    fp32_matmuls: float
+    attention: float
+    streaming: float
+    elementwise: float
+    kernel: float
+    operator: float
+
+    @classmethod
+    def published(cls, device: Device) -> "Rates":
+        shares = device.flops * device.matmuls, device.fp32_flops * device.matmuls, device.flops * device.attention
+        streams = device.bandwidth * devices.STREAMING, device.bandwidth * devices.ELEMENTWISE
+        return cls(*shares, *streams, devices.KERNEL, devices.OPERATOR)
+
+    @classmethod
+    def measured(cls, run: Run) -> "Rates":
+        """A profile has timed matmuls only. The other kernels keep the table's proportion to them."""
+        flops, stream, like = run.compute.flops_per_second, run.compute.bytes_per_second, DEVICES["h100"]
+        attention, operator = flops * like.attention / like.matmuls, run.compute.operator_seconds or devices.OPERATOR
+        if run.setup.device_type == "cpu":
+            return cls(flops, flops, attention, stream, stream, 0.0, operator)
+        elementwise = stream * devices.ELEMENTWISE / devices.STREAMING
+        return cls(flops, flops, attention, stream, elementwise, devices.KERNEL, operator)
+
+
+@attrs.frozen
+class Machine:
+    """`memory` is what one rank's tensors may take. Links that no run has measured are those of `device`."""
+
+    title: str
+    device_type: str
+    memory: int
+    ranks_per_host: int | None  # None: all ranks are on the one host that was measured
+    rates: Rates
+    device: Device | None = None
+    runs: tuple[Run, ...] = ()
+
+    @property
+    def is_gpu(self) -> bool:
+        """Then the host runs ahead of the device, and collectives can run beside kernels."""
+        return self.device_type != "cpu"
+
+    def exposed(self, communication: float, compute: float) -> float:
+        """What a collective adds that may run beside this much compute. A CPU's cores are all busy."""
+        return communication - (1 - devices.CONTENTION) * min(communication, compute) * self.is_gpu
+
+    def straggling(self, ranks: int) -> float:
+        """The share by which the slowest of so many is slower than the average."""
+        return devices.SPREAD * math.sqrt(2 * math.log(ranks)) * self.is_gpu
+
+    def crosses_hosts(self, size: int, stride: int, ranks: int) -> bool:
+        per_host = self.ranks_per_host or ranks
+        return size > 1 and ranks > per_host and per_host % (size * stride) != 0
+
+    def seconds(self, call: Call, stride: int, ranks: int) -> float:
+        """For a group whose members are `stride` apart, in a job of so many `ranks`."""
+        if call.ranks == 1:
+            return 0.0
+        crosses = self.crosses_hosts(call.ranks, stride, ranks)
+        runs = [run for run in self.runs if run.setup.group_size > 1 and (run.setup.hosts > 1) == crosses]
+        if not runs and self.device:
+            together = min(call.ranks - 1, max(1, (self.ranks_per_host or 1) // stride)) if crosses else call.ranks
+            return _over_nccl(self.device, call, together)
+        runs = runs or list(self.runs)
+        if crosses or call.axis in ("dp", "pp"):  # torch's own collectives use the process group
+            runs = [run for run in runs if run.transport != "shared_memory"] or runs
+        return call_seconds(closest_run(runs, runs[0].dtype, call.ranks), call)
+
+
+def _over_nccl(device: Device, call: Call, together: int) -> float:
+    """`together` members of the group share a host, and so their network cards."""
+    ranks, hosts = call.ranks, math.ceil(call.ranks / together)
+    link, network = device.link * devices.LINK, device.network * devices.NETWORK
+    if call.collective in ("all_to_all", "send_receive"):
+        far = (ranks - together) / (ranks - 1) if call.peers > 1 else float(hosts > 1)
+        latency = devices.COLLECTIVE + call.peers * devices.LINK_HOP + (hosts > 1) * devices.NETWORK_HOP
+        return latency + call.bytes * max(far / network, (1 - far) / link)
+    moving = call.bytes * (ranks - 1) / ranks / (min(link, together * network) if hosts > 1 else link)
+    if call.collective in ("all_gather", "reduce_scatter"):  # a ring
+        return devices.COLLECTIVE + (ranks - hosts) * devices.LINK_HOP + (hosts - 1) * devices.NETWORK_HOP + moving
+    tree = (together - 1) * devices.LINK_HOP + math.log2(hosts) * devices.NETWORK_HOP
+    return devices.COLLECTIVE + (1 + (call.collective == "all_reduce")) * (tree + moving)
+
+
+def published(name: str, changes: Mapping[str, float]) -> Machine:
+    """`changes` replace fields of the table's device."""
+    device = attrs.evolve(DEVICES[name], **changes)  # type: ignore[arg-type]
+    title = device.title + " with your figures" * bool(changes)
+    return Machine(title, "cuda", int(device.memory), device.ranks_per_host, Rates.published(device), device)
+
+
+def profiled(runs: Sequence[Run], dtype: str, ranks: int, changes: Mapping[str, float]) -> Machine:
+    """A profile holds no size of memory. That is the table's for a GPU, and a share of this machine's for a CPU."""
+    run = closest_run(runs, dtype, ranks)
+    setup, is_gpu = run.setup, run.setup.device_type != "cpu"
+    alike = tuple(each for each in runs if (each.dtype, each.setup.device_type) == (dtype, setup.device_type))
+    name = next((name for name in DEVICES if is_gpu and name in " ".join(setup.hardware).lower()), None)
+    device = attrs.evolve(DEVICES[name], **changes) if name else None  # type: ignore[arg-type]
+    spread = [each.setup.group_size // each.setup.hosts for each in alike if each.setup.hosts > 1]
+    per_host = int(changes.get("ranks_per_host", max(spread, default=device.ranks_per_host if device else 0))) or None
+    if is_gpu and not device and "memory" not in changes:
+        raise PlanError("the profile does not say how much memory its GPU has; give --memory GB")
+    own = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // min(ranks, per_host or ranks)
+    memory = int(changes.get("memory", device.memory if device else own))
+    return Machine("; ".join(setup.hardware), setup.device_type, memory, per_host, Rates.measured(run), device, alike)

@@ -1,0 +1,167 @@
+"""Traces a training step or a served token, as the first rank of a sharding runs it on the shallow copy."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from codegen.check.layouts.job import Job, Sharding
+from codegen.check.layouts.stacks import at_full_depth, units
+from codegen.check.layouts.subject import Subject
+from codegen.check.layouts.tape import Pass, Segment, Tape
+from codegen.check.layouts.weights import Weight, add_adapters, matrices_of, weights_of
+from codegen.check.workload import ATTENTION, FusedAttention
+from codegen.harness import examples
+from codegen.harness.examples import Inputs
+from codegen.harness.models import without_warnings
+from codegen.harness.simulation import twin
+from codegen.harness.steps import prefill
+from codegen.parallelize import parallelize
+from codegen.plan.context import kind_of
+from codegen.plan.errors import PlanError, first_line
+from codegen.runtime.collectives.containers import items_of, tensors_in
+from codegen.runtime.kernels.devices import meta_acting_as
+from codegen.runtime.parallel.experts.folding import Fold
+
+aten = torch.ops.aten
+_MATMULS = (aten.mm, aten.addmm, aten._grouped_mm)
+_FUSED_ATTENTION = (
+    ATTENTION,
+    aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_cudnn_attention,
+    aten._scaled_dot_product_efficient_attention,
+)
+
+
+@attrs.frozen
+class Step:
+    """`order` has the modules of the full model, each with the position of the segment that stands for it.
+
+    For a served token, `prompt` has each segment's pass before it, and each segment's `alive` bytes are its cache.
+    """
+
+    segments: list[Segment]
+    weights: list[list[Weight]]
+    order: list[tuple[str, int]]
+    buffers: int
+    overlaps_cp: bool
+    prompt: list[Pass]
+
+
+def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding, batch: int, saving: str) -> Step:
+    """`saving` is the kind of activation checkpointing."""
+    prepared, tape = subject.prepared(sharding), Tape(subject.known)
+    plan, model = prepared.generated.plan, twin(subject.shallow).to(getattr(torch, job.dtype)).train(job.trains)
+    axes = {name: tape.workload.axis(name, size) for name, size in plan.axis_sizes.items()}
+    if sharding.ep > 1:
+        sizes = {"dp": sharding.spans["dp"], **{name: axis.size for name, axis in axes.items() if name != "ep"}}
+        fold = Fold(sizes, {name: sharding.spans[name] for name in sizes}, tuple(range(sharding.ep)), (0,))
+        axes["ep"] = attrs.evolve(axes["ep"], folded=True, fold=fold)
+    found, prompt = dict(units(model)), list[Segment]()
+    layers = [model.get_submodule(path) for path, is_layer in found.items() if is_layer]
+    with _explained(), without_warnings(), warnings.catch_warnings(action="ignore"), meta_acting_as(device_type):
+        parallelize(model, prepared, axes)
+        model.register_forward_pre_hook(tape.workload.model_input, with_kwargs=True)
+        matrices = matrices_of(layers or [model])
+        if job.lora:
+            add_adapters(model, layers or [model], job.lora)
+        for layer in layers if saving != "none" else ():
+            layer.forward = functools.partial(_checkpointed, layer.forward, saving)
+        tape.watch(model, found, matrices)
+        inputs = subject.inputs(model, batch, job.tokens)
+        if job.trains:
+            segments = _train(subject, model, inputs, tape)
+        else:
+            prompt, segments = _serve(subject, model, inputs, tape)
+    unused = [Segment(path) for path in found if all(path != segment.path for segment in segments)]
+    segments[1:1] = unused
+    names, earlier = [segment.path for segment in segments], {segment.path: segment.forward for segment in prompt}
+    return Step(
+        segments,
+        weights_of(model, names, found, matrices, tape.trained),
+        at_full_depth(names, subject.stacks),
+        sum(buffer.nbytes for buffer in subject.model.buffers()),
+        any(kind_of(rule) in ("ring", "all_gather") for rule in plan.injections),
+        [earlier.get(name, Pass()) for name in names],
+    )
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except PlanError:
+        raise
+    except Exception as error:  # a model may fail in any way
+        raise PlanError(f"the step does not run on meta tensors: {first_line(error)}") from error
+
+
+def _train(subject: Subject, model: nn.Module, inputs: Inputs, tape: Tape) -> list[Segment]:
+    ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    if subject.takes("labels") and ids is not None and getattr(model, "get_output_embeddings", lambda: model)():
+        inputs = {"labels": ids} | inputs
+    if subject.takes("use_cache"):
+        inputs = inputs | {"use_cache": False}
+    with tape.step() as segments, torch.enable_grad():
+        with FusedAttention():
+            loss = _loss(examples.call(model, inputs), inputs)
+        tape.backward(loss)
+    return segments
+
+
+def _loss(result: Any, inputs: Inputs) -> Tensor:
+    """The model's own, or else a cross entropy if it maps tokens to scores, or else a mean of squares."""
+    if isinstance(own := (items_of(result) or {}).get("loss"), Tensor):
+        return own.mean()
+    output = next((tensor for _, tensor in tensors_in(result) if tensor.requires_grad), None)
+    if output is None:
+        raise PlanError("none of the model's results has a gradient, so there is nothing to train")
+    ids = next((tensor for _, tensor in tensors_in(inputs) if tensor.dtype == torch.int64), None)
+    if ids is not None and ids.dim() == 2 and ids.shape == output.shape[:-1]:
+        return functional.cross_entropy(output.flatten(0, 1), ids.flatten())
+    return output.square().mean()
+
+
+def _serve(subject: Subject, model: nn.Module, inputs: Inputs, tape: Tape) -> tuple[list[Segment], list[Segment]]:
+    """A model without a cache is served by whole forward passes."""
+    if subject.takes("logits_to_keep"):
+        inputs = inputs | {"logits_to_keep": 1}
+    with torch.no_grad(), FusedAttention():
+        with tape.step() as prompt:
+            following = prefill(model, inputs)
+        with tape.step() as segments:
+            examples.call(model, following or inputs)
+    # What a token leaves in place, such as a convolution's state, is still the prompt's.
+    for earlier in prompt:
+        next((each for each in segments if each.path == earlier.path), segments[0]).alive += earlier.alive
+    segments = [attrs.evolve(segment) for segment in segments]  # before the cache goes
+    return prompt if following else segments, segments
+
+
+def _checkpointed(forward: Callable[..., Any], saving: str, *args: Any, **kwargs: Any) -> Any:
+    def fused(*args: Any) -> Any:
+        with FusedAttention():  # which the backward pass would run without
+            return forward(*args, **kwargs)
+
+    contexts = {"context_fn": selective_contexts} if saving == "selective" else {}
+    return checkpoint(fused, *args, use_reentrant=False, preserve_rng_state=False, **contexts)
+
+
+def selective_contexts() -> Any:
+    """For `checkpoint`'s `context_fn`. As torchtitan does, it keeps attention and every other matmul."""
+    counts = {False: 0, True: 0}
+
+    def policy(context: Any, func: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+        is_matmul = func.overloadpacket in _MATMULS
+        counts[context.is_recompute] += is_matmul
+        keeps = func.overloadpacket in _FUSED_ATTENTION or (is_matmul and counts[context.is_recompute] % 2)
+        return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
