@@ -13,7 +13,7 @@ from codegen.runtime.collectives.communicator import Communicator
 from codegen.runtime.collectives.containers import map_tensors
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.sharding.modules import shadowed
-from codegen.runtime.sharding.recomputation import recomputing
+from codegen.runtime.sharding.recomputation import outside_selective_checkpoint, recomputing
 from codegen.runtime.sharding.split import Split
 
 
@@ -139,8 +139,9 @@ class Collectives(Communicator):
     def exchange_sizes(self, tensor: Tensor, dim: int) -> list[int]:
         if torch.compiler.is_compiling():
             return self._expected_sizes(tensor, dim)
-        mine = torch.tensor([tensor.shape[dim]], device="cpu" if tensor.is_meta else tensor.device)
-        self._last_sizes[dim] = sizes = self.run("all_gather", mine, 0, [1] * self.size).tolist()
+        with outside_selective_checkpoint():  # a layer that runs again asks where its first run did not
+            mine = torch.tensor([tensor.shape[dim]], device="cpu" if tensor.is_meta else tensor.device)
+            self._last_sizes[dim] = sizes = self.run("all_gather", mine, 0, [1] * self.size).tolist()
         return list(sizes)
 
     def gather(self, tensor: Tensor, dim: int, sizes: Sequence[int], sum_grad: bool = False) -> Tensor:
