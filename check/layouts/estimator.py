@@ -27,6 +27,7 @@ class Estimator:
         self.subject, self.job, self.machine = subject, job, machine
         self.steps = {} if steps is None else steps
         self._costs: dict[Key, Costs] = {}
+        self._failures: dict[Key, str] = {}
         self._stages: dict[object, Stages] = {}
         self._states: dict[object, State] = {}
         self._trainings: dict[Layout, Training] = {}
@@ -65,10 +66,18 @@ class Estimator:
             if not (exact or key in self.steps) and 1 < batch < largest:
                 least, most = (self._costs_at((sharding, saving, size), True) for size in (1, largest))
                 return least.towards(most, (batch - 1) / (largest - 1))
-            if key not in self.steps:
-                self.steps[key] = trace_step(self.subject, self.job, self.machine.device_type, sharding, batch, saving)
-            self._costs[key] = costs_of(self.steps[key], self.job, self.machine, sharding, batch)
+            self._costs[key] = costs_of(self._traced(key), self.job, self.machine, sharding, batch)
         return self._costs[key]
+
+    def _traced(self, key: Key) -> Step:
+        if key not in self.steps and key not in self._failures:
+            try:
+                self.steps[key] = trace_step(self.subject, self.job, self.machine.device_type, *key)
+            except PlanError as error:
+                self._failures[key] = str(error)
+        if key in self._failures:
+            raise PlanError(self._failures[key])
+        return self.steps[key]
 
     def _stages_of(self, step: Step, layout: Layout) -> Stages:
         if (key := (layout.sharding, layout.pp, layout.stages)) not in self._stages:

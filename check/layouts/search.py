@@ -115,7 +115,12 @@ def _best(estimator: Estimator, mesh: Layout) -> Candidate | None:
         return estimator.estimate(attrs.evolve(mesh, micro_batch=wishes.micro_batch or 1))
     found, ways = list[Candidate](), list(_ways(estimator, mesh))
     for saving in _or(wishes.checkpointing, ("none", "full", "selective")) if ways else ():
-        tried = [estimator.estimate(attrs.evolve(way, checkpointing=saving)) for way in ways]
+        try:
+            tried = [estimator.estimate(attrs.evolve(way, checkpointing=saving)) for way in ways]
+        except PlanError:
+            if not found:
+                raise
+            continue  # not every model can run a layer twice
         found += tried
         is_enough = saving == "none" and min(tried, key=lambda each: each.step_seconds).fits
         if is_enough or (saving == "full" and not any(each.fits for each in tried)):

@@ -10,6 +10,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import _pop_mode_temporarily
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from codegen.check.layouts.job import Job, Sharding
@@ -29,6 +30,7 @@ from codegen.plan.errors import PlanError, first_line
 from codegen.runtime.collectives.containers import items_of, tensors_in
 from codegen.runtime.kernels.devices import meta_acting_as
 from codegen.runtime.parallel.experts.folding import Fold
+from codegen.runtime.sharding.modules import is_transformer
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm, aten.addmm, aten._grouped_mm)
@@ -55,7 +57,7 @@ class Step:
     prompt: list[Pass]
 
 
-def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding, batch: int, saving: str) -> Step:
+def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding, saving: str, batch: int) -> Step:
     """`saving` is the kind of activation checkpointing."""
     prepared, tape = subject.prepared(sharding), Tape(subject.known)
     plan, model = prepared.generated.plan, twin(subject.shallow).to(getattr(torch, job.dtype)).train(job.trains)
@@ -109,6 +111,8 @@ def _train(subject: Subject, model: nn.Module, inputs: Inputs, tape: Tape) -> li
         inputs = {"labels": ids} | inputs
     if subject.takes("use_cache"):
         inputs = inputs | {"use_cache": False}
+    if is_transformer(model):  # install recognises the loss by its caller, which a mode would stand in front of
+        model.loss_function = _pop_mode_temporarily()(model.loss_function)
     with tape.step() as segments, torch.enable_grad():
         with FusedAttention():
             loss = _loss(examples.call(model, inputs), inputs)
