@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from codegen.check.layouts.devices import FUSED_OVERLAP
 from codegen.check.layouts.job import DTYPES, Job, Sharding
 from codegen.check.layouts.machine import Machine
 from codegen.check.layouts.steps import Step
@@ -13,6 +14,7 @@ from codegen.check.layouts.tape import Operator, Pass
 
 Array = NDArray[Any]
 _FUSED = 4  # elementwise operators to one compiled kernel
+_FUSED_ROWS = 512
 _GROUP = 128  # quantized weights to one scale
 _FEW_SEQUENCES = 4  # up to which a compiled step reads quantized weights as they are
 
@@ -56,7 +58,12 @@ def quantized_bytes(job: Job) -> float:
     return job.bits / 8 + DTYPES[job.dtype] / _GROUP if job.bits else DTYPES[job.dtype]
 
 
-def costs_of(step: Step, job: Job, machine: Machine, sharding: Sharding, batch: int) -> Costs:
+def costs_of(step: Step, job: Job, machine: Machine, sharding: Sharding, saving: str, batch: int) -> Costs:
+    # As in runtime/parallel/sequence/fused.py, which needs symmetric memory.
+    fuses = sharding.sequence_parallel and job.trains and not job.lora and saving != "selective" and machine.is_gpu
+    fuses &= batch * (job.tokens or 1) >= _FUSED_ROWS * sharding.tp * sharding.cp
+    fuses &= not machine.crosses_hosts(sharding.tp, 1, job.ranks)
+
     def operator_seconds(operator: Operator, compiled: bool) -> float:
         rates = machine.rates
         if not operator.bytes or (compiled and operator.appends):  # a compiled step has a fixed cache
@@ -81,6 +88,8 @@ def costs_of(step: Step, job: Job, machine: Machine, sharding: Sharding, batch: 
             seconds = count * machine.seconds(call, sharding.stride(call.axis), job.ranks)
             if call.axis == "cp" and step.overlaps_cp and call.collective in ("all_gather", "all_to_all"):
                 beside_attention += seconds
+            elif call.axis == "tp" and fuses and call.collective in ("all_gather", "reduce_scatter"):
+                links["tp"] += seconds * (1 - FUSED_OVERLAP)
             else:
                 links[call.axis] += seconds
         links["cp"] += machine.exposed(beside_attention, sum(t for each, t in times.items() if each.is_attention))

@@ -31,16 +31,16 @@ def _datasheets(gpu: str) -> str:
 
 DEVICES = {
     "a100": Device(
-        "A100 SXM", 80 * GB, 2039 * GB, 312 * TERA, 19.5 * TERA, 300 * GB, 25 * GB, 0.75, 0.55, _datasheets("A100")
+        "A100 SXM", 80 * GB, 2039 * GB, 312 * TERA, 19.5 * TERA, 300 * GB, 25 * GB, 0.75, 0.6, _datasheets("A100")
     ),
     "h100": Device(
-        "H100 SXM", 80 * GB, 3350 * GB, 989 * TERA, 67 * TERA, 450 * GB, 50 * GB, 0.65, 0.4, _datasheets("H100")
+        "H100 SXM", 80 * GB, 3350 * GB, 989 * TERA, 67 * TERA, 450 * GB, 50 * GB, 0.65, 0.55, _datasheets("H100")
     ),
     "h200": Device(
-        "H200 SXM", 141 * GB, 4800 * GB, 989 * TERA, 67 * TERA, 450 * GB, 50 * GB, 0.65, 0.4, _datasheets("H200")
+        "H200 SXM", 141 * GB, 4800 * GB, 989 * TERA, 67 * TERA, 450 * GB, 50 * GB, 0.65, 0.55, _datasheets("H200")
     ),
     "b200": Device(
-        "B200", 180 * GB, 8000 * GB, 2250 * TERA, 75 * TERA, 900 * GB, 50 * GB, 0.6, 0.35, _datasheets("B200")
+        "B200", 180 * GB, 8000 * GB, 2250 * TERA, 75 * TERA, 900 * GB, 50 * GB, 0.6, 0.45, _datasheets("B200")
     ),
 }
 
@@ -54,5 +54,7 @@ KERNEL, OPERATOR = 3e-6, 10e-6
 COLLECTIVE, LINK_HOP, NETWORK_HOP = 6e-6, 0.6e-6, 8e-6
 # NCCL's kernels take some of the SMs, so this share of a hidden collective's time is still lost.
 CONTENTION = 0.15
+# The share of sequence parallelism's collectives that the matmuls next to them hide, inside a host.
+FUSED_OVERLAP = 0.5
 # The standard deviation of equal GPUs' speeds. A step waits for the slowest.
 SPREAD = 0.015

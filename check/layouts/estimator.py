@@ -66,7 +66,7 @@ class Estimator:
             if not (exact or key in self.steps) and 1 < batch < largest:
                 least, most = (self._costs_at((sharding, saving, size), True) for size in (1, largest))
                 return least.towards(most, (batch - 1) / (largest - 1))
-            self._costs[key] = costs_of(self._traced(key), self.job, self.machine, sharding, batch)
+            self._costs[key] = costs_of(self._traced(key), self.job, self.machine, *key)
         return self._costs[key]
 
     def _traced(self, key: Key) -> Step:

@@ -37,7 +37,7 @@ def search(
         say(f"tracing {sharding}")
         for mesh in _meshes(estimator, sharding):
             try:
-                found += [best] if (best := _best(estimator, mesh)) else []
+                found += _candidates(estimator, mesh)
             except StageError as error:
                 left_out.setdefault(str(error), {})[f"pp {mesh.pp}"] = None
             except PlanError as error:
@@ -51,6 +51,13 @@ def search(
             return Ranking(found, {reason: list(names) for reason, names in left_out.items()})
         exact.add(found[at].layout)
         found[at] = estimator.estimate(found[at].layout, exact=True)
+
+
+def best_of_each_mesh(ranked: Iterable[Candidate]) -> list[Candidate]:
+    first: dict[object, Candidate] = {}
+    for each in ranked:
+        first.setdefault((each.layout.sharding, each.layout.dp, each.layout.fsdp, each.layout.pp), each)
+    return list(first.values())
 
 
 def _divisors(number: int, most: float = math.inf) -> list[int]:
@@ -108,12 +115,15 @@ def _meshes(estimator: Estimator, sharding: Sharding) -> Iterator[Layout]:
             yield Layout(sharding, dp, fsdp, pp, pp)
 
 
-def _best(estimator: Estimator, mesh: Layout) -> Candidate | None:
-    """Checkpointing only ever adds work, so it is tried only where the fastest way without it does not fit."""
+def _candidates(estimator: Estimator, mesh: Layout) -> list[Candidate]:
+    """One for each kind of checkpointing and number of stages, at its best micro-batch size.
+
+    Checkpointing only ever adds work, so it is tried only where the fastest way without it does not fit.
+    """
     job, wishes = estimator.job, estimator.job.wishes
     if not job.trains:
-        return estimator.estimate(attrs.evolve(mesh, micro_batch=wishes.micro_batch or 1))
-    found, ways = list[Candidate](), list(_ways(estimator, mesh))
+        return [estimator.estimate(attrs.evolve(mesh, micro_batch=wishes.micro_batch or 1))]
+    found, ways = dict[object, list[Candidate]](), list(_ways(estimator, mesh))
     for saving in _or(wishes.checkpointing, ("none", "full", "selective")) if ways else ():
         try:
             tried = [estimator.estimate(attrs.evolve(way, checkpointing=saving)) for way in ways]
@@ -121,11 +131,12 @@ def _best(estimator: Estimator, mesh: Layout) -> Candidate | None:
             if not found:
                 raise
             continue  # not every model can run a layer twice
-        found += tried
+        for each in tried:
+            found.setdefault((saving, each.layout.stages), []).append(each)
         is_enough = saving == "none" and min(tried, key=lambda each: each.step_seconds).fits
         if is_enough or (saving == "full" and not any(each.fits for each in tried)):
             break
-    return min(found, key=lambda each: each.standing, default=None)
+    return [min(alike, key=lambda each: each.standing) for alike in found.values()]
 
 
 def _ways(estimator: Estimator, mesh: Layout) -> Iterator[Layout]:

@@ -128,7 +128,8 @@ class Tape(MetaRun):
         else:
             result = super().__torch_dispatch__(func, types, args, kwargs)
         self._pass.operators[self._described(func, args, result)] += 1
-        self._follow(result)
+        if not func.is_view and kind not in (aten.empty, aten._unsafe_view):  # code may make one just for its shape
+            self._follow(result)
         return result
 
     def _described(self, func: Any, args: Sequence[Any], result: Any) -> Operator:

@@ -9,7 +9,7 @@ from codegen.check.layouts import wording
 from codegen.check.layouts.candidate import Candidate
 from codegen.check.layouts.estimator import Estimator
 from codegen.check.layouts.job import Job
-from codegen.check.layouts.search import Ranking
+from codegen.check.layouts.search import Ranking, best_of_each_mesh
 from codegen.check.layouts.wording import duration, gigabytes
 from codegen.cli.terminal import console
 from codegen.plan.findings import printable
@@ -30,18 +30,19 @@ def print_ranking(estimator: Estimator, ranking: Ranking, top: int, freeze_comma
     titles = ("peak", "step", "tokens/s") if job.trains else ("peak", "token", "sequences")
     figures = (Column(title, justify="right", no_wrap=True) for title in titles)
     table = Table(*sizes, "with", *figures, "why", box=None, pad_edge=False)
-    fitting = sum(each.fits for each in candidates)
-    shown = sorted({*range(top), *range(fitting, fitting + _UNFIT_ROWS)} & {*range(len(candidates))})
+    rows = best_of_each_mesh(candidates)
+    fitting = sum(each.fits for each in rows)
+    shown = sorted({*range(min(top, len(rows))), *range(fitting, min(fitting + _UNFIT_ROWS, len(rows)))})
     for at in shown:
-        each = candidates[at]
+        each = rows[at]
         rate = each.sequences if each.sequences is not None else job.batch * (job.tokens or 1) / each.step_seconds
         axes = (str(each.layout.as_json()[axis]) for axis in _AXES)
         estimates = gigabytes(each.memory.total), duration(each.step_seconds), f"{rate:,.0f}"
         why = wording.verdict(each, best, job, machine)
         table.add_row(str(at + 1), *axes, wording.options_text(each.layout, job), *estimates, why)
     console().print(table)
-    if len(shown) < len(candidates):
-        print(f"{fitting} of {len(candidates)} layouts fit; --top or --json lists more")
+    if len(shown) < len(rows):
+        print(f"{fitting} of {len(rows)} layouts fit; --top or --json lists more")
     for reason, names in ranking.left_out.items():
         print(printable(f"left out {'; '.join(names)}: {reason}"))
 
