@@ -1,6 +1,7 @@
 """Freeze: trace a model, apply each kind of parallelism in turn, and review the finished plan."""
 
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ from codegen.frontend.experts.derive import find_experts, place_experts
 from codegen.frontend.outcome import Outcome
 from codegen.frontend.overrides import Overrides
 from codegen.frontend.pipeline.derive import Staging, with_stages
+from codegen.frontend.reuse import reused
 from codegen.frontend.review import Review
 from codegen.frontend.sequence.derive import shard_sequence
 from codegen.frontend.tensor.derive import shard_tensors
@@ -74,8 +76,9 @@ def freeze(
         warnings.catch_warnings(action="ignore"),
     ):
         places_weights = dims.tp_size > 1 or dims.ep_size > 1 or offload
-        weights = Recording(model, every, dims.sequence_parallel) if places_weights else None
-        tokens = record_context(model, every) if dims.cp_size > 1 else None
+        record = functools.partial(Recording, model, every, dims.sequence_parallel)
+        weights = reused(model, ("weights", dims.sequence_parallel), record) if places_weights else None
+        tokens = reused(model, "tokens", lambda: record_context(model, every)) if dims.cp_size > 1 else None
         for scenario, cause in weights.skipped.items() if weights else ():
             logging.getLogger("codegen").warning("the plan may not cover the %s run, which failed: %s", scenario, cause)
         recordings = {"tp": weights if dims.tp_size > 1 else None, "cp": tokens[0] if tokens else None}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from codegen.frontend.experts.proof import Candidate, prove
 from codegen.frontend.outcome import OVERRIDDEN, Outcome
+from codegen.frontend.reuse import reused
 from codegen.frontend.tracing.graph import Call, Graph, Unsafe, Value, once
 from codegen.frontend.tracing.recording import Recording
 from codegen.frontend.tracing.tracer import by_name
@@ -44,7 +45,8 @@ def place_experts(experts: Outcome, outcome: Outcome, overridden: bool) -> None:
 
 def find_experts(recording: Recording, ranks: int, kept: Collection[str], offload: bool = False) -> Outcome:
     """Outer modules first. The outcome's `kept` holds all tensors inside the experts, which tp must not shard."""
-    found, proofs, seen = Outcome(), dict[object, Candidate | Unsafe](), dict[object, list[Candidate] | Unsafe]()
+    found, seen = Outcome(), dict[object, list[Candidate] | Unsafe]()
+    proofs = reused(recording.model, ("experts", ranks), dict[object, Candidate | Unsafe])
     for path in [path for path, _ in recording.model.named_modules()]:
         module = recording.model.get_submodule(path)
         first = next((name for name, _ in module.named_parameters(path)), None)
