@@ -308,6 +308,10 @@ class Memory:
     cache: int = attrs.field(metadata=ALWAYS)
     buffers: int = attrs.field(metadata=ALWAYS)
 
+    def __attrs_post_init__(self) -> None:
+        if min(attrs.astuple(self)) < 0:
+            raise PlanError("a part of the memory cannot be negative")
+
     @property
     def total(self) -> int:
         return sum(attrs.astuple(self))

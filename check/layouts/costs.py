@@ -79,7 +79,8 @@ def costs_of(step: Step, job: Job, machine: Machine, sharding: Sharding, saving:
                 read += codes - operator.matrix_bytes
             else:
                 widening = (codes + operator.matrix_bytes) / rates.elementwise
-        return rates.kernel + widening + max(operator.flops / rate, read / rates.streaming)
+        times = operator.flops / rate, read / rates.streaming
+        return rates.kernel + widening + (max(times) if machine.is_gpu else sum(times))  # a core waits for its loads
 
     def priced(work: Pass, compiled: bool = False) -> Sequence[float]:
         times = {operator: count * operator_seconds(operator, compiled) for operator, count in work.operators.items()}
@@ -92,8 +93,11 @@ def costs_of(step: Step, job: Job, machine: Machine, sharding: Sharding, saving:
                 links["tp"] += seconds * (1 - FUSED_OVERLAP)
             else:
                 links[call.axis] += seconds
-        links["cp"] += machine.exposed(beside_attention, sum(t for each, t in times.items() if each.is_attention))
+        attention = sum(seconds for each, seconds in times.items() if each.is_attention)
+        links["cp"] += machine.exposed(beside_attention, attention * machine.is_gpu)
         compute = sum(times.values())
+        for call, count in work.calls.items():
+            links[call.axis] += machine.waiting(compute, work.calls.total()) * count / work.calls.total()
         host = 0.0 if compiled else (work.operators.total() + work.calls.total()) * machine.rates.operator
         if machine.is_gpu:
             host = max(0.0, host - compute - sum(links.values()))

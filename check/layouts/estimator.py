@@ -2,6 +2,8 @@
 
 import math
 
+import attrs
+
 from codegen.check.layouts.candidate import Candidate
 from codegen.check.layouts.costs import Costs, costs_of
 from codegen.check.layouts.job import Job, Layout, Sharding
@@ -26,7 +28,7 @@ class Estimator:
     def __init__(self, subject: Subject, job: Job, machine: Machine, steps: dict[Key, Step] | None = None) -> None:
         self.subject, self.job, self.machine = subject, job, machine
         self.steps = {} if steps is None else steps
-        self._costs: dict[Key, Costs] = {}
+        self._costs: dict[tuple[Key, bool], Costs] = {}
         self._failures: dict[Key, str] = {}
         self._stages: dict[object, Stages] = {}
         self._states: dict[object, State] = {}
@@ -43,13 +45,13 @@ class Estimator:
     def estimate(self, layout: Layout, exact: bool = False) -> Candidate:
         """With `exact`, from a trace at the layout's own batch size. Raises PlanError if it cannot run."""
         job, sharding, saving = self.job, layout.sharding, layout.checkpointing
-        costs = self._costs_at((sharding, saving, layout.micro_batch), exact)
+        costs = self._costs_at((sharding, saving, layout.micro_batch), layout.compiled, exact)
         step = next(step for key, step in self.steps.items() if key[0] == sharding)
         if (key := (sharding, layout.dp, layout.fsdp, layout.pp)) not in self._states:
             self._states[key] = state_of(step, job, layout)
         state, stages = self._states[key], self._stages_of(step, layout)
         if not job.trains:
-            token = self._costs_at((sharding, saving, math.ceil(job.batch / layout.dp)), exact)
+            token = self._costs_at((sharding, saving, math.ceil(job.batch / layout.dp)), layout.compiled, exact)
             return estimate_serving(job, self.machine, layout, state, stages, token, costs)
         if (mesh := Layout(sharding, layout.dp, layout.fsdp, layout.pp, layout.stages)) not in self._trainings:
             self._trainings[mesh] = Training(job, self.machine, mesh, state, stages)
@@ -59,15 +61,16 @@ class Estimator:
         """For other ranks, another batch or other bits. Only adapters change the traces."""
         return Estimator(self.subject, job, self.machine, self.steps if job.lora == self.job.lora else None)
 
-    def _costs_at(self, key: Key, exact: bool) -> Costs:
+    def _costs_at(self, key: Key, compiled: bool, exact: bool) -> Costs:
         sharding, saving, batch = key
-        if key not in self._costs:
+        if (key, compiled) not in self._costs:
             largest = self.largest_batch(sharding)
             if not (exact or key in self.steps) and 1 < batch < largest:
-                least, most = (self._costs_at((sharding, saving, size), True) for size in (1, largest))
+                least, most = (self._costs_at((sharding, saving, size), compiled, True) for size in (1, largest))
                 return least.towards(most, (batch - 1) / (largest - 1))
-            self._costs[key] = costs_of(self._traced(key), self.job, self.machine, *key)
-        return self._costs[key]
+            job = attrs.evolve(self.job, compiled=compiled)
+            self._costs[key, compiled] = costs_of(self._traced(key), job, self.machine, *key)
+        return self._costs[key, compiled]
 
     def _traced(self, key: Key) -> Step:
         if key not in self.steps and key not in self._failures:

@@ -16,7 +16,7 @@ DTYPES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 class Optimizer:
     """It keeps `states` numbers for each weight, of `state_bytes` each or else in the weight's dtype.
 
-    torch's loop over the parameters makes `passes` over memory of a weight's size, and `temporaries` of it.
+    torch's loop takes as long as `passes` over memory of a weight's size, and makes `temporaries` of that size.
     """
 
     states: int
@@ -26,9 +26,9 @@ class Optimizer:
 
 
 OPTIMIZERS = {
-    "adamw": Optimizer(2, 20, 2),
+    "adamw": Optimizer(2, 12, 2),
     "adamw-8bit": Optimizer(2, 4, state_bytes=1),
-    "momentum": Optimizer(1, 8),
+    "momentum": Optimizer(1, 5),
     "sgd": Optimizer(0, 3),
 }
 
@@ -57,6 +57,8 @@ class Wishes:
             raise PlanError(f"{given} does not fit --ranks {ranks}, which must be dp * pp * cp * tp")
         if self.ep and ranks // (self.pp or 1) % self.ep:
             raise PlanError(f"--ep {self.ep} must divide the {ranks // (self.pp or 1)} ranks of a stage")
+        if self.stages and (self.pp == 1 or self.stages % (self.pp or 1)):
+            raise PlanError(f"--stages {self.stages} must be a multiple of --pp, which must be above 1")
         if trains and (self.dp or 1) * (self.micro_batch or 1) > batch:
             raise PlanError(f"--batch {batch} counts the sequences of all ranks, and is less than dp * micro-batch")
 
@@ -122,6 +124,7 @@ class Layout:
     micro_batch: int = 1
     micro_batches: int = 1
     checkpointing: str = "none"
+    compiled: bool = False
 
     @property
     def mesh(self) -> dict[str, int]:

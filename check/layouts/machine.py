@@ -13,6 +13,10 @@ from codegen.check.workload import Call
 from codegen.plan.errors import PlanError
 from codegen.runtime.transport.profile.records import Run
 
+# From the tuning cases of benchmarks/layouts.py. A CPU's cores are all busy, so compute hides only gloo's own waits.
+_CPU_CONTENTION = 0.3
+_CPU_DRIFT = 2e-4  # seconds: the variance of the ranks' times for each second of compute
+
 
 @attrs.frozen
 class Rates:
@@ -61,8 +65,13 @@ class Machine:
         return self.device_type != "cpu"
 
     def exposed(self, communication: float, compute: float) -> float:
-        """What a collective adds that may run beside this much compute. A CPU's cores are all busy."""
-        return communication - (1 - devices.CONTENTION) * min(communication, compute) * self.is_gpu
+        """What a collective adds that may run beside this much compute."""
+        contention = devices.CONTENTION if self.is_gpu else _CPU_CONTENTION
+        return communication - (1 - contention) * min(communication, compute)
+
+    def waiting(self, compute: float, calls: int) -> float:
+        """At so many blocking collectives. Between two, the ranks drift apart as in a random walk."""
+        return 0.0 if self.is_gpu else math.sqrt(_CPU_DRIFT * compute * calls)
 
     def straggling(self, ranks: int) -> float:
         """The share by which the slowest of so many is slower than the average."""
@@ -120,6 +129,10 @@ def profiled(runs: Sequence[Run], dtype: str, ranks: int, changes: Mapping[str, 
     per_host = int(changes.get("ranks_per_host", max(spread, default=device.ranks_per_host if device else 0))) or None
     if is_gpu and not device and "memory" not in changes:
         raise PlanError("the profile does not say how much memory its GPU has; give --memory GB")
+    if not device and "network" in changes:
+        raise PlanError("--network-bandwidth needs a GPU of the table; measure yours with bench-bw on several hosts")
+    if not device and not spread and ranks > (per_host or ranks):
+        raise PlanError("the profile is of one host; measure the network by running bench-bw on several")
     own = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // min(ranks, per_host or ranks)
     memory = int(changes.get("memory", device.memory if device else own))
     return Machine("; ".join(setup.hardware), setup.device_type, memory, per_host, Rates.measured(run), device, alike)

@@ -20,7 +20,7 @@ class Stages:
     """Stage `i` is on rank `i % ranks`. `of` has each segment's stage, and `starts` each stage's first segment."""
 
     def __init__(self, modules: Sequence[str], stage_of_layers: Mapping[str, int], ranks: int, count: int) -> None:
-        inner = {outer: stage for path, stage in reversed(stage_of_layers.items()) for outer in paths.ancestors(path)}
+        inner = {outer: stage_of_layers[path] for path in [*stage_of_layers][::-1] for outer in paths.ancestors(path)}
         around = ([stage_of_layers.get(outer) for outer in (path, *paths.ancestors(path))] for path in modules)
         own = [
             next((stage for stage in found if stage is not None), inner.get(path, 0))
@@ -76,15 +76,15 @@ def in_flight(layout: Layout) -> Array:
     later = np.arange(ranks)[::-1]
     if layout.schedule == "gpipe":
         return np.full(ranks, count)
-    if (
-        layout.schedule == "zero_bubble"
-    ):  # every rank puts its weights' gradients off until it holds as many as the first
+    if layout.schedule == "zero_bubble":
+        # Every rank puts its weights' gradients off until it holds as many as the first.
         later = np.full(ranks, ranks - 1)
     last = np.minimum(count, later + 1)
     if chunks == 1:
         return last
     per_round, gap = count // max(1, count // ranks), 1 if layout.schedule == "zero_bubble" else 2
     total = np.minimum((chunks - 1) * per_round + gap * later + 1, chunks * count)
+    last = np.maximum(last, total - (chunks - 1) * count)
     return np.concatenate([*[(total - last) / (chunks - 1)] * (chunks - 1), last])
 
 

@@ -122,7 +122,11 @@ def _candidates(estimator: Estimator, mesh: Layout) -> list[Candidate]:
     """
     job, wishes = estimator.job, estimator.job.wishes
     if not job.trains:
-        return [estimator.estimate(attrs.evolve(mesh, micro_batch=wishes.micro_batch or 1))]
+        # `compile_decode` refuses stages and cp, and replicas that share their experts generate eagerly.
+        compiled = job.compiled and estimator.subject.can_compile
+        compiled &= mesh.pp * mesh.sharding.cp * mesh.sharding.spans["dp"] == 1
+        prompts = min(wishes.micro_batch or 1, math.ceil(job.batch / mesh.dp))
+        return [estimator.estimate(attrs.evolve(mesh, micro_batch=prompts, compiled=compiled))]
     found, ways = dict[object, list[Candidate]](), list(_ways(estimator, mesh))
     for saving in _or(wishes.checkpointing, ("none", "full", "selective")) if ways else ():
         try:

@@ -10,6 +10,7 @@ from codegen.check.layouts.job import Job, Layout
 from codegen.check.layouts.machine import Machine
 from codegen.check.layouts.pipeline import Stages
 from codegen.check.layouts.state import State
+from codegen.check.workload import Call
 from codegen.plan.records import Memory
 
 
@@ -18,10 +19,12 @@ def estimate_serving(
 ) -> Candidate:
     """`token` is for all of a replica's sequences, and `prompts` for those that it reads in at once."""
     sequences, rank = math.ceil(job.batch / layout.dp), stages.rank_of
+    stride = job.ranks // layout.pp
     weights, cache = stages.by_rank(state.weights)[rank], stages.by_rank(token.cache)[rank]
-    reading = np.maximum(0, prompts.arriving + prompts.prompt.peak - prompts.cache)
+    passed_on = prompts.prompt.change - prompts.cache  # such as the embeddings, which the model keeps to the end
+    reading = np.maximum(0, np.cumsum(passed_on) - passed_on + prompts.prompt.peak - prompts.cache)
     # A compiled step writes into its cache, where an eager one makes a longer copy of each layer's.
-    decoding = np.maximum(0, token.arriving + token.forward.peak - token.cache * job.compiled)
+    decoding = np.maximum(0, token.arriving + token.forward.peak - token.cache * layout.compiled)
     passing = np.maximum(reading, decoding)
     at = (weights + cache + passing).argmax()
     logits = passing[at] * (at == len(rank) - 1 and not state.is_layer[at])
@@ -33,5 +36,9 @@ def estimate_serving(
         most = np.fmin(beside_a_prompt, room / (cache + decoding)) * sequences
     seconds = {name: float(values.sum()) for name, values in token.forward.parts.items()}
     seconds["pp"] = float(stages.send_seconds(token.arriving, machine, job.ranks).sum())
+    # Every rank runs the code between layers, and hears from each layer's stage what it has returned.
+    seconds["pp"] += len(rank) * machine.seconds(Call("broadcast", layout.pp, 0, layout.pp - 1), stride, job.ranks)
     fitting = layout.dp * int(np.nanmin(most))
-    return Candidate(layout, memory.total <= machine.memory, memory, seconds, fitting, prompts.prompt.seconds.sum())
+    return Candidate(
+        layout, memory.total <= machine.memory, memory, seconds, fitting, float(prompts.prompt.seconds.sum())
+    )

@@ -24,6 +24,7 @@ class State:
     tied: Array  # those that two stages sum
     largest: float  # of the trained shards
     buffers: int
+    recycled: int
 
 
 def state_of(step: Step, job: Job, layout: Layout) -> State:
@@ -58,4 +59,5 @@ def state_of(step: Step, job: Job, layout: Layout) -> State:
         tied=by_segment(stored * (is_tied & is_trained)),
         largest=float(gradients.max()),
         buffers=step.buffers,
+        recycled=step.recycled,
     )

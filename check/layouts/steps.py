@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import _pop_mode_temporarily
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from codegen.check.layouts.checkpointing import checkpointed
 from codegen.check.layouts.job import Job, Sharding
 from codegen.check.layouts.stacks import at_full_depth, units
 from codegen.check.layouts.subject import Subject
 from codegen.check.layouts.tape import Pass, Segment, Tape
 from codegen.check.layouts.weights import Weight, add_adapters, matrices_of, weights_of
-from codegen.check.workload import ATTENTION, FusedAttention
+from codegen.check.workload import FusedAttention
 from codegen.harness import examples
 from codegen.harness.examples import Inputs
 from codegen.harness.models import without_warnings
@@ -30,16 +30,9 @@ from codegen.plan.errors import PlanError, first_line
 from codegen.runtime.collectives.containers import items_of, tensors_in
 from codegen.runtime.kernels.devices import meta_acting_as
 from codegen.runtime.parallel.experts.folding import Fold
-from codegen.runtime.sharding.modules import is_transformer
-
-aten = torch.ops.aten
-_MATMULS = (aten.mm, aten.addmm, aten._grouped_mm)
-_FUSED_ATTENTION = (
-    ATTENTION,
-    aten._scaled_dot_product_flash_attention,
-    aten._scaled_dot_product_cudnn_attention,
-    aten._scaled_dot_product_efficient_attention,
-)
+from codegen.runtime.parallel.loss.cross_entropy import gradient_memory
+from codegen.runtime.sharding.modules import is_transformer, overridden
+from codegen.runtime.transport.buffers import Recycler
 
 
 @attrs.frozen
@@ -53,6 +46,7 @@ class Step:
     weights: list[list[Weight]]
     order: list[tuple[str, int]]
     buffers: int
+    recycled: int  # the bytes of logits and their gradient that a CPU keeps from step to step
     overlaps_cp: bool
     prompt: list[Pass]
 
@@ -68,6 +62,12 @@ def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding,
         axes["ep"] = attrs.evolve(axes["ep"], folded=True, fold=fold)
     found, prompt = dict(units(model)), list[Segment]()
     layers = [model.get_submodule(path) for path, is_layer in found.items() if is_layer]
+    recycled = set[int]()
+
+    def noted(like: Tensor, shape: Sequence[int]) -> Tensor:
+        recycled.add((result := like.new_empty(shape)).nbytes)
+        return result
+
     with _explained(), without_warnings(), warnings.catch_warnings(action="ignore"), meta_acting_as(device_type):
         parallelize(model, prepared, axes)
         model.register_forward_pre_hook(tape.workload.model_input, with_kwargs=True)
@@ -75,13 +75,18 @@ def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding,
         if job.lora:
             add_adapters(model, layers or [model], job.lora)
         for layer in layers if saving != "none" else ():
-            layer.forward = functools.partial(_checkpointed, layer.forward, saving)
+            layer.forward = functools.partial(checkpointed, layer.forward, saving)
         tape.watch(model, found, matrices)
         inputs = subject.inputs(model, batch, job.tokens)
         if job.trains:
-            segments = _train(subject, model, inputs, tape)
+            with overridden([(gradient_memory, "empty", noted)]):
+                segments = _train(subject, model, inputs, tape)
         else:
             prompt, segments = _serve(subject, model, inputs, tape)
+    gathers = (
+        call.bytes for call in segments[-1].forward.calls if (call.collective, call.axis) == ("all_gather", "tp")
+    )
+    kept = [max(recycled, default=0), max(gathers, default=0)] * (device_type == "cpu")
     unused = [Segment(path) for path in found if all(path != segment.path for segment in segments)]
     segments[1:1] = unused
     names, earlier = [segment.path for segment in segments], {segment.path: segment.forward for segment in prompt}
@@ -90,6 +95,7 @@ def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding,
         weights_of(model, names, found, matrices, tape.trained),
         at_full_depth(names, subject.stacks),
         sum(buffer.nbytes for buffer in subject.model.buffers()),
+        sum(size for size in kept if size in Recycler.SIZES),
         any(kind_of(rule) in ("ring", "all_gather") for rule in plan.injections),
         [earlier.get(name, Pass()) for name in names],
     )
@@ -105,12 +111,11 @@ def _explained() -> Iterator[None]:
         raise PlanError(f"the step does not run on meta tensors: {first_line(error)}") from error
 
 
-def _train(subject: Subject, model: nn.Module, inputs: Inputs, tape: Tape) -> list[Segment]:
+def _train(subject: Subject, model: Any, inputs: Inputs, tape: Tape) -> list[Segment]:
     ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
     if subject.takes("labels") and ids is not None and getattr(model, "get_output_embeddings", lambda: model)():
         inputs = {"labels": ids} | inputs
-    if subject.takes("use_cache"):
-        inputs = inputs | {"use_cache": False}
+    inputs = inputs | subject.without_cache
     if is_transformer(model):  # install recognises the loss by its caller, which a mode would stand in front of
         model.loss_function = _pop_mode_temporarily()(model.loss_function)
     with tape.step() as segments, torch.enable_grad():
@@ -147,25 +152,3 @@ def _serve(subject: Subject, model: nn.Module, inputs: Inputs, tape: Tape) -> tu
         next((each for each in segments if each.path == earlier.path), segments[0]).alive += earlier.alive
     segments = [attrs.evolve(segment) for segment in segments]  # before the cache goes
     return prompt if following else segments, segments
-
-
-def _checkpointed(forward: Callable[..., Any], saving: str, *args: Any, **kwargs: Any) -> Any:
-    def fused(*args: Any) -> Any:
-        with FusedAttention():  # which the backward pass would run without
-            return forward(*args, **kwargs)
-
-    contexts = {"context_fn": selective_contexts} if saving == "selective" else {}
-    return checkpoint(fused, *args, use_reentrant=False, preserve_rng_state=False, **contexts)
-
-
-def selective_contexts() -> Any:
-    """For `checkpoint`'s `context_fn`. As torchtitan does, it keeps attention and every other matmul."""
-    counts = {False: 0, True: 0}
-
-    def policy(context: Any, func: Any, *_: Any, **__: Any) -> CheckpointPolicy:
-        is_matmul = func.overloadpacket in _MATMULS
-        counts[context.is_recompute] += is_matmul
-        keeps = func.overloadpacket in _FUSED_ATTENTION or (is_matmul and counts[context.is_recompute] % 2)
-        return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
-
-    return create_selective_checkpoint_contexts(policy)

@@ -49,6 +49,7 @@ class Subject:
         self._plans: dict[Sharding, Plan | PlanError] = {}
         self._prepared: dict[Sharding, Prepared] = {}
         self._staged: dict[int, dict[str, int]] = {}
+        self.shallow, self.stacks = self._cut()
 
     @property
     def dtype(self) -> str:
@@ -95,10 +96,25 @@ class Subject:
     def takes(self, argument: str) -> bool:
         return argument in inspect.signature(self.model.forward).parameters
 
-    @functools.cached_property
+    @property
+    def without_cache(self) -> Inputs:
+        is_cached = self.takes("use_cache") or hasattr(getattr(self.model, "config", None), "use_cache")
+        return {"use_cache": False} if is_cached and is_transformer(self.model) else {}
+
+    @property
+    def generates(self) -> bool:
+        return is_transformer(self.model) and getattr(self.model, "can_generate", bool)()
+
+    @property
+    def can_compile(self) -> bool:
+        """Whether `compile_decode` takes it. A model that does not generate is left to `torch.compile`."""
+        return not self.generates or bool(self.model._can_compile_fullgraph)
+
     def _cut(self) -> tuple[nn.Module, list[Stack]]:
         try:
-            chains = Chains(watched := twin(self.model).requires_grad_())
+            chains = Chains(watched := twin(self.model))
+            for parameter in watched.parameters():
+                parameter.requires_grad_(parameter.is_floating_point())
             self._run(watched)
         except Exception as error:
             raise PlanError(f"the model does not run on meta tensors: {first_line(error)}") from error
@@ -109,15 +125,7 @@ class Subject:
 
     def _run(self, model: nn.Module) -> None:
         with without_warnings(), MetaRun(self.known), torch.enable_grad():
-            examples.call(model.eval(), examples.fitted(self._example, model))
-
-    @property
-    def shallow(self) -> nn.Module:
-        return self._cut[0]
-
-    @property
-    def stacks(self) -> list[Stack]:
-        return self._cut[1]
+            examples.call(model.eval(), examples.fitted(self._example, model) | self.without_cache)
 
     @functools.cached_property
     def depth(self) -> int:

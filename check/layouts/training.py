@@ -14,6 +14,7 @@ from codegen.check.workload import Call
 from codegen.plan.records import Memory
 
 _BUCKET = 25 << 20  # DDP's
+_BUCKET_PASSES = 2  # a gradient's copy into its bucket, and out of it, each with one side in the cache
 _FSDP_OPERATORS = 10  # for each parameter in each pass
 
 
@@ -43,7 +44,13 @@ class Training:
         self._expert_sums = each("all_reduce", state.of_experts, 1 if is_alike else copies, sharding.ep)
 
     def estimate(self, layout: Layout, costs: Costs) -> Candidate:
-        memory = self._memory(layout, costs)
+        # A rank that runs all its forwards first has no gradients until it has let some activations go.
+        flying = in_flight(layout)
+        is_drained = flying.reshape(-1, layout.pp).mean(0) >= layout.micro_batches
+        peaks = [self._memory(layout, costs, flying, True)]
+        if layout.micro_batches > 1 or layout.stages > layout.pp:
+            peaks.append(self._memory(layout, costs, flying - np.resize(is_drained, layout.stages), False))
+        memory = max(peaks, key=lambda each: each.total)
         return Candidate(layout, memory.total <= self._machine.memory, memory, self._seconds(layout, costs))
 
     def _seconds(self, layout: Layout, costs: Costs) -> dict[str, float]:
@@ -70,13 +77,15 @@ class Training:
     def _data_parallel_seconds(self, layout: Layout, costs: Costs) -> float:
         state, exposed = self._state, self._machine.exposed
         gathers, scatters = self._gathers + self._gather_copies, self._scatters + self._scatter_copies
-        sums = self._sums + 4 * state.replicated / self._machine.rates.streaming  # into the buckets, and out
+        sums = self._sums + _BUCKET_PASSES * state.replicated / self._machine.rates.streaming
         if layout.pp > 1:  # once, before the schedule and after it
             return float(self._stages.by_rank(gathers + scatters + sums).max())
         layers, forward, backward = state.is_layer, costs.forward.compute, costs.backward.compute
         if not layout.fsdp:  # nothing is left to hide the sum of the gradient that comes last
             last = self._sums[np.flatnonzero(self._sums)[:1]].sum()
             return float(sums.sum() - self._sums.sum() + last + exposed(self._sums.sum() - last, backward.sum()))
+        if not self._machine.is_gpu:  # where FSDP2 waits for each collective
+            return layout.micro_batches * float((gathers + scatters).sum() + gathers[layers].sum())
         # A layer's collectives run beside its neighbour. Those of the first layer and of the rest of the model cannot.
         hidden = layers & (np.cumsum(layers) > 1)
         once = (gathers + scatters)[~hidden].sum() + self._gather_copies[layers].sum()
@@ -85,8 +94,11 @@ class Training:
         once += exposed(self._gathers[layers].sum() + self._scatters[hidden].sum(), backward[layers].sum())
         return layout.micro_batches * float(once)
 
-    def _memory(self, layout: Layout, costs: Costs) -> Memory:
-        """The fullest of four moments: in a segment's forward, in its backward, after the last one, and in the update."""
+    def _memory(self, layout: Layout, costs: Costs, flying: Array, is_first: bool) -> Memory:
+        """The fullest of four moments: a segment's forward, its backward, the end of that pass, and the update.
+
+        Each stage holds so many micro-batches. In a step's first backward pass, the gradients are still being made.
+        """
         state, stages, forward, backward = self._state, self._stages, costs.forward, costs.backward
         rank, nothing, kept = stages.rank_of, np.zeros(len(stages.of)), stages.sums(forward.change)
 
@@ -96,15 +108,14 @@ class Training:
         # Everything after the model's last module counts as logits.
         is_head = np.arange(len(rank)) == len(rank) - 1
         is_head &= ~state.is_layer
-        flying = in_flight(layout)
-        others = (kept * flying).reshape(-1, layout.pp).sum(0)[rank] - kept[stages.of]
-        other_logits = (forward.change * is_head).sum() * (flying[-1] - 1) * (rank == rank[-1])
+        others = (kept * flying).reshape(-1, layout.pp).sum(0)[rank] - (kept * np.minimum(flying, 1))[stages.of]
+        other_logits = (forward.change * is_head).sum() * max(flying[-1] - 1, 0) * (rank == rank[-1])
         levels = stages.before(forward.change), kept[stages.of] + stages.after(backward.change)
-        is_first = layout.micro_batches == 1 and layout.stages == layout.pp
         is_fresh = is_first or (layout.fsdp and layout.pp == 1)
         fresh = (backward.peak_with_gradients - backward.peak) * is_fresh
         gradients = held(state.gradients)
         fixed = held(state.casts + state.replicated) + state.buffers
+        recycled = state.recycled * (rank == rank[-1])
         stored = (nothing, stages.after(state.gradients)) if is_first else (gradients, gradients)
         moving: tuple[Array, Array] = nothing, nothing
         ending = nothing
@@ -114,20 +125,25 @@ class Training:
             fixed = fixed + received[rank]
             if layout.fsdp:
                 unsharded = state.gradients - state.scattered / layout.dp + state.scattered
-                stored, moving = (held(unsharded),) * 2, (held(state.gathered),) * 2
+                stored = (nothing, stages.after(unsharded)) if is_first else (held(unsharded),) * 2
+                moving, ending = (held(state.gathered),) * 2, held(unsharded - state.gradients + state.gathered)
         elif layout.fsdp:
             moving, ending, waiting = _fsdp_buffers(state, layout)
+            if not self._machine.is_gpu:  # gloo reduces a copy
+                moving = moving[0], moving[1] + state.scattered * state.is_layer
+                ending = ending + state.scattered[~state.is_layer].sum()
             stored = stored[0], (stages.after(state.gradients * state.is_layer) if is_first else stored[1]) + waiting
 
         optimizer = OPTIMIZERS[self._job.optimizer]
         update = optimizer.temporaries * state.largest * (not self._machine.is_gpu)  # a GPU's optimizer is fused
+        moving = moving[0] + recycled * ~is_head, moving[1] + recycled * ~is_head
         logits = (forward.peak * is_head, (forward.change + backward.peak) * is_head)
         moments = np.array(
             [
                 [stored[0], others + levels[0] + forward.peak, other_logits + logits[0], fixed + moving[0]],
                 [stored[1] + fresh, others + levels[1] + backward.peak, other_logits + logits[1], fixed + moving[1]],
-                [gradients, nothing, nothing, fixed + ending],
-                [gradients, nothing, nothing, fixed - held(state.casts) + update],
+                [gradients, nothing, nothing, fixed + ending + recycled],
+                [gradients, nothing, nothing, fixed - held(state.casts) + update + recycled],
             ]
         )
         weights, states = held(state.weights), held(state.optimizer)

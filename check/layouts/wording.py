@@ -22,7 +22,9 @@ _CAUSES = {
 
 def gigabytes(size: float) -> str:
     """Decimal, as in datasheets."""
-    return f"{size / 1e9:,.1f} GB" if size >= 0.9995e9 else f"{size / 1e6:.3g} MB"
+    if size >= 0.9995e9:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:.3g} MB" if size >= 0.9995e6 else f"{size / 1e3:.3g} kB"
 
 
 def duration(seconds: float) -> str:
@@ -32,7 +34,7 @@ def duration(seconds: float) -> str:
 def job_text(job: Job) -> str:
     batch = f"{job.batch:,} sequence{'s' * (job.batch != 1)}" + (f" of {job.tokens:,} tokens" if job.tokens else "")
     details = [job.dtype + " with fp32 master weights" * job.master_weights]
-    details += [job.optimizer] if job.trains else ["a compiled step" if job.compiled else "an eager step"]
+    details += [job.optimizer] * job.trains
     details += [f"LoRA of rank {job.lora}"] * bool(job.lora) + [f"{job.bits}-bit layers"] * bool(job.bits)
     return f"{'training on' if job.trains else 'serving'} {batch}: {', '.join(details)}"
 
@@ -44,8 +46,9 @@ def options_text(layout: Layout, job: Job) -> str:
     words += ["sequence parallel"] * sharding.sequence_parallel + ["loss parallel"] * sharding.loss_parallel
     if layout.schedule:
         words.append(layout.schedule + f" with {layout.stages} stages" * (layout.stages > layout.pp))
+    words += [] if job.trains else ["compiled" if layout.compiled else "eager"]
     words += [f"{layout.checkpointing} checkpointing"] * (layout.checkpointing != "none")
-    return ", ".join(words + [f"{layout.micro_batches} x {layout.micro_batch} sequences"] * job.trains)
+    return ", ".join(words + [f"batch {layout.micro_batches} x {layout.micro_batch}"] * job.trains)
 
 
 def layout_text(layout: Layout, job: Job) -> str:

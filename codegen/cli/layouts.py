@@ -1,7 +1,8 @@
 """`python -m codegen layouts`."""
 
 import argparse
-import json
+import contextlib
+import gc
 import math
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import attrs
 
 import codegen
 from codegen.check.layouts.devices import DEVICES, GB, TERA
-from codegen.check.layouts.job import CHECKPOINTING, DTYPES, OPTIMIZERS, SCHEDULES, Job, Wishes
+from codegen.check.layouts.job import CHECKPOINTING, DTYPES, OPTIMIZERS, SCHEDULES, Job, Layout, Wishes
 from codegen.cli.terminal import progress_line
 from codegen.plan import save
 from codegen.plan.errors import PlanError
@@ -96,40 +97,38 @@ def run(args: argparse.Namespace) -> int:
     from codegen.check.layouts import wording
     from codegen.check.layouts.advice import remedies
     from codegen.check.layouts.search import search
-    from codegen.cli.layouts_report import print_ranking, remedy_lines
+    from codegen.cli.layouts_report import print_json, print_ranking, remedy_lines
+    from codegen.frontend.reuse import reusing
 
-    with progress_line("building the model") as say:
+    with progress_line("building the model") as say, reusing(), contextlib.ExitStack() as stack:
         estimator = estimator_for(args)
+        gc.freeze()  # or each of freeze's collections would walk all of torch and transformers
+        stack.callback(gc.unfreeze)
         job, machine, ranking = estimator.job, estimator.machine, search(estimator, say=say)
         if not ranking.candidates:
             causes = [f"\n  {'; '.join(names)}: {reason}" for reason, names in ranking.left_out.items()]
             hint = "".join(causes) or "; try a larger --batch, other --ranks, or fewer options that fix the layout"
             raise PlanError(f"no layout of {job.ranks} ranks can run this job{hint}")
         best = ranking.candidates[0]
-        say("freezing the winner" if best.fits else "looking for what would fit")
+        say("looking for what would fit")
         advice = [] if best.fits else remedy_lines(list(remedies(estimator, ranking)), job)
-        if best.fits and args.output:
-            plan = codegen.freeze(args.model, model_class=args.model_class, **best.layout.freeze_options)
-            text = f"{wording.job_text(job)}; {wording.layout_text(best.layout, job)}; {machine.title}"
-            save(attrs.evolve(plan, estimated=Estimated(text, best.memory, layout_digest(plan))), args.output)
 
-    output = str(args.output or "plan.json")
+    def command(layout: Layout) -> str:
+        return wording.freeze_command(layout, args.model, args.model_class, str(args.output or "plan.json"))
+
     if args.json:
-        rows = [
-            each.as_json()
-            | {"estimate": True, "reason": wording.verdict(each, best, job, machine), "mesh": each.layout.mesh}
-            | {"freeze": wording.freeze_command(each.layout, args.model, args.model_class, output)}
-            for each in ranking.candidates
-        ]
-        print("[" + ",\n ".join(map(json.dumps, rows)) + "]")
+        print_json(estimator, ranking, command)
     else:
-        print_ranking(
-            estimator, ranking, args.top, wording.freeze_command(best.layout, args.model, args.model_class, output)
-        )
-        if best.fits and args.output:
-            print(printable(f"wrote {output}"))
+        print_ranking(estimator, ranking, args.top, command(best.layout))
+    notes = sys.stderr if args.json else sys.stdout
     for line in advice:
-        print(line, file=sys.stderr if args.json else sys.stdout)
+        print(line, file=notes)
+    if best.fits and args.output:
+        with progress_line("freezing the winner"):
+            plan = codegen.freeze(args.model, model_class=args.model_class, **best.layout.freeze_options)
+        text = f"{wording.job_text(job)}; {wording.layout_text(best.layout, job)}; {machine.title}"
+        save(attrs.evolve(plan, estimated=Estimated(text, best.memory, layout_digest(plan))), args.output)
+        print(printable(f"wrote {args.output}"), file=notes)
     return 0 if best.fits else 1
 
 
@@ -147,7 +146,7 @@ def _check(args: argparse.Namespace) -> None:
     for name in ("compiled",) if args.train else _TRAINING_ONLY:
         if getattr(args, name) is not None:
             raise PlanError(f"--{name.replace('_', '-')} is an option of --{'serve' if args.train else 'train'}")
-    for name in ("memory_bandwidth", "tflops") if args.profile else ():
+    for name in ("memory_bandwidth", "tflops", "link_bandwidth") if args.profile else ():
         if getattr(args, name) is not None:
             raise PlanError(f"--{name.replace('_', '-')} changes a --hardware, and a profile has measured its own")
     if args.output and (args.output.is_dir() or any(parent.is_file() for parent in args.output.parents)):

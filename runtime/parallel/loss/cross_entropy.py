@@ -18,7 +18,7 @@ from codegen.runtime.transport.buffers import Recycler
 _TILE = 1 << 18  # elements, which stay in a core's cache
 _DEVICE_TILE = 1 << 26  # so that launching a kernel takes far less than running it
 _MOST_META_TILES = 24  # more would only slow the trace down
-_grad_logits = Recycler()
+gradient_memory = Recycler()
 
 
 class Vocabulary(NamedTuple):
@@ -128,7 +128,7 @@ class _CrossEntropy(torch.autograd.Function):
                 weights = vocabulary.collectives.sum_grad(weights)
             grad_logits = (gradient(logits, normaliser, column, mine) * weights).to(logits.dtype)
         else:
-            grad_logits, rows = _grad_logits.empty(logits, logits.shape), _tile_rows(logits)
+            grad_logits, rows = gradient_memory.empty(logits, logits.shape), _tile_rows(logits)
             tiles = (each.split(rows) for each in (grad_logits, weights, logits, normaliser, column, mine))
             for out, weight, *tile in zip(*tiles, strict=True):
                 torch.mul(gradient(*tile), weight, out=out)
