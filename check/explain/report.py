@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from codegen.check.explain import sizes
+from codegen.check.explain.experts import exchange_bytes
+from codegen.check.explain.memory import memory_of
 from codegen.check.explain.stages import StageReport, fullest_rank, stage_reports
 from codegen.check.soundness import find_unsound
 from codegen.check.soundness.subject import Subject
 from codegen.plan import paths
 from codegen.plan.contracts import Parameter, Port, Site, group_sites
-from codegen.plan.experts import is_offloaded, offloads
+from codegen.plan.experts import is_offloaded, kind_of, offloads
 from codegen.plan.findings import Finding
 from codegen.plan.placement import Placement, R
 from codegen.plan.records import Pattern, Plan
@@ -72,6 +74,12 @@ class Report:
     method: str = sizes.METHOD
     offloaded_bytes_per_rank: int | None = 0  # the part of a rank's parameters that stays in host memory
     stages: list[StageReport] = attrs.field(factory=list)
+    memory: dict[str, int | None] = attrs.field(factory=dict)  # of the fullest rank, by part
+    memory_method: str = ""
+
+    @property
+    def total_memory(self) -> int | None:
+        return sizes.total(self.memory.values())
 
     @property
     def total_of_rows(self) -> int | None:
@@ -101,8 +109,8 @@ def build_report(plan: Plan) -> Report:
     for patterns, first in group_sites(plan, subject.sites):
         members = [site for site in subject.sites.values() if site.treatment == first.treatment]
         # With no inventory, nobody knows how many layers a `*` stands for.
-        countable = not any("*" in site.path for site in members) and not first.contract.injection
-        moved = (sizes.total(t.bytes_per_token for t in _transitions(subject, site)) for site in members)
+        countable = not any("*" in site.path for site in members)
+        moved = (_bytes_per_token(subject, site) for site in members)
         injection = first.contract.injection
         targets = (injection.local_compute_fn, injection.inner_wrapper) if injection else ()
         transitions = list(_transitions(subject, first))
@@ -129,25 +137,37 @@ def build_report(plan: Plan) -> Report:
     mesh = {axis: size for axis, size in plan.axis_sizes.items() if not (axis == "ep" and plan.has_derived_ep)}
     mesh = {"ep": plan.parallel_dims.ep_size} if plan.parallel_dims.tp_on_ep else mesh
     local_bytes = {name: local for name, (_, local) in held.items()}
+    on_a_rank = fullest_rank(plan, local_bytes) if held else None
+    memory, memory_method = memory_of(plan, on_a_rank)
     return Report(
         model=source.architecture or source.model_type or source.factory or source.modules.get(Pattern("")),
         mesh=plan.pipeline_size | mesh,
         dtype=sizes.dtype_of(subject),
         boundaries=groups,
         parameter_bytes_outside_boundaries=by_site[None] if held else None,
-        parameter_bytes_per_rank=fullest_rank(plan, local_bytes) if held else None,
+        parameter_bytes_per_rank=on_a_rank,
         parameter_bytes=sum(full for full, _ in held.values()) if held else None,
         bytes_per_token=sizes.total(group.bytes_per_token for group in groups),
         replicated=dict(replicated),
         findings=find_unsound(plan),
         offloaded_bytes_per_rank=sizes.offloaded_bytes(subject, held) if offloads(plan) else 0,
         stages=stage_reports(plan, local_bytes),
+        memory=memory,
+        memory_method=memory_method,
     )
 
 
 def layout_text(axes: Sequence[str], placements: Sequence[Placement]) -> str:
     placed = [(axis, placement) for axis, placement in zip(axes, placements, strict=True) if placement != R]
     return ", ".join(f"{axis} {placement}" if len(axes) > 1 else str(placement) for axis, placement in placed) or "R"
+
+
+def _bytes_per_token(subject: Subject, site: Site) -> int | None:
+    moved = [transition.bytes_per_token for transition in _transitions(subject, site)]
+    if injection := site.contract.injection:  # any other function does its own communication
+        is_built_in = kind_of(injection) and not injection.inner_wrapper
+        moved.append(exchange_bytes(subject, site) if is_built_in else None)
+    return sizes.total(moved)
 
 
 def _transitions(subject: Subject, site: Site) -> Iterator[Transition]:

@@ -9,22 +9,23 @@ from codegen.plan import paths
 from codegen.plan.contracts import Port, Site
 from codegen.plan.errors import PlanError
 from codegen.plan.experts import EP, LISTED, is_offloaded, kind_of
-from codegen.plan.placement import Partial, R, Sharded, length
+from codegen.plan.placement import P, Partial, R, Sharded, length
 from codegen.plan.transitions import collective
 
 METHOD = (
     "Parameter bytes count the largest shard of each parameter, and tied weights once. Bytes per token are what one "
     "rank sends in one forward pass over a ring of N ranks, for a tensor of T bytes per token: 2T(N-1)/N to "
     "all_reduce, T(N-1)/N to all_gather or reduce_scatter, T(N-1)/N/N for all_to_all. T is read from the weights next "
-    "to the tensor. Gradient sums and outputs gathered on request are not counted. A dash means unknown."
+    "to the tensor. Experts count their dispatch, combine and all_gather, for a router that picks evenly. Gradient "
+    "sums and outputs gathered on request are not counted. A dash means unknown."
 )
-_ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 
 def dtype_of(subject: Subject) -> str:
     config = subject.plan.source.config
     name = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
-    return name if name in _ITEM_BYTES else "float32"
+    return name if name in ITEM_BYTES else "float32"
 
 
 def total(values: Iterable[int | None]) -> int | None:
@@ -49,7 +50,7 @@ def parameter_bytes(subject: Subject) -> dict[str, tuple[int, int]]:
         kept, dropped = (_first(first, name) for name in (one, other))
         if kept != dropped:
             first[dropped] = kept
-    item = _ITEM_BYTES[dtype_of(subject)]
+    item = ITEM_BYTES[dtype_of(subject)]
     return {
         name: (math.prod(shape) * item, math.prod(_local_shape(subject, name)) * item)
         for name, shape in subject.shapes.items()
@@ -90,7 +91,11 @@ def bytes_per_token(subject: Subject, site: Site, port: Port, entering: bool, ax
     passes = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1 / ranks}.get(collective(src, dst))
     if not passes or port.on_request:
         return 0
-    if (width := _width(subject, site, port, entering)) is None or not 0 <= width < 2**53:
+    width = _width(subject, site, port, entering)
+    # A layer, or a block of experts, has no weight next to the tokens that it gathers.
+    if width is None and isinstance(src, Sharded) and src.dim == 1 and _is_main(site, port, entering):
+        width = stream_width(subject, site)
+    if width is None or not 0 <= width < 2**53:
         return None
     # Another axis that shards the tensor leaves this one less to send.
     others = math.prod(
@@ -98,13 +103,35 @@ def bytes_per_token(subject: Subject, site: Site, port: Port, entering: bool, ax
         for other, placement in zip(subject.axes, port.src, strict=True)
         if other != axis and isinstance(placement, Sharded)
     )
-    return round(width * _ITEM_BYTES[dtype_of(subject)] * passes * (ranks - 1) / ranks / others)
+    return round(width * ITEM_BYTES[dtype_of(subject)] * passes * (ranks - 1) / ranks / others)
+
+
+def setting(subject: Subject, *names: str) -> int | None:
+    """The first of these numbers that the config has, or else one that is nested in it."""
+    source = subject.plan.source
+    text = source.config.get("text_config")
+    configs = [source.structure, source.config, text, *source.config.values()]
+    found = (config.get(name) for config in configs if isinstance(config, dict) for name in names)
+    return next((value for value in found if type(value) is int and value > 0), None)
+
+
+def stream_width(subject: Subject, site: Site) -> int | None:
+    """The features of a token between a layer's blocks: those of the sums in the layer, or else the config's."""
+    layer = next((each for each in (site, *subject.around(site.path)) if subject.inner.get(each.path)), site)
+    sums = ((each, port) for each in subject.inner.get(layer.path, ()) for port in each.contract.outputs)
+    widths = {_width(subject, each, port, False) for each, port in sums if P in port.src} - {None}
+    return widths.pop() if len(widths) == 1 else setting(subject, "hidden_size", "d_model", "n_embd")
+
+
+def _is_main(site: Site, port: Port, entering: bool) -> bool:
+    """Whether it is a block's first output or only input."""
+    ports = site.contract.inputs if entering else site.contract.outputs[:1]
+    return port in ports and (len(ports) == 1 or port.name == "hidden_states")
 
 
 def _width(subject: Subject, site: Site, port: Port, entering: bool) -> int | None:
-    """The features per token of a block's first output or only input, where its weights agree on them."""
-    ports = site.contract.inputs if entering else site.contract.outputs[:1]
-    if port not in ports or (len(ports) > 1 and port.name != "hidden_states"):
+    """The features per token of such a tensor, where the block's weights agree on them."""
+    if not _is_main(site, port, entering):
         return None
     role = "column" if entering else "row"
     names = [paths.join(site.path, parameter.name) for parameter in site.parameters]

@@ -38,6 +38,10 @@ def print_report(report: Report, console: Console) -> None:
     console.print(_text(report.title, "", style="bold"), table, _text("", report.method, style="dim"), sep="\n")
     if report.stages:
         console.print("", _stage_table(report), sep="\n")
+    parts = report.memory | {"total": report.total_memory}
+    console.print("\nMemory of the fullest rank", style="bold")
+    console.print(_text(*(f"  {part:<12}{shown(size):>11}" for part, size in parts.items())))
+    console.print(_text(report.memory_method, style="dim"))
     if report.replicated:
         console.print("\nReplicated", style="bold")
     for reason, patterns in report.replicated.items():
