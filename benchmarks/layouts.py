@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from codegen.check.layouts.search import best_of_each_mesh, search
 from codegen.check.layouts.wording import layout_text
 from codegen.cli import layouts as command
 from codegen.cli import main as run_command
+from codegen.frontend.reuse import reusing
 from codegen.harness.ranks import LocalRanks
 
 RANKS = 2
@@ -38,9 +40,8 @@ def pairs_of(case: Case, profile: Path, ranks: LocalRanks, rounds: int, folder: 
     name = case.model if isinstance(case.model, str) else str(folder)
     (folder / "config.json").write_text(json.dumps(case.model))
     estimator = estimator_for([name, "--ranks", str(RANKS), "--profile", str(profile), *case.options.split()])
-    job, rows = estimator.job, best_of_each_mesh(search(estimator).candidates)
-    if not hasattr(codegen, "pipeline"):
-        rows = [each for each in rows if each.layout.pp == 1]
+    with reusing():
+        job, rows = estimator.job, best_of_each_mesh(search(estimator).candidates)
     if not job.trains:  # generate() reads all of a replica's prompts at once
         rows = [_reading_at_once(estimator, each) for each in rows]
     layouts = [
@@ -110,7 +111,7 @@ def main() -> None:
     parser.add_argument("--profile", type=Path, metavar="FILE", help="of this machine (default: run bench-bw first)")
     parser.add_argument("--tuning", action="store_true", help="the cases that the estimator was developed against")
     parser.add_argument("--only", nargs="+", metavar="CASE", help="of these names")
-    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw predicted against measured, as SVG")
     args = parser.parse_args()
@@ -119,6 +120,7 @@ def main() -> None:
         parser.error("there is no such case")
 
     pairs: list[Pair] = []
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     with tempfile.TemporaryDirectory() as parent, LocalRanks(RANKS, timeout=600) as ranks:
         profile = args.profile or Path(parent, "profile.json")
         if not args.profile and run_command(["bench-bw", "--ranks", str(RANKS), "--out", str(profile)]):

@@ -20,30 +20,37 @@ class Case:
     options: str
 
 
-def _config(kind: str, width: int, layers: int, heads: int, kv_heads: int, **others: Any) -> dict[str, Any]:
+def config_of(kind: str, width: int, layers: int, heads: int, kv_heads: int, **others: Any) -> dict[str, Any]:
     sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
     return {"model_type": kind, **sizes, "num_key_value_heads": kv_heads, "head_dim": width // heads, **others}
 
 
-_LLAMA = _config("llama", 512, 6, 8, 4, intermediate_size=1408, vocab_size=4096)
-_MIXTRAL = _config("mixtral", 384, 4, 6, 2, intermediate_size=768, vocab_size=2048, num_local_experts=4)
+_LLAMA = config_of("llama", 384, 4, 6, 2, intermediate_size=1024, vocab_size=4096)
+_MIXTRAL = config_of("mixtral", 256, 4, 4, 2, intermediate_size=512, vocab_size=2048, num_local_experts=4)
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+_MIXTURE = config_of("qwen3_moe", 384, 3, 6, 2, **_EXPERTS, vocab_size=3000)
+_TIED = config_of("qwen2", 448, 3, 7, 1, intermediate_size=1024, vocab_size=8000, tie_word_embeddings=True)
+_PHI = config_of("phi3", 512, 8, 8, 8, intermediate_size=1024, vocab_size=6000, pad_token_id=0, eos_token_id=1)
 TUNING = (
-    Case("llama", _LLAMA, "--train --batch 4 --tokens 256"),
-    Case("llama, selective", _LLAMA, "--train --batch 4 --tokens 256 --checkpointing selective --micro-batch 1"),
-    Case("llama, LoRA", _LLAMA, "--train --batch 2 --tokens 512 --lora 8 --pp 1 --cp 1"),
-    Case("mixtral", _MIXTRAL, "--train --batch 4 --tokens 256"),
-    Case("llama, serving", _LLAMA, "--serve --batch 8 --tokens 256 --cp 1"),
+    Case("llama", _LLAMA, "--train --batch 4 --tokens 192"),
+    Case("llama, selective", _LLAMA, "--train --batch 4 --tokens 128 --checkpointing selective --micro-batch 1"),
+    Case("llama, LoRA", _LLAMA, "--train --batch 2 --tokens 384 --lora 8 --pp 1 --cp 1"),
+    Case("mixtral", _MIXTRAL, "--train --batch 4 --tokens 192"),
+    Case("llama, serving", _LLAMA, "--serve --batch 8 --tokens 256"),
+    Case("qwen3_moe", _MIXTURE, "--train --batch 6 --tokens 128"),
+    Case("parallel blocks", "benchmarks.layouts_cases:parallel_blocks", "--train --batch 4 --tokens 192"),
+    Case("qwen2, checkpointed", _TIED, "--train --batch 2 --tokens 256 --checkpointing full --no-loss-parallel"),
+    Case("phi3, serving", _PHI, "--serve --batch 4 --tokens 384"),
 )
 
-_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
-_MIXTURE = _config("qwen3_moe", 384, 4, 6, 2, **_EXPERTS, vocab_size=3000)
-_TIED = _config("qwen2", 448, 5, 7, 1, intermediate_size=1536, vocab_size=12_000, tie_word_embeddings=True)
-_PHI = _config("phi3", 512, 8, 8, 8, intermediate_size=1024, vocab_size=6000, pad_token_id=0, eos_token_id=1)
+_OLMOE = config_of("olmoe", 320, 4, 5, 5, intermediate_size=320, vocab_size=3500, num_experts=6, num_experts_per_tok=2)
+_GEMMA = config_of("gemma2", 384, 4, 6, 3, intermediate_size=1280, vocab_size=7000)
+_MISTRAL = config_of("mistral", 640, 6, 10, 2, intermediate_size=1792, vocab_size=5000)
 HELD_OUT = (
-    Case("qwen3_moe", _MIXTURE, "--train --batch 8 --tokens 128"),
-    Case("our own", "benchmarks.layouts_cases:parallel_blocks", "--train --batch 4 --tokens 256"),
-    Case("qwen2, checkpointed", _TIED, "--train --batch 2 --tokens 384 --checkpointing full --no-loss-parallel"),
-    Case("phi3, serving", _PHI, "--serve --batch 4 --tokens 384 --cp 1"),
+    Case("olmoe", _OLMOE | {"eos_token_id": 1}, "--train --batch 4 --tokens 160 --loss-parallel"),
+    Case("our own", "benchmarks.layouts_cases:gated_blocks", "--train --batch 6 --tokens 128"),
+    Case("gemma2, checkpointed", _GEMMA, "--train --batch 2 --tokens 224 --checkpointing full --no-sequence-parallel"),
+    Case("mistral, serving", _MISTRAL, "--serve --batch 2 --tokens 320"),
 )
 
 
@@ -60,6 +67,29 @@ class ParallelBlock(nn.Module):
         return stream + self.attention(normed) + self.mlp(normed)
 
 
+class GatedBlock(nn.Module):
+    """Attention and then a gated MLP, each with a norm after its sum."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention, self.mlp = Attention(width), GatedMlp(width)
+        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+
+    def forward(self, stream: Tensor) -> Tensor:
+        stream = self.first_norm(stream + self.attention(stream))
+        return self.second_norm(stream + self.mlp(stream))
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 6 * width), nn.Linear(3 * width, width)
+
+    def forward(self, stream: Tensor) -> Tensor:
+        gate, value = self.up(stream).chunk(2, -1)
+        return self.down(gate.sigmoid() * value)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -71,11 +101,11 @@ class Attention(nn.Module):
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
-class ParallelBlocks(nn.Module):
-    def __init__(self, width: int = 512, depth: int = 6, vocabulary: int = 2500) -> None:
+class Language(nn.Module):
+    def __init__(self, block: type[nn.Module], width: int, depth: int, vocabulary: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, width)
-        self.blocks = nn.ModuleList(ParallelBlock(width) for _ in range(depth))
+        self.blocks = nn.ModuleList(block(width) for _ in range(depth))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
 
     def forward(self, input_ids: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -85,6 +115,14 @@ class ParallelBlocks(nn.Module):
         return {"loss": functional.cross_entropy(self.head(self.norm(stream)).flatten(0, 1), labels.flatten())}
 
 
-def parallel_blocks() -> tuple[nn.Module, dict[str, Tensor]]:
+def _with_example(model: nn.Module) -> tuple[nn.Module, dict[str, Tensor]]:
     ids = torch.arange(24, device="cpu").view(2, 12)
-    return ParallelBlocks(), {"input_ids": ids, "labels": ids}
+    return model, {"input_ids": ids, "labels": ids}
+
+
+def parallel_blocks() -> tuple[nn.Module, dict[str, Tensor]]:
+    return _with_example(Language(ParallelBlock, 384, 5, 2500))
+
+
+def gated_blocks() -> tuple[nn.Module, dict[str, Tensor]]:
+    return _with_example(Language(GatedBlock, 320, 4, 4500))

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -19,10 +20,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import ProfilerActivity, profile
 
 import codegen
+from codegen.check.layouts.checkpointing import selective_contexts
 from codegen.check.layouts.job import Job, Layout
 from codegen.check.layouts.stacks import units
-from codegen.check.layouts.steps import selective_contexts
 from codegen.harness.models import build_named, without_warnings
+from codegen.runtime.transport.buffers import Recycler
 
 Step = Callable[[], object]
 _SERVED_TOKENS = 8
@@ -135,14 +137,22 @@ def _seconds(step: Step) -> float:
 def measure(name: str, job: Job, layouts: Sequence[tuple[Layout, Path]], rounds: int) -> list[tuple[int, list[float]]]:
     """For each layout, this rank's peak and its times. The layouts take turns, so that they share the noise."""
     steps, peaks = [], []
-    with without_warnings():
+    with without_warnings(), warnings.catch_warnings(action="ignore", category=FutureWarning):
         build = training_step if job.trains else Serving
-        if job.lora:
-            import peft  # noqa: F401  # whose own memory is not the model's
+        # What a first use imports and caches is not the model's memory. These stay, so that nothing is freed later.
+        kinds = {(layout.fsdp, layout.dp, layout.pp): (folder, job, layout) for layout, folder in layouts}
+        first_uses = [build(name, *each) for each in kinds.values()]
+        for step in first_uses:
+            step()
         for layout, folder in layouts:
+            for recycler in (each for each in gc.get_objects() if type(each) is Recycler):
+                recycler._kept = None  # or this layout would use an earlier one's buffer, and not count it
             before = allocated_bytes()
             steps.append(step := build(name, folder, job, layout))
-            step()  # which makes the optimizer's state
-            peaks.append(allocated_bytes() - before + added_bytes(step))
+            for _ in range(1 + job.trains):  # the first makes the optimizer's state, and the second DDP's final buckets
+                step()
+            held = allocated_bytes() - before
+            # The profiler misses what gloo's threads happen to free, which can only raise its figure.
+            peaks.append(held + min(added_bytes(step) for _ in range(3 if layout.fsdp else 1)))
         times = [[_seconds(step) for step in steps] for _ in range(rounds)]
     return list(zip(peaks, map(list, zip(*times, strict=True)), strict=True))
