@@ -130,7 +130,7 @@ def _candidates(estimator: Estimator, mesh: Layout) -> list[Candidate]:
     found, ways = dict[object, list[Candidate]](), list(_ways(estimator, mesh))
     for saving in _or(wishes.checkpointing, ("none", "full", "selective")) if ways else ():
         try:
-            tried = [estimator.estimate(attrs.evolve(way, checkpointing=saving)) for way in ways]
+            tried = _estimated(estimator, [attrs.evolve(way, checkpointing=saving) for way in ways])
         except PlanError:
             if not found:
                 raise
@@ -141,6 +141,19 @@ def _candidates(estimator: Estimator, mesh: Layout) -> list[Candidate]:
         if is_enough or (saving == "full" and not any(each.fits for each in tried)):
             break
     return [min(alike, key=lambda each: each.standing) for alike in found.values()]
+
+
+def _estimated(estimator: Estimator, layouts: Iterable[Layout]) -> list[Candidate]:
+    """A number of stages that cannot be estimated leaves the others."""
+    found, errors = [], []
+    for layout in layouts:
+        try:
+            found.append(estimator.estimate(layout))
+        except StageError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    return found
 
 
 def _ways(estimator: Estimator, mesh: Layout) -> Iterator[Layout]:
