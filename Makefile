@@ -71,6 +71,9 @@ bench: bench-speed
 	$(BIN)/python -m benchmarks.finetune
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.pipeline
+	$(BIN)/python -m benchmarks.layouts --json $(RESULTS)/layouts.json --plot docs/layouts.svg
+	$(BIN)/python -m benchmarks.layouts_published --json $(RESULTS)/layouts_published.json
+	$(BIN)/python -m benchmarks.layouts_published --searches --json $(RESULTS)/layouts_searches.json
 	$(BIN)/python -m benchmarks.offload
 	$(BIN)/python -m benchmarks.quantized
 	$(BIN)/python -m benchmarks.serve

@@ -22,6 +22,7 @@ from codegen.runtime.sharding.spec import is_distributed, local_part
 from codegen.runtime.transport.tensors import ordered_sum
 
 _SUM = "_summed_over_stages"  # on the parameter, so that it goes when the parameter is replaced
+_PARTS = 16  # in which a tied weight's gradient is summed, so that no rank needs room for two more
 _began: "weakref.WeakKeyDictionary[Axis, int]" = weakref.WeakKeyDictionary()  # the latest backward pass
 
 
@@ -145,7 +146,8 @@ class Gradients:
                 parameter.grad = torch.zeros_like(parameter)
             if id(parameter) in to_sum:
                 own = local_part(parameter.grad)
-                own.copy_(_summed(axis, each._replace(users=each.users or each.holders), own, Form.of(own)))
+                for part in own.tensor_split(_PARTS) if each.rows else [own]:
+                    part.copy_(_summed(axis, each._replace(users=each.users or each.holders), part, Form.of(part)))
 
 
 def _trained(module: nn.Module, path: str, stages: tuple[int, ...], ranks: int) -> Iterator[Trained]:
