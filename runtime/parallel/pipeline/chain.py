@@ -20,6 +20,8 @@ ORIGINS: dict[torch.device, Tensor] = {}
 
 
 class Chain:
+    """No node may refer to it. That would be a cycle through the graph, which the garbage collector cannot see."""
+
     def __init__(self, axis: Axis, device: torch.device, on_backward: Callable[[], None]) -> None:
         self._axis, self._on_backward = axis, on_backward
         if device not in ORIGINS:
@@ -33,8 +35,10 @@ class Chain:
         self.token = on_shards(_After.apply)(on_shards(gradients), self.token, *tensors)
 
     def move(self, boundary: str, value: Tensor | None, form: Form, source: int, target: int) -> Tensor | None:
+        axis = self._axis
+
         def send(tensor: Tensor | None, ends: tuple[int, int]) -> Tensor | None:
-            return next(iter(links.exchange(self._axis, boundary, tensor, form, ends[:1], ends[1:])), None)
+            return next(iter(links.exchange(axis, boundary, tensor, form, ends[:1], ends[1:])), None)
 
         if not form.requires_grad:
             return send(value, (source, target))
@@ -42,11 +46,11 @@ class Chain:
             return self._step(value, lambda it: send(it, (source, target)), lambda it: send(it, (target, source)))
 
     def enter(self, boundary: str, tensor: Tensor, source: int) -> Tensor:
-        form = Form.of(tensor)
+        axis, form = self._axis, Form.of(tensor)
 
         def back(gradient: Tensor | None) -> Tensor:
-            own = None if source != self._axis.rank else form.zeros() if gradient is None else gradient
-            return links.broadcast(self._axis, boundary, own, form, source)
+            own = None if source != axis.rank else form.zeros() if gradient is None else gradient
+            return links.broadcast(axis, boundary, own, form, source)
 
         entered = self._step(tensor, Tensor.detach, back)
         assert entered is not None

@@ -1,6 +1,8 @@
 """`model(...)`, `backward()` and `generate()` on a model with stages."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -41,6 +43,13 @@ def _everything_crosses(folder):
         losses = [side(**labelled(3, length))["loss"] for length in (5, 8)]
         (sum(losses) + side.embed.weight.square().mean() + side.blocks[3].gain ** 2).backward()
     assert_same_gradients(parallel, model)
+    given = extra.detach().requires_grad_()
+    watched = weakref.ref(given)
+    parallel(tokens(3, 7), extra=given)
+    parallel(tokens(3, 7))  # the layers keep an attribute of their last call
+    del given
+    gc.collect()
+    assert watched() is None
     with pytest.raises(codegen.ShardError, match="gradients of gradients"):
         torch.autograd.grad(parallel(tokens(3, 7), extra=extra).sum(), extra, create_graph=True)
 
