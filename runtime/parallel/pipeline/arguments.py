@@ -7,6 +7,7 @@ from torch import Tensor
 
 from codegen.runtime.collectives.containers import items_of, with_items
 from codegen.runtime.parallel.pipeline.caches import has_state
+from codegen.runtime.parallel.pipeline.messages import PLAIN
 
 
 class Arguments:
@@ -22,9 +23,9 @@ class Arguments:
         self._visit(value)
 
     def _visit(self, value: Any) -> None:
-        if value is None or id(value) in self._numbers:
+        if type(value) in PLAIN or id(value) in self._numbers:
             return
-        contents = items_of(value)
+        contents = None if isinstance(value, Tensor) else items_of(value)
         if isinstance(value, Tensor):
             self.tensors.append(value)
         elif contents is None and has_state(value):
@@ -43,6 +44,8 @@ class Arguments:
 
     def _convert(self, value: Any, local: Callable[[Tensor], Tensor]) -> Any:
         """No closure, whose cycle would keep the tensors alive, so that they would pass for ones that a hook keeps."""
+        if type(value) in PLAIN:
+            return value
         if (number := self._numbers.get(id(value))) in self._given:
             return self._given[number]
         given = local(value) if isinstance(value, Tensor) else value

@@ -29,6 +29,7 @@ from codegen.runtime.parallel.pipeline.layers import (
     ScriptHook,
     Unguarded,
     hooks_through,
+    modules_in,
     outermost_layers,
     script_hooks,
     staged_record,
@@ -162,7 +163,7 @@ class Forward(abc.ABC):
             ]
         self.move_on(stage)
         self.seen_caches.update((id(cache), cache) for cache in arguments.caches)
-        self.layer, modules = paths.shown(record.path), list(module.modules())
+        self.layer, modules = paths.shown(record.path), modules_in(module)
         work = _Work(self._event(self.layer, stage, arguments), arguments, modules, record, script_hooks(modules))
         work.event.plain = [tensor for tensor in arguments.tensors if not isinstance(tensor, Staged)]
         return self._run(work, function)

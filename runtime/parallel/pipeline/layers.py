@@ -36,6 +36,14 @@ def outermost_layers(module: nn.Module) -> Iterator[nn.Module]:
             yield from outermost_layers(child)
 
 
+def modules_in(module: nn.Module) -> list[nn.Module]:
+    """Several times as fast as `modules()`, which builds their names. Each replay lists each layer."""
+    found = [module]
+    for each in found:
+        found += each._modules.values() if each is not None else ()
+    return [each for each in dict.fromkeys(found) if each is not None]
+
+
 class ScriptHook(NamedTuple):
     table: dict[int, Any]
     key: int

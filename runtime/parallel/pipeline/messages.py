@@ -15,7 +15,7 @@ from codegen.runtime.parallel.context.wrapper import is_cache
 from codegen.runtime.parallel.pipeline.caches import Absent, is_counter
 from codegen.runtime.parallel.pipeline.staged import Form, Staged
 
-_PLAIN = frozenset({str, int, float, bool, bytes, type(None), torch.dtype, torch.Size})
+PLAIN = frozenset({str, int, float, bool, bytes, type(None), torch.dtype, torch.Size})
 
 
 class Writer(pickle.Pickler):
@@ -41,7 +41,7 @@ class Writer(pickle.Pickler):
         return self._file.getvalue()
 
     def persistent_id(self, item: Any) -> Any:
-        if type(item) in _PLAIN:
+        if type(item) in PLAIN:
             return None
         if id(item) in self._known:
             return "known", self._known[id(item)]
