@@ -40,8 +40,8 @@ def modules_in(module: nn.Module) -> list[nn.Module]:
     """Several times as fast as `modules()`, which builds their names. Each replay lists each layer."""
     found = [module]
     for each in found:
-        found += each._modules.values() if each is not None else ()
-    return [each for each in dict.fromkeys(found) if each is not None]
+        found += [child for child in each._modules.values() if child is not None]
+    return list(dict.fromkeys(found))
 
 
 class ScriptHook(NamedTuple):
