@@ -89,7 +89,9 @@ def outcome(name, folder):
     return "right" if all(flags.values()) else "right, with a flag refused"
 
 
-@pytest.mark.parametrize("name", ["toy", "qwen3", "gpt2", pytest.param("hyperparallel", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["toy", "gpt2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3", "hyperparallel"))]
+)
 def test_no_mutant_is_silently_wrong(ranks, tmp_path, capsys, name):
     data, tally = good_plan(name), collections.Counter()
     assert ranks(2).run(outcome, name, emitted(data, tmp_path))[0].startswith("right")

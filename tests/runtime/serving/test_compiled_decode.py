@@ -94,6 +94,7 @@ def follows_changes(folder):
     assert_same_outputs(seen[parallel], seen[model])
 
 
+@pytest.mark.slow
 def test_a_changed_model_and_its_hooks_run(ranks, tmp_path):
     ranks(2).run(follows_changes, tmp_path)
 

@@ -82,6 +82,7 @@ def check_reuse():
     assert len(segments() - before - {segment_name}) == 1
 
 
+@pytest.mark.slow
 def test_a_group_has_one_private_segment_for_as_long_as_it_lives(ranks):
     ranks(2).run(check_reuse)
 
