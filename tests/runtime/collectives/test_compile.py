@@ -28,7 +28,7 @@ def _language_model(name, folder, options, checkpointing=False, **how):
         (2, "qwen3", {}, {}),
         pytest.param(3, "olmo2", {}, {}, marks=pytest.mark.slow),
         pytest.param(3, "llama", {"sequence_parallel": True}, {"lengths": (7, 11)}, marks=pytest.mark.slow),
-        (2, "gpt2", {"sequence_parallel": True}, {"checkpointing": True}),
+        pytest.param(2, "gpt2", {"sequence_parallel": True}, {"checkpointing": True}, marks=pytest.mark.slow),
         pytest.param(2, "gemma2", {"loss_parallel": True}, {}, marks=pytest.mark.slow),
     ],
 )

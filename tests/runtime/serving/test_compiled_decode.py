@@ -107,7 +107,7 @@ def t5():
     return perturbed(T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0)))
 
 
-SLOW_KINDS = ("sequence parallel", "windows", "encoder and decoder")
+SLOW_KINDS = ("sequence parallel", "windows", "encoder and decoder", "experts")
 KINDS = {
     "sequence parallel": (lambda: tiny("llama"), {"sequence_parallel": True, "loss_parallel": True}),
     "one sequence-parallel layer": (lambda: tiny("llama", num_hidden_layers=1), {"sequence_parallel": True}),
