@@ -31,6 +31,7 @@ class Rows:
     dims: dict[int, int] = attrs.field(factory=dict)
     mixed: set[int] = attrs.field(factory=set)
     is_one_path: bool = True
+    replaced: set[int] = attrs.field(factory=set)  # by noise, on this rank
 
     def __or__(self, other: "Rows") -> "Rows":
         disputed = {number for number, _ in self.dims.items() ^ other.dims.items()}
@@ -102,7 +103,9 @@ class _Probe(Rehearsal):
         pieces = [plain] * len(shapes) if dim is None else plain.split([shape[dim] for shape in shapes], dim)
         for part, piece in zip(self._parts, pieces, strict=True):
             self.samples[number, part] = _Sample(_sampled(piece), tolerance)
-        if dim is not None and type(value) is Tensor and value.is_floating_point() and not form.is_marked:
+        if len(shapes) > 1 and dim is not None and _can_be_replaced(value) and not form.is_marked:
+            self._rows.replaced.add(number)
+        if dim is not None and number in self._rows.replaced:
             with torch.set_grad_enabled(form.requires_grad):
                 staged.value = value.clone()  # it may be a view of a weight
             for part, piece in zip(self._parts, staged.value.data.split([s[dim] for s in shapes], dim), strict=True):
@@ -116,6 +119,12 @@ class _Probe(Rehearsal):
             self._rows.mixed.add(number)
         elif grown:
             self._rows.dims[number] = grown[0][0]
+
+
+def _can_be_replaced(value: Tensor) -> bool:
+    """A copy of a slice would have other strides, and `contiguous` would then return it as it is."""
+    is_float = type(value) is Tensor and value.is_floating_point()
+    return is_float and torch.empty_like(value, device="meta").stride() == value.stride()
 
 
 def _sampled(tensor: Tensor) -> Tensor:
