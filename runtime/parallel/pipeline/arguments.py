@@ -25,7 +25,7 @@ class Arguments:
     def _visit(self, value: Any) -> None:
         if type(value) in PLAIN or id(value) in self._numbers:
             return
-        contents = None if isinstance(value, Tensor) else items_of(value)
+        contents = items_of(value)
         if isinstance(value, Tensor):
             self.tensors.append(value)
         elif contents is None and has_state(value):

@@ -135,7 +135,7 @@ class Gradients:
             return
         axis = self._axis
         has = [axis.rank in each.holders and _has_gradient(each.parameter) for each in self.trained]
-        anywhere = axis.from_each_rank(torch.tensor(has, device="cpu")).any(0).tolist()
+        anywhere = links.anywhere([axis], has)
         to_sum = {id(each.parameter) for each in copies}
         for each, is_wanted in zip(self.trained, anywhere, strict=True):
             parameter: Any = each.parameter

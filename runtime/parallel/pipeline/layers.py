@@ -37,7 +37,7 @@ def outermost_layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def modules_in(module: nn.Module) -> list[nn.Module]:
-    """Several times as fast as `modules()`, which builds their names. Each replay lists each layer."""
+    """Unlike `modules()`, it builds no names, since each replay lists each layer."""
     found = [module]
     for each in found:
         found += [child for child in each._modules.values() if child is not None]

@@ -1,7 +1,7 @@
 """Messages and tensors between the ranks of the pp axis. All of them take part in each step, if only by counting it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +22,14 @@ def tell(axis: Axis, source: int, message: bytes | None) -> bytes:
     data = broadcast(mine[:_FRAME], _FRAME)
     end = _LENGTH + int.from_bytes(data[:_LENGTH])
     return (data + broadcast(mine[_FRAME:], end - _FRAME) if end > _FRAME else data)[_LENGTH:end]
+
+
+def anywhere(axes: Iterable[Axis], flags: Sequence[bool]) -> list[bool]:
+    """For each flag, whether any rank of these axes has set it."""
+    found = torch.tensor(flags, device="cpu")
+    for axis in axes:
+        found = axis.from_each_rank(found).any(0)
+    return found.tolist()
 
 
 def broadcast(axis: Axis, boundary: str, tensor: Tensor | None, form: Form, source: int) -> Tensor:

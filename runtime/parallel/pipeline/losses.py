@@ -77,7 +77,7 @@ class Terms:
                 counts = [_count(term.kind, *_arguments(run[term.at])) for run in self._runs]
                 total = sum(counts)
             for own, count in zip(changes, counts, strict=True):
-                changed = functools.partial(_changed, term, count, None if term.kind == "share" else total)
+                changed = functools.partial(_changed, term, count, total)
                 own[term.at] = functools.partial(_chained, changed, own.get(term.at))
         return changes
 

@@ -16,6 +16,7 @@ from codegen.plan.errors import InstallError
 from codegen.runtime.collectives import generators
 from codegen.runtime.collectives.containers import map_tensors, named_leaves, tensors_in
 from codegen.runtime.collectives.guarded_tensors import on_shards
+from codegen.runtime.parallel.pipeline import links
 from codegen.runtime.parallel.pipeline.forward import Event
 from codegen.runtime.parallel.pipeline.losses import Terms
 from codegen.runtime.parallel.pipeline.rehearsal import (
@@ -185,10 +186,7 @@ class Planner:
         return terms
 
     def _anywhere(self, is_so: bool) -> bool:
-        flag = torch.tensor([is_so], device="cpu")
-        for axis in self._folded:
-            flag = axis.from_each_rank(flag).any(0)
-        return bool(flag)
+        return links.anywhere(self._folded, [is_so])[0]
 
     def _together(self, work: Callable[[], Any]) -> Any:
         try:

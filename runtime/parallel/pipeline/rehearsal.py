@@ -19,6 +19,7 @@ from codegen.plan.errors import CodegenError, ShardError
 from codegen.runtime.collectives import generators
 from codegen.runtime.collectives.containers import named_leaves
 from codegen.runtime.collectives.differentiable import paired
+from codegen.runtime.parallel.pipeline import links
 from codegen.runtime.parallel.pipeline.forward import Event, Forward
 from codegen.runtime.parallel.pipeline.joint import Joint
 from codegen.runtime.parallel.pipeline.layers import outermost_layers
@@ -110,10 +111,8 @@ class Rehearsal(Joint):
         """A layer runs once for each micro-batch, but the code between layers runs several times."""
         names = {module: name for name, module in self._module.named_modules()}
         in_layers = {inner for layer in outermost_layers(self._module) for inner in layer.modules()}
-        is_changed = torch.tensor([module in changed for module in names], device="cpu")
-        for axis in self.installation.batch_axes:
-            is_changed = axis.from_each_rank(is_changed).any(0)
-        for module in reversed([*itertools.compress(names, is_changed.tolist()), *changed]):
+        is_changed = links.anywhere(self.installation.batch_axes, [module in changed for module in names])
+        for module in reversed([*itertools.compress(names, is_changed), *changed]):
             name = names.get(module) or type(module).__name__
             if module in in_layers:
                 self.transcript.stateful = name

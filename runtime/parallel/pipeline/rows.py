@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from codegen.runtime.parallel.pipeline import links
 from codegen.runtime.parallel.pipeline.forward import Event
 from codegen.runtime.parallel.pipeline.rehearsal import Rehearsal, Transcript
 from codegen.runtime.parallel.pipeline.staged import Form, Staged
@@ -54,20 +55,21 @@ def probed(
         with torch.compiler.set_stance("force_eager"):
             rows.is_one_path &= probe.rehearse(loss_of).structure == pair[0].structure
     together, alone = probes[0].samples, probes[1].samples | probes[2].samples
-    found = {key[0] for key, (values, tolerance) in alone.items() if not is_close(values, together.get(key), tolerance)}
-    is_mixed = torch.tensor([number in found for number in range(len(pair[0].forms))], device="cpu")
-    for axis in installation.batch_axes:
-        is_mixed = axis.from_each_rank(is_mixed).any(0)
-    rows.mixed.update(is_mixed.nonzero().flatten().tolist())
+    found = {
+        key[0]
+        for key, (values, tolerance) in alone.items()
+        if key not in together or not is_close(values, together[key].values, tolerance)
+    }
+    is_mixed = links.anywhere(installation.batch_axes, [number in found for number in range(len(pair[0].forms))])
+    rows.mixed.update(number for number, is_so in enumerate(is_mixed) if is_so)
     return rows
 
 
-def is_close(tensor: Tensor, other: Tensor | _Sample | None, tolerance: float) -> bool:
-    other = other.values if isinstance(other, _Sample) else other
-    if other is None or other.shape != tensor.shape:
+def is_close(tensor: Tensor, other: Tensor, tolerance: float) -> bool:
+    if tensor.equal(other):
+        return True
+    if other.shape != tensor.shape or not tensor.is_floating_point():
         return False
-    if tensor.equal(other) or not tensor.is_floating_point():
-        return tensor.equal(other)
     first, second = (each.detach().double().nan_to_num(0, 0, 0) for each in (tensor, other))
     return bool((first - second).norm() <= tolerance * first.norm())
 
