@@ -57,5 +57,6 @@ def collectives_so_far() -> dict[str, int]:
 
 def waiting_in() -> Any:
     """The frame of the `torch.distributed` function that a thread is in, if any."""
-    frames = sys._current_frames().values()
-    return next((frame for frame in frames if frame.f_globals is vars(dist.distributed_c10d)), None)
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # a cycle, which would keep every thread's tensors until a garbage collection
+    return next((frame for frame in frames.values() if frame.f_globals is vars(dist.distributed_c10d)), None)
