@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import attrs
 
 import codegen
 from benchmarks.layouts_cases import HELD_OUT, TUNING, Case
-from benchmarks.layouts_runs import measure
+from benchmarks.layouts_runs import RETURNING_MALLOC, peak_bytes, times
 from benchmarks.reporting import positive, print_table, save_json, save_svg, verdict
 from codegen.check.layouts.candidate import Candidate
 from codegen.check.layouts.estimator import Estimator
@@ -35,7 +36,7 @@ def estimator_for(arguments: Sequence[str]) -> Estimator:
     return command.estimator_for(parser.parse_args(arguments))
 
 
-def pairs_of(case: Case, profile: Path, ranks: LocalRanks, rounds: int, folder: Path) -> Iterator[Pair]:
+def pairs_of(case: Case, profile: Path, timed: LocalRanks, sized: LocalRanks, rounds: int, folder: Path) -> Iterator[Pair]:
     """One for each row of the table that `layouts` prints, in its order."""
     name = case.model if isinstance(case.model, str) else str(folder)
     (folder / "config.json").write_text(json.dumps(case.model))
@@ -48,14 +49,16 @@ def pairs_of(case: Case, profile: Path, ranks: LocalRanks, rounds: int, folder: 
         (each.layout, codegen.emit(codegen.freeze(name, **each.layout.freeze_options), folder / f"generated_{at}"))
         for at, each in enumerate(rows)
     ]
-    for each, by_rank in zip(rows, zip(*ranks.run(measure, name, job, layouts, rounds), strict=True), strict=True):
-        peaks, times = zip(*by_rank, strict=True)
+    with mock.patch.dict(os.environ, RETURNING_MALLOC):
+        peaks = [max(sized.run(peak_bytes, name, job, *each)) for each in layouts]
+    taken = zip(*timed.run(times, name, job, layouts, rounds), strict=True)
+    for each, peak, by_rank in zip(rows, peaks, taken, strict=True):
         yield {
             "case": case.name,
             "trains": job.trains,
             "layout": layout_text(each.layout, job),
             "predicted": {"bytes": each.memory.total, "seconds": each.step_seconds},
-            "measured": {"bytes": max(peaks), "seconds": median(map(max, *times))},
+            "measured": {"bytes": peak, "seconds": median(map(max, *by_rank))},
         }
 
 
@@ -70,7 +73,7 @@ def error(pair: Pair, figure: str) -> float:
 
 def summary(pairs: Sequence[Pair]) -> dict[str, Any]:
     """The largest errors, and for each case how much slower the chosen layout ran than the fastest."""
-    times = {pair["case"]: [it["measured"]["seconds"] for it in pairs if it["case"] == pair["case"]] for pair in pairs}
+    taken = {pair["case"]: [it["measured"]["seconds"] for it in pairs if it["case"] == pair["case"]] for pair in pairs}
 
     def largest(figure: str, among: Sequence[Pair]) -> float:
         return max((abs(error(pair, figure)) for pair in among), default=0.0)
@@ -79,7 +82,7 @@ def summary(pairs: Sequence[Pair]) -> dict[str, Any]:
         "memory": largest("bytes", pairs),
         "training_time": largest("seconds", [pair for pair in pairs if pair["trains"]]),
         "serving_time": largest("seconds", [pair for pair in pairs if not pair["trains"]]),
-        "choices": {case: own[0] / min(own) - 1 for case, own in times.items()},
+        "choices": {case: own[0] / min(own) - 1 for case, own in taken.items()},
     }
 
 
@@ -111,7 +114,7 @@ def main() -> None:
     parser.add_argument("--profile", type=Path, metavar="FILE", help="of this machine (default: run bench-bw first)")
     parser.add_argument("--tuning", action="store_true", help="the cases that the estimator was developed against")
     parser.add_argument("--only", nargs="+", metavar="CASE", help="of these names")
-    parser.add_argument("--rounds", type=positive, default=7)
+    parser.add_argument("--rounds", type=positive, default=15)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw predicted against measured, as SVG")
     args = parser.parse_args()
@@ -120,15 +123,15 @@ def main() -> None:
         parser.error("there is no such case")
 
     pairs: list[Pair] = []
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-    with tempfile.TemporaryDirectory() as parent, LocalRanks(RANKS, timeout=600) as ranks:
+    timed, sized = (LocalRanks(RANKS, timeout=600) for _ in range(2))
+    with tempfile.TemporaryDirectory() as parent, timed, sized:
         profile = args.profile or Path(parent, "profile.json")
         if not args.profile and run_command(["bench-bw", "--ranks", str(RANKS), "--out", str(profile)]):
             sys.exit(1)
         hardware = json.loads(profile.read_text())["runs"][0]["setup"]["hardware"]
         for case in cases:
             print(f"running {case.name}", file=sys.stderr)
-            pairs += pairs_of(case, profile, ranks, args.rounds, Path(tempfile.mkdtemp(dir=parent)))
+            pairs += pairs_of(case, profile, timed, sized, args.rounds, Path(tempfile.mkdtemp(dir=parent)))
 
     def cells(pair: Pair) -> Iterator[str]:
         for figure, unit in (("bytes", 1e6), ("seconds", 1e-3)):

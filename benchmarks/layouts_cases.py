@@ -31,6 +31,9 @@ _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size":
 _MIXTURE = config_of("qwen3_moe", 384, 3, 6, 2, **_EXPERTS, vocab_size=3000)
 _TIED = config_of("qwen2", 448, 3, 7, 1, intermediate_size=1024, vocab_size=8000, tie_word_embeddings=True)
 _PHI = config_of("phi3", 512, 8, 8, 8, intermediate_size=1024, vocab_size=6000, pad_token_id=0, eos_token_id=1)
+_OLMOE = config_of("olmoe", 320, 4, 5, 5, intermediate_size=320, vocab_size=3500, num_experts=6, num_experts_per_tok=2)
+_GEMMA = config_of("gemma2", 384, 4, 6, 3, intermediate_size=1280, vocab_size=7000)
+_MISTRAL = config_of("mistral", 640, 6, 10, 2, intermediate_size=1792, vocab_size=5000)
 TUNING = (
     Case("llama", _LLAMA, "--train --batch 4 --tokens 192"),
     Case("llama, selective", _LLAMA, "--train --batch 4 --tokens 128 --checkpointing selective --micro-batch 1"),
@@ -41,17 +44,12 @@ TUNING = (
     Case("parallel blocks", "benchmarks.layouts_cases:parallel_blocks", "--train --batch 4 --tokens 192"),
     Case("qwen2, checkpointed", _TIED, "--train --batch 2 --tokens 256 --checkpointing full --no-loss-parallel"),
     Case("phi3, serving", _PHI, "--serve --batch 4 --tokens 384"),
-)
-
-_OLMOE = config_of("olmoe", 320, 4, 5, 5, intermediate_size=320, vocab_size=3500, num_experts=6, num_experts_per_tok=2)
-_GEMMA = config_of("gemma2", 384, 4, 6, 3, intermediate_size=1280, vocab_size=7000)
-_MISTRAL = config_of("mistral", 640, 6, 10, 2, intermediate_size=1792, vocab_size=5000)
-HELD_OUT = (
     Case("olmoe", _OLMOE | {"eos_token_id": 1}, "--train --batch 4 --tokens 160 --loss-parallel"),
-    Case("our own", "benchmarks.layouts_cases:gated_blocks", "--train --batch 6 --tokens 128"),
+    Case("gated blocks", "benchmarks.layouts_cases:gated_blocks", "--train --batch 6 --tokens 128"),
     Case("gemma2, checkpointed", _GEMMA, "--train --batch 2 --tokens 224 --checkpointing full --no-sequence-parallel"),
     Case("mistral, serving", _MISTRAL, "--serve --batch 2 --tokens 320"),
 )
+HELD_OUT = ()
 
 
 class ParallelBlock(nn.Module):

@@ -1,4 +1,4 @@
-"""Runs layouts for real, as a user would from what `layouts` prints. Each function runs on every rank. Needs glibc."""
+"""Runs layouts for real, as a user would from what `layouts` prints. Each function runs on every rank. Needs Linux."""
 
 import contextlib
 import ctypes
@@ -6,8 +6,7 @@ import functools
 import gc
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.profiler import ProfilerActivity, profile
 
 import codegen
 from codegen.check.layouts.checkpointing import selective_contexts
@@ -27,28 +25,9 @@ from codegen.harness.models import build_named, without_warnings
 from codegen.runtime.transport.buffers import Recycler
 
 Step = Callable[[], object]
+RETURNING_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # gives freed tensors back to the kernel, and is slower for it
 _SERVED_TOKENS = 8
-
-
-class _MallocInfo(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_size_t) for name in "arena _1 _2 _3 mapped _5 _6 in_use _8 _9".split()]
-
-
-def allocated_bytes() -> int:
-    """All that malloc has handed out, tensors or not."""
-    gc.collect()
-    info = ctypes.CDLL(None).mallinfo2
-    info.restype = _MallocInfo
-    found = info()
-    return int(found.in_use + found.mapped)
-
-
-def added_bytes(step: Step) -> int:
-    """The most that a step adds. The profiler sees each allocation of tensor memory, also inside an operator."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        step()
-    events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+_FIRST_STEPS = 2  # the first makes the optimizer's state, and the second DDP's final buckets
 
 
 @functools.cache
@@ -134,25 +113,49 @@ def _seconds(step: Step) -> float:
     return time.perf_counter() - start
 
 
-def measure(name: str, job: Job, layouts: Sequence[tuple[Layout, Path]], rounds: int) -> list[tuple[int, list[float]]]:
-    """For each layout, this rank's peak and its times. The layouts take turns, so that they share the noise."""
-    steps, peaks = [], []
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
     with without_warnings(), warnings.catch_warnings(action="ignore", category=FutureWarning):
-        build = training_step if job.trains else Serving
-        # What a first use imports and caches is not the model's memory. These stay, so that nothing is freed later.
-        kinds = {(layout.fsdp, layout.dp, layout.pp): (folder, job, layout) for layout, folder in layouts}
-        first_uses = [build(name, *each) for each in kinds.values()]
-        for step in first_uses:
+        yield
+
+
+def _built(name: str, job: Job, layout: Layout, folder: Path) -> Step:
+    return (training_step if job.trains else Serving)(name, folder, job, layout)
+
+
+def times(name: str, job: Job, layouts: Sequence[tuple[Layout, Path]], rounds: int) -> list[tuple[float, ...]]:
+    """For each layout. They take turns, so that they share the noise."""
+    gc.collect()
+    with _quiet():
+        steps = [_built(name, job, *each) for each in layouts]
+        taken = [[_seconds(step) for step in steps] for _ in range(_FIRST_STEPS + rounds)]
+    return list(zip(*taken[_FIRST_STEPS:], strict=True))
+
+
+def _resident(*fields: str) -> int:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return sum(int(status[field].split()[0]) << 10 for field in fields)
+
+
+def peak_bytes(name: str, job: Job, layout: Layout, folder: Path) -> int:
+    """The most private memory that the kernel sees in the first steps, above what the rank held without the model.
+
+    The rank must have started with RETURNING_MALLOC.
+    """
+    trim = ctypes.CDLL(None).malloc_trim
+    with _quiet():
+        # What a first use imports and caches is not the model's memory. This stays, so that nothing is freed later.
+        first_use = _built(name, job, layout, folder)
+        first_use()
+        for recycler in (each for each in gc.get_objects() if type(each) is Recycler):
+            recycler._kept = None  # or the layout would take over that one's buffer, and not count it
+        gc.collect()
+        trim(0)
+        before = _resident("RssAnon")
+        step = _built(name, job, layout, folder)
+        gc.collect()
+        trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        for _ in range(_FIRST_STEPS + 1):
             step()
-        for layout, folder in layouts:
-            for recycler in (each for each in gc.get_objects() if type(each) is Recycler):
-                recycler._kept = None  # or this layout would use an earlier one's buffer, and not count it
-            before = allocated_bytes()
-            steps.append(step := build(name, folder, job, layout))
-            for _ in range(1 + job.trains):  # the first makes the optimizer's state, and the second DDP's final buckets
-                step()
-            held = allocated_bytes() - before
-            # The profiler misses what gloo's threads happen to free, which can only raise its figure.
-            peaks.append(held + min(added_bytes(step) for _ in range(3 if layout.fsdp else 1)))
-        times = [[_seconds(step) for step in steps] for _ in range(rounds)]
-    return list(zip(peaks, map(list, zip(*times, strict=True)), strict=True))
+    return _resident("VmHWM") - _resident("RssFile", "RssShmem") - before

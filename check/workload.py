@@ -20,6 +20,7 @@ from codegen.runtime.collectives.differentiable import ModelInput
 from codegen.runtime.kernels.devices import acts_as
 from codegen.runtime.sharding.axis import Axis
 from codegen.runtime.transport import Route, Transport
+from codegen.runtime.transport.buffers import gathered_empty
 from codegen.runtime.transport.tensors import resized
 
 aten = torch.ops.aten
@@ -70,9 +71,12 @@ class Workload:
             return result
 
         def all_gather(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-            result = answer("all_gather", tensor, resized(tensor.shape, dim, sum(sizes)))
+            shape = resized(tensor.shape, dim, sum(sizes))
+            result = answer("all_gather", tensor, shape)
+            if tensor.is_meta:
+                return gathered_empty(tensor, shape, dim)
             # The size of a shard of the sequence is not the same on all ranks.
-            for length in () if tensor.is_meta else self.model_input.shape[1:2]:
+            for length in self.model_input.shape[1:2]:
                 if tensor.tolist() == (lengths := chunk_sizes(length, size))[:1]:
                     return tensor.new_tensor(lengths)
             return result

@@ -1,11 +1,13 @@
 """A traced step in seconds and bytes, as arrays with one number for each segment of the full model."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from codegen.check.layouts import host
 from codegen.check.layouts.devices import FUSED_OVERLAP
 from codegen.check.layouts.job import DTYPES, Job, Sharding
 from codegen.check.layouts.machine import Machine
@@ -20,7 +22,7 @@ _FEW_SEQUENCES = 4  # up to which a compiled step reads quantized weights as the
 
 
 class PassCosts(NamedTuple):
-    """Seconds of the kernels, of waiting for the host and of each axis's collectives; then the bytes of a `Pass`."""
+    """Seconds of the kernels, of the host's work and of each axis's collectives; then the bytes of a `Pass`."""
 
     compute: Array
     host: Array
@@ -30,14 +32,12 @@ class PassCosts(NamedTuple):
     change: Array
     peak: Array
     peak_with_gradients: Array
+    recycled: Array
 
-    @property
-    def parts(self) -> dict[str, Array]:
-        return {"compute": self.compute, "host": self.host, "tp": self.tp, "cp": self.cp, "ep": self.ep}
-
-    @property
-    def seconds(self) -> Array:
-        return self.compute + self.host + self.tp + self.cp + self.ep
+    def parts(self, is_gpu: bool) -> dict[str, Array]:
+        """They add up, since of the host's work only what a device waits for is left."""
+        waiting = np.maximum(0, self.host - is_gpu * (self.compute + self.tp + self.cp + self.ep))
+        return {"compute": self.compute, "host": waiting, "tp": self.tp, "cp": self.cp, "ep": self.ep}
 
 
 class Costs:
@@ -79,10 +79,11 @@ def costs_of(step: Step, job: Job, machine: Machine, sharding: Sharding, saving:
                 read += codes - operator.matrix_bytes
             else:
                 widening = (codes + operator.matrix_bytes) / rates.elementwise
-        times = operator.flops / rate, read / rates.streaming
-        return rates.kernel + widening + (max(times) if machine.is_gpu else sum(times))  # a core waits for its loads
+        if not machine.is_gpu:
+            return widening + rates.on_a_core(operator.flops, read, rate)
+        return rates.kernel + widening + max(operator.flops / rate, read / rates.streaming)
 
-    def priced(work: Pass, compiled: bool = False) -> Sequence[float]:
+    def priced(work: Pass, hooks: int = 0, compiled: bool = False) -> Sequence[float]:
         times = {operator: count * operator_seconds(operator, compiled) for operator, count in work.operators.items()}
         links, beside_attention = dict.fromkeys(("tp", "cp", "ep"), 0.0), 0.0
         for call, count in work.calls.items():
@@ -98,13 +99,13 @@ def costs_of(step: Step, job: Job, machine: Machine, sharding: Sharding, saving:
         compute = sum(times.values())
         for call, count in work.calls.items():
             links[call.axis] += machine.waiting(compute, work.calls.total()) * count / work.calls.total()
-        host = 0.0 if compiled else (work.operators.total() + work.calls.total()) * machine.rates.operator
-        if machine.is_gpu:
-            host = max(0.0, host - compute - sum(links.values()))
-        return compute, host, *links.values(), work.change, work.peak, work.peak_with_gradients
+        launches = work.operators.total() + hooks + host.COLLECTIVE * work.calls.total()
+        launching = 0.0 if compiled else launches * machine.rates.operator
+        return compute, launching, *links.values(), work.change, work.peak, work.peak_with_gradients, work.recycled
 
-    columns = [
-        [*priced(each.forward, job.compiled), *priced(each.backward), *priced(prompt), each.arriving, each.alive]
-        for each, prompt in zip(step.segments, step.prompt, strict=True)
-    ]
+    columns = []
+    for each, weights, prompt in zip(step.segments, step.weights, step.prompt, strict=True):
+        hooks = host.CHECKPOINTING[saving] * each.forward.operators.total() * any(it.in_layer for it in weights)
+        passes = priced(each.forward, hooks, job.compiled), priced(each.backward, hooks), priced(prompt)
+        columns.append([*itertools.chain(*passes), each.arriving, each.alive])
     return Costs(np.array(columns, dtype=float)[[at for _, at in step.order]].T.copy())

@@ -1,26 +1,33 @@
 """How long an operator or a collective takes on some hardware: GPUs from the table, or what a profile measured."""
 
+import functools
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 import attrs
+import numpy as np
 
 from codegen.check.estimate import call_seconds, closest_run
 from codegen.check.layouts import devices
 from codegen.check.layouts.devices import DEVICES, Device
+from codegen.check.layouts.job import DTYPES
 from codegen.check.workload import Call
 from codegen.plan.errors import PlanError
+from codegen.runtime.transport.profile.decisions import overlap_gain
 from codegen.runtime.transport.profile.records import Run
 
-# From the tuning cases of benchmarks/layouts.py. A CPU's cores are all busy, so compute hides only gloo's own waits.
-_CPU_CONTENTION = 0.3
-_CPU_DRIFT = 2e-4  # seconds: the variance of the ranks' times for each second of compute
+# Seconds: the variance of CPU ranks' times for each second of compute. From the tuning cases of benchmarks/layouts.py.
+_CPU_DRIFT = 1e-4
 
 
 @attrs.frozen
 class Rates:
-    """What one rank sustains, in FLOP/s and bytes a second. `kernel` and `operator` are seconds, as in `devices`."""
+    """What one rank sustains, in FLOP/s and bytes a second. `kernel` and `operator` are seconds, as in `devices`.
+
+    `few_tokens` pairs a matmul's FLOPs for each byte with its seconds for each byte, where a profile has them.
+    """
 
     matmuls: float
     fp32_matmuls: float
@@ -29,6 +36,7 @@ class Rates:
     elementwise: float
     kernel: float
     operator: float
+    few_tokens: tuple[tuple[float, float], ...] = ()
 
     @classmethod
     def published(cls, device: Device) -> "Rates":
@@ -42,9 +50,17 @@ class Rates:
         flops, stream, like = run.compute.flops_per_second, run.compute.bytes_per_second, DEVICES["h100"]
         attention, operator = flops * like.attention / like.matmuls, run.compute.operator_seconds or devices.OPERATOR
         if run.setup.device_type == "cpu":
-            return cls(flops, flops, attention, stream, stream, 0.0, operator)
+            measured = [(1, 1.0), *map(attrs.astuple, run.compute.few_tokens)]
+            few = tuple((2 * tokens / DTYPES[run.dtype], slowdown / stream) for tokens, slowdown in sorted(measured))
+            return cls(flops, flops, attention, stream, stream, 0.0, operator, few)
         elementwise = stream * devices.ELEMENTWISE / devices.STREAMING
         return cls(flops, flops, attention, stream, elementwise, devices.KERNEL, operator)
+
+    def on_a_core(self, flops: float, nbytes: float, rate: float) -> float:
+        """A matmul's seconds. A core waits for its loads, so FLOPs beyond those that were measured add their time."""
+        intensities, seconds = zip(*self.few_tokens, strict=True)
+        beyond = max(0.0, flops - intensities[-1] * nbytes) / rate
+        return nbytes * float(np.interp(flops / nbytes, intensities, seconds)) + beyond
 
 
 @attrs.frozen
@@ -66,8 +82,21 @@ class Machine:
 
     def exposed(self, communication: float, compute: float) -> float:
         """What a collective adds that may run beside this much compute."""
-        contention = devices.CONTENTION if self.is_gpu else _CPU_CONTENTION
-        return communication - (1 - contention) * min(communication, compute)
+        return communication - self._hidden * min(communication, compute)
+
+    @functools.cached_property
+    def _hidden(self) -> float:
+        """On CPUs, by the profile's largest sum beside compute. Ranks that occupy all cores hide nothing."""
+        if self.is_gpu:
+            return 1 - devices.CONTENTION
+        sums = [(run, each) for run in self._of_torch for each in run.samples if each.collective == "all_reduce"]
+        gain = overlap_gain(*max(sums, key=lambda pair: pair[1].bytes)) if sums else None
+        return min(max((gain or 1) - 1, 0), 1)
+
+    @functools.cached_property
+    def _of_torch(self) -> list[Run]:
+        """As DDP, FSDP2 and the schedules communicate: through the process group, by the backend's own algorithms."""
+        return [_with_own_algorithms(run) for run in self.runs if run.transport != "shared_memory"] or [*self.runs]
 
     def waiting(self, compute: float, calls: int) -> float:
         """At so many blocking collectives. Between two, the ranks drift apart as in a random walk."""
@@ -86,14 +115,24 @@ class Machine:
         if call.ranks == 1:
             return 0.0
         crosses = self.crosses_hosts(call.ranks, stride, ranks)
-        runs = [run for run in self.runs if run.setup.group_size > 1 and (run.setup.hosts > 1) == crosses]
+        known = self._of_torch if call.axis in ("dp", "pp") else self.runs
+        runs = [run for run in known if run.setup.group_size > 1 and (run.setup.hosts > 1) == crosses]
         if not runs and self.device:
             together = min(call.ranks - 1, max(1, (self.ranks_per_host or 1) // stride)) if crosses else call.ranks
             return _over_nccl(self.device, call, together)
-        runs = runs or list(self.runs)
-        if crosses or call.axis in ("dp", "pp"):  # torch's own collectives use the process group
-            runs = [run for run in runs if run.transport != "shared_memory"] or runs
-        return call_seconds(closest_run(runs, runs[0].dtype, call.ranks), call)
+        runs = runs or [run for run in known if run.transport != "shared_memory"] or [*known]
+        run = closest_run(runs, runs[0].dtype, call.ranks)
+        if (call.axis, call.collective, run.setup.backend) == ("dp", "reduce_scatter", "gloo"):
+            summed = call_seconds(run, attrs.evolve(call, collective="all_reduce"))
+            return summed + 3 * call.bytes / self.rates.streaming  # gloo sums a copy in full, and copies a shard out
+        return call_seconds(run, call)
+
+
+def _with_own_algorithms(run: Run) -> Run:
+    """A collective that the backend's own algorithm was not measured for keeps ours."""
+    own = [it for it in run.samples if re.fullmatch(rf"(padded_)?{re.escape(it.collective)}\w*", it.algorithm)]
+    others = (each for each in run.samples if all(each.collective != it.collective for it in own))
+    return attrs.evolve(run, samples=(*own, *others))
 
 
 def _over_nccl(device: Device, call: Call, together: int) -> float:

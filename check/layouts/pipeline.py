@@ -1,6 +1,9 @@
 """Which segments each stage has, and what a schedule makes of them: micro-batches in flight, and idle time."""
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +13,8 @@ from codegen.check.layouts.machine import Machine
 from codegen.check.workload import Call
 from codegen.plan import paths
 from codegen.plan.errors import PlanError
+
+_ROUNDS = 5  # of micro-batches, which cover any warm-up and all that follows it
 
 
 class StageError(PlanError):
@@ -70,22 +75,48 @@ def can_run(schedule: str, ranks: int, stages: int, micro_batches: int) -> bool:
     return is_looped and micro_batches % max(1, micro_batches // ranks) == 0
 
 
-def in_flight(layout: Layout) -> Array:
-    """For each stage, how many micro-batches' activations it holds when its rank holds the most."""
+class Passes(NamedTuple):
+    """The passes of one micro-batch through a stage at which its rank may be fullest. Each array has a row for each.
+
+    The last two have a column for each stage of that rank: how many other micro-batches' activations it holds, and
+    whether it has gradients.
+    """
+
+    stage: Array
+    is_backward: Array
+    in_flight: Array
+    has_gradients: Array
+
+
+def fullest_passes(layout: Layout) -> Passes:
     ranks, count, chunks = layout.pp, layout.micro_batches, layout.stages // layout.pp
-    later = np.arange(ranks)[::-1]
-    if layout.schedule == "gpipe":
-        return np.full(ranks, count)
-    if layout.schedule == "zero_bubble":
-        # Every rank puts its weights' gradients off until it holds as many as the first.
-        later = np.full(ranks, ranks - 1)
-    last = np.minimum(count, later + 1)
-    if chunks == 1:
-        return last
-    per_round, gap = count // max(1, count // ranks), 1 if layout.schedule == "zero_bubble" else 2
-    total = np.minimum((chunks - 1) * per_round + gap * later + 1, chunks * count)
-    last = np.maximum(last, total - (chunks - 1) * count)
-    return np.concatenate([*[(total - last) / (chunks - 1)] * (chunks - 1), last])
+    per_round = count // max(1, count // ranks)
+    if layout.schedule != "gpipe":  # after the warm-up, rounds repeat
+        count = min(count, _ROUNDS * per_round)
+    return _fullest_passes(layout.schedule, ranks, chunks, count, per_round)
+
+
+@functools.cache
+def _fullest_passes(schedule: str | None, ranks: int, chunks: int, count: int, per_round: int) -> Passes:
+    found: dict[tuple[int, bool, tuple[bool, ...]], list[list[int]]] = {}
+    for rank in range(ranks):
+        # Under zero_bubble, every rank puts its weights' gradients off until it holds as many as the first.
+        later = ranks - 1 if schedule == "zero_bubble" else (ranks - 1 - rank) * (1 + (chunks > 1))
+        total = chunks * count
+        ahead = total if schedule == "gpipe" else min(total, (chunks - 1) * per_round + later)
+        held, has_gradients, done = [0] * chunks, [False] * chunks, [0, 0]
+        for is_backward in [False] * ahead + [False, True] * (total - ahead) + [True] * ahead:
+            turn = done[is_backward] // per_round % chunks
+            chunk = chunks - 1 - turn if is_backward else turn
+            held[chunk] -= is_backward
+            states = found.setdefault((chunk * ranks + rank, is_backward, tuple(has_gradients)), [])
+            if not any(all(map(operator.le, held, state)) for state in states):
+                states[:] = [*(state for state in states if not all(map(operator.le, state, held))), held.copy()]
+            held[chunk] += not is_backward
+            has_gradients[chunk] |= is_backward
+            done[is_backward] += 1
+    rows = [(stage, backward, state, has) for (stage, backward, has), states in found.items() for state in states]
+    return Passes(*map(np.array, zip(*rows, strict=True)))
 
 
 def idle_seconds(layout: Layout, loads: Array) -> float:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from codegen.check.layouts import host
 from codegen.check.layouts.candidate import Candidate
 from codegen.check.layouts.costs import Costs
 from codegen.check.layouts.job import Job, Layout
@@ -34,11 +35,10 @@ def estimate_serving(
     with np.errstate(divide="ignore", invalid="ignore"):
         beside_a_prompt = np.where(room >= reading, (room - reading) / cache if cache.any() else np.inf, 0)
         most = np.fmin(beside_a_prompt, room / (cache + decoding)) * sequences
-    seconds = {name: float(values.sum()) for name, values in token.forward.parts.items()}
+    seconds = {name: float(values.sum()) for name, values in token.forward.parts(machine.is_gpu).items()}
     seconds["pp"] = float(stages.send_seconds(token.arriving, machine, job.ranks).sum())
     # Every rank runs the code between layers, and hears from each layer's stage what it has returned.
     seconds["pp"] += len(rank) * machine.seconds(Call("broadcast", layout.pp, 0, layout.pp - 1), stride, job.ranks)
-    fitting = layout.dp * int(np.nanmin(most))
-    return Candidate(
-        layout, memory.total <= machine.memory, memory, seconds, fitting, float(prompts.prompt.seconds.sum())
-    )
+    seconds["host"] += host.staged_call(len(rank)) * machine.rates.operator * (layout.pp > 1)
+    fitting, prompt = layout.dp * int(np.nanmin(most)), np.sum([*prompts.prompt.parts(machine.is_gpu).values()])
+    return Candidate(layout, memory.total <= machine.memory, memory, seconds, fitting, float(prompt))

@@ -3,6 +3,7 @@
 import attrs
 import numpy as np
 
+from codegen.check.layouts import host
 from codegen.check.layouts.costs import Array, quantized_bytes
 from codegen.check.layouts.job import DTYPES, OPTIMIZERS, Job, Layout
 from codegen.check.layouts.steps import Step
@@ -11,7 +12,8 @@ from codegen.check.layouts.steps import Step
 @attrs.frozen(eq=False)
 class State:
     is_layer: Array
-    parameters: Array  # their number
+    sharded: Array  # how many parameters FSDP2 manages,
+    updates: Array  # and the host's operators to step those that are trained
     weights: Array
     gradients: Array
     optimizer: Array
@@ -24,7 +26,6 @@ class State:
     tied: Array  # those that two stages sum
     largest: float  # of the trained shards
     buffers: int
-    recycled: int
 
 
 def state_of(step: Step, job: Job, layout: Layout) -> State:
@@ -46,7 +47,8 @@ def state_of(step: Step, job: Job, layout: Layout) -> State:
     one_state = gradients if optimizer.state_bytes is None else elements * is_trained * optimizer.state_bytes / shards
     return State(
         is_layer=by_segment(in_layer) > 0,
-        parameters=by_segment(is_sharded),
+        sharded=by_segment(is_sharded),
+        updates=by_segment(is_trained * np.where(is_sharded, host.FSDP_OPTIMIZER, host.OPTIMIZER)),
         weights=by_segment(stored / shards),
         gradients=by_segment(gradients),
         optimizer=by_segment(one_state * optimizer.states),
@@ -59,5 +61,4 @@ def state_of(step: Step, job: Job, layout: Layout) -> State:
         tied=by_segment(stored * (is_tied & is_trained)),
         largest=float(gradients.max()),
         buffers=step.buffers,
-        recycled=step.recycled,
     )

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import attrs
 import torch
@@ -30,8 +32,7 @@ from codegen.plan.errors import PlanError, first_line
 from codegen.runtime.collectives.containers import items_of, tensors_in
 from codegen.runtime.kernels.devices import meta_acting_as
 from codegen.runtime.parallel.experts.folding import Fold
-from codegen.runtime.parallel.loss.cross_entropy import gradient_memory
-from codegen.runtime.sharding.modules import is_transformer, overridden
+from codegen.runtime.sharding.modules import is_transformer
 from codegen.runtime.transport.buffers import Recycler
 
 
@@ -46,7 +47,6 @@ class Step:
     weights: list[list[Weight]]
     order: list[tuple[str, int]]
     buffers: int
-    recycled: int  # the bytes of logits and their gradient that a CPU keeps from step to step
     overlaps_cp: bool
     prompt: list[Pass]
 
@@ -62,11 +62,13 @@ def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding,
         axes["ep"] = attrs.evolve(axes["ep"], folded=True, fold=fold)
     found, prompt = dict(units(model)), list[Segment]()
     layers = [model.get_submodule(path) for path, is_layer in found.items() if is_layer]
-    recycled = set[int]()
+    used = set[Recycler]()
 
-    def noted(like: Tensor, shape: Sequence[int]) -> Tensor:
-        recycled.add((result := like.new_empty(shape)).nbytes)
-        return result
+    def empty(recycler: Recycler, like: Tensor, shape: Sequence[int]) -> Tensor:
+        if device_type != "cpu" or recycler in used or math.prod(shape) * like.itemsize not in Recycler.SIZES:
+            return like.new_empty(shape)
+        used.add(recycler)
+        return tape.recycled(like, shape)
 
     with _explained(), without_warnings(), warnings.catch_warnings(action="ignore"), meta_acting_as(device_type):
         parallelize(model, prepared, axes)
@@ -79,14 +81,10 @@ def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding,
         tape.watch(model, found, matrices)
         inputs = subject.inputs(model, batch, job.tokens)
         if job.trains:
-            with overridden([(gradient_memory, "empty", noted)]):
+            with mock.patch.object(Recycler, "empty", empty):
                 segments = _train(subject, model, inputs, tape)
         else:
             prompt, segments = _serve(subject, model, inputs, tape)
-    gathers = (
-        call.bytes for call in segments[-1].forward.calls if (call.collective, call.axis) == ("all_gather", "tp")
-    )
-    kept = [max(recycled, default=0), max(gathers, default=0)] * (device_type == "cpu")
     unused = [Segment(path) for path in found if all(path != segment.path for segment in segments)]
     segments[1:1] = unused
     names, earlier = [segment.path for segment in segments], {segment.path: segment.forward for segment in prompt}
@@ -95,7 +93,6 @@ def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding,
         weights_of(model, names, found, matrices, tape.trained),
         at_full_depth(names, subject.stacks),
         sum(buffer.nbytes for buffer in subject.model.buffers()),
-        sum(size for size in kept if size in Recycler.SIZES),
         any(kind_of(rule) in ("ring", "all_gather") for rule in plan.injections),
         [earlier.get(name, Pass()) for name in names],
     )

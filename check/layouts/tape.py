@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from codegen.check.workload import ATTENTION, ATTENTION_BACKWARD, Call, Workload, share_of_experts, work_of
@@ -38,7 +39,7 @@ class Operator(NamedTuple):
 class Pass:
     """One direction through a segment. Bytes are counted from its start, and each weight's gradient is let go at once.
 
-    `peak_with_gradients` is the peak if they are kept.
+    `peak_with_gradients` is the peak if they are kept. `recycled` bytes stay from step to step, and count nowhere else.
     """
 
     operators: Counter[Operator] = attrs.field(factory=Counter)
@@ -47,6 +48,7 @@ class Pass:
     peak: int = 0
     peak_with_gradients: int = 0
     gradients: int = 0
+    recycled: int = 0
 
 
 @attrs.define
@@ -97,6 +99,15 @@ class Tape(MetaRun):
         self._is_backward = True
         self._switch(self.segments[-1])
         loss.backward()
+
+    def recycled(self, like: Tensor, shape: Sequence[int]) -> Tensor:
+        """A new tensor in memory that a CPU rank keeps between steps."""
+        self._locate()
+        with _disable_current_modes():
+            tensor = like.new_empty(shape)
+        self._storages[tensor.untyped_storage()._cdata] = tensor
+        self._pass.recycled += tensor.nbytes
+        return tensor
 
     def _begin(self, path: str, inputs: Any) -> None:
         if not self._is_backward:  # where a checkpoint runs the module again

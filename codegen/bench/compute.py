@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch
@@ -11,14 +11,15 @@ from torch.nn import functional
 
 from codegen.bench.passes import Passes
 from codegen.bench.timing import HostClock, Side, clock_for
-from codegen.runtime.kernels.upcast import upcast_matmuls
+from codegen.runtime.kernels.upcast import linear_for, upcast_matmuls
 from codegen.runtime.transport.process_group import all_gather_object
 from codegen.runtime.transport.profile import hardware
-from codegen.runtime.transport.profile.records import Compute
+from codegen.runtime.transport.profile.records import Compute, FewTokens
 
 _WIDTH = 1024
 _SLICE_BYTES = 2 << 20  # for each thread: short enough to stop soon after the link does
 _PASS_SECONDS = 0.1
+_FEW_TOKENS = (2, 4, 8, 16, 64)
 _OPERATORS = 12  # in `_small_operators`
 
 
@@ -31,12 +32,28 @@ def streamed_bytes(device: torch.device) -> int:
 
 def streaming(device: torch.device, dtype: torch.dtype, start: Callable[[], object]) -> Side:
     """One token through weights, slice after slice."""
+    return _streaming(device, dtype, start, [1])[0]
+
+
+def _streaming(
+    device: torch.device, dtype: torch.dtype, start: Callable[[], object], tokens: Sequence[int]
+) -> list[Side]:
     total, row_bytes = streamed_bytes(device), _WIDTH * dtype.itemsize
     rows = (total if device.type == "cuda" else min(total, _SLICE_BYTES * torch.get_num_threads())) // row_bytes
     count = -(-total // (rows * row_bytes))
-    slices = itertools.cycle(filled((count, rows, _WIDTH), dtype, device).unbind())
-    token = filled((1, _WIDTH), dtype, device)
-    return Side(lambda: functional.linear(token, next(slices)), rows * row_bytes, clock_for(device), start)
+    slices = itertools.cycle((weights := filled((count, rows, _WIDTH), dtype, device)).unbind())
+
+    def side(given: Tensor) -> Side:
+        linear = linear_for(weights) if len(given) > 1 else functional.linear
+        return Side(lambda: linear(given, next(slices)), rows * row_bytes, clock_for(device), start)
+
+    return [side(filled((each, _WIDTH), dtype, device)) for each in tokens]
+
+
+def _few_tokens(passes: Passes, stream: Side, device: torch.device, dtype: torch.dtype) -> tuple[FewTokens, ...]:
+    """A CPU's BLAS changes kernels between one token and two, and may then read weights at half the rate."""
+    one, *rates = passes.alone(_streaming(device, dtype, stream.start, (1, *_FEW_TOKENS)), _PASS_SECONDS / 4)
+    return tuple(FewTokens(tokens, one / rate) for tokens, rate in zip(_FEW_TOKENS, rates, strict=True))
 
 
 def measure_compute(passes: Passes, stream: Side, device: torch.device, dtype: torch.dtype) -> Compute:
@@ -55,7 +72,8 @@ def measure_compute(passes: Passes, stream: Side, device: torch.device, dtype: t
 
     token = filled((1, 512), dtype, device)
     operator = max(all_gather_object(passes.group, statistics.median(after_a_matmul() for _ in range(51))))
-    return Compute(streams, flops, streamed_bytes(device), torch.get_num_threads(), operator)
+    few = _few_tokens(passes, stream, device, dtype) if device.type == "cpu" else ()
+    return Compute(streams, flops, streamed_bytes(device), torch.get_num_threads(), operator, few)
 
 
 def filled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

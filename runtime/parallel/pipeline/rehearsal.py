@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from codegen.plan.errors import CodegenError, ShardError
 from codegen.runtime.collectives import generators
-from codegen.runtime.collectives.containers import named_leaves
+from codegen.runtime.collectives.containers import map_tensors, named_leaves
 from codegen.runtime.collectives.differentiable import paired
 from codegen.runtime.parallel.pipeline import links
 from codegen.runtime.parallel.pipeline.forward import Event, Forward
@@ -130,6 +130,8 @@ class Rehearsal(Joint):
     def begins(self, event: Event, function: Callable[..., Any]) -> Callable[..., Any]:
         self.transcript.events.append(event)
         self.transcript.signatures.append(_signature(event))
+        if event.call:  # its arguments would keep every result alive, such as each step from the logits to the loss
+            event.call = map_tensors(lambda tensor: None if isinstance(tensor, Staged) else tensor, event.call)
         return super().begins(event, function)
 
     def make(self, event: Event, form: Form, value: Tensor | None) -> Staged:

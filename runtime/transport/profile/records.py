@@ -61,6 +61,14 @@ class Sample:
 
 
 @attrs.frozen
+class FewTokens:
+    """A matmul of so many `tokens` over weights that are not in the cache takes `slowdown` times as long as of one."""
+
+    tokens: int = attrs.field(validator=_positive)
+    slowdown: float = attrs.field(validator=_positive)
+
+
+@attrs.frozen
 class Compute:
     """Alone: bytes a second of a matmul of one token over `streamed_bytes`, and FLOP/s of a matmul of many.
 
@@ -72,6 +80,7 @@ class Compute:
     streamed_bytes: int
     threads: int
     operator_seconds: float | None = attrs.field(default=None, validator=attrs.validators.optional(_positive))
+    few_tokens: tuple[FewTokens, ...] = ()
 
 
 @attrs.frozen

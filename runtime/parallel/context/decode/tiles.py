@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from codegen.runtime.kernels.devices import acts_as
 from codegen.runtime.parallel.context.decode.partials import Partial
 
 _SCORES = 1 << 18  # elements in a tile's scores, which then stay in the processor's cache
@@ -30,7 +31,8 @@ class Problem(NamedTuple):
 def scratch_sizes(problem: Problem, dtype: torch.dtype) -> tuple[int, int, int]:
     """The elements that `Tiles` needs for the query, for a tile's scores, and for its upcast keys or values."""
     query, keys, values = problem[:3]
-    rows, factor = math.prod(query.shape[:3]), 1 if query.is_cpu or query.is_meta else _DEVICE_FACTOR
+    on_host = query.is_cpu or (query.is_meta and acts_as(query) != "cuda")
+    rows, factor = math.prod(query.shape[:3]), 1 if on_host else _DEVICE_FACTOR
     converts = keys.dtype != dtype or values.dtype != dtype
     per_key = converts * math.prod(keys.shape[:2]) * max(keys.shape[3], values.shape[3])
     length = max(_SHORTEST, factor * min(_SCORES // rows, _UPCAST // max(per_key, 1)))
