@@ -1,6 +1,7 @@
 """Freeze: trace a model, apply each kind of parallelism in turn, and review the finished plan."""
 
 import contextlib
+import copy
 import functools
 import logging
 import warnings
@@ -84,9 +85,9 @@ def freeze(
         recordings = {"tp": weights if dims.tp_size > 1 else None, "cp": tokens[0] if tokens else None}
         review = Review({axis: recording for axis, recording in recordings.items() if recording}, find_unsound)
         while True:
-            outcome = Outcome(barred=review.weights)
+            outcome = Outcome()
             if weights:
-                _shard_weights(model, weights, dims, overrides, outcome, review.layers["tp"], offload)
+                outcome = _shard_weights(model, weights, dims, overrides, review, offload)
             if tokens:
                 shard_context(*tokens, dims, outcome, cp_attention, decode_merge, overrides.kept, review.layers["cp"])
             plan = assemble(model, dims, outcome, Overrides([], {}, ()), called)
@@ -108,27 +109,23 @@ def with_tp_on_ep(derive: Callable[[ParallelDims], Plan], ranks: int) -> Plan:
 
 
 def _shard_weights(
-    model: nn.Module,
-    recording: Recording,
-    dims: ParallelDims,
-    overrides: Overrides,
-    outcome: Outcome,
-    barred_layers: Mapping[str, str],
-    offload: bool,
-) -> None:
+    model: nn.Module, recording: Recording, dims: ParallelDims, overrides: Overrides, review: Review, offload: bool
+) -> Outcome:
     """Experts are found first, so that tp leaves them alone, and are placed last."""
     kept = {recording.tensors[name].name or "" for name in overrides.kept}
     experts = find_experts(recording, dims.ep_size, kept, offload) if dims.ep_size > 1 or offload else Outcome()
-    outcome.kept = kept | experts.kept
+    outcome = Outcome(kept=kept | experts.kept, barred=dict(review.weights))
     if dims.tp_size > 1:
-        shard_tensors(recording, dims.tp_size, outcome)
+        key = "tensors", recording, dims.tp_size, frozenset(outcome.kept), *outcome.barred.items()
+        outcome = copy.deepcopy(reused(model, key, functools.partial(shard_tensors, recording, dims.tp_size, outcome)))
         if dims.loss_parallel:
             keep_logits_sharded(recording, outcome)
         if dims.sequence_parallel:
-            shard_sequence(recording, outcome, barred_layers)
+            shard_sequence(recording, outcome, review.layers["tp"])
     outcome.edges = find_edges(recording.graph, outcome.entries)
     place_experts(experts, outcome, bool(kept))
     _place_aliases(model, recording, outcome)
+    return outcome
 
 
 def _place_aliases(model: nn.Module, recording: Recording, outcome: Outcome) -> None:

@@ -141,8 +141,9 @@ def relative_error(got: Tensor, want: Tensor, floor: float = 0.0) -> float:
     if got.shape != want.shape:
         return math.inf
     got, want = got.detach().float(), want.detach().float()
-    if not want.numel() or not (difference := float(torch.where(got == want, 0.0, got - want).abs().max())):
+    if got.equal(want):
         return 0.0
+    difference = float(torch.where(got == want, 0.0, got - want).abs().max())
     scale = max(magnitude(want), floor)
     return difference / scale if scale and math.isfinite(difference) else math.inf
 

@@ -6,8 +6,8 @@ from codegen.frontend.tensor.vocabulary import shard_vocabularies
 from codegen.frontend.tracing.recording import Recording
 
 
-def shard_tensors(recording: Recording, ranks: int, outcome: Outcome) -> None:
-    """Each module with a matrix that stays replicated gets a reason."""
+def shard_tensors(recording: Recording, ranks: int, outcome: Outcome) -> Outcome:
+    """Returns `outcome`, filled. Each module with a matrix that stays replicated gets a reason."""
     find_blocks(recording, ranks, outcome)
     shard_vocabularies(recording, ranks, outcome)
     shard_leftovers(recording, ranks, outcome)
@@ -28,3 +28,4 @@ def shard_tensors(recording: Recording, ranks: int, outcome: Outcome) -> None:
         else:
             continue
         outcome.replicated[name.rpartition(".")[0]] = reason
+    return outcome
