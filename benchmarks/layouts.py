@@ -36,7 +36,9 @@ def estimator_for(arguments: Sequence[str]) -> Estimator:
     return command.estimator_for(parser.parse_args(arguments))
 
 
-def pairs_of(case: Case, profile: Path, timed: LocalRanks, sized: LocalRanks, rounds: int, folder: Path) -> Iterator[Pair]:
+def pairs_of(
+    case: Case, profile: Path, timed: LocalRanks, sized: LocalRanks, rounds: int, folder: Path
+) -> Iterator[Pair]:
     """One for each row of the table that `layouts` prints, in its order."""
     name = case.model if isinstance(case.model, str) else str(folder)
     (folder / "config.json").write_text(json.dumps(case.model))

@@ -49,7 +49,18 @@ TUNING = (
     Case("gemma2, checkpointed", _GEMMA, "--train --batch 2 --tokens 224 --checkpointing full --no-sequence-parallel"),
     Case("mistral, serving", _MISTRAL, "--serve --batch 2 --tokens 320"),
 )
-HELD_OUT = ()
+
+_GRANITE = config_of("granitemoe", 352, 4, 4, 2, intermediate_size=384, vocab_size=4200, num_local_experts=6)
+_STARCODER = config_of("starcoder2", 416, 5, 8, 2, intermediate_size=1664, vocab_size=9000, eos_token_id=1)
+_QWEN = config_of("qwen3", 576, 7, 9, 3, intermediate_size=1536, vocab_size=7500)
+_OLMO = config_of("olmo2", 768, 5, 12, 4, intermediate_size=2048, vocab_size=4000, eos_token_id=1)
+HELD_OUT = (
+    Case("granitemoe", _GRANITE, "--train --batch 6 --tokens 112 --no-sequence-parallel"),
+    Case("our own mixture", "benchmarks.layouts_cases:routed_blocks", "--train --batch 4 --tokens 208 --loss-parallel"),
+    Case("starcoder2, checkpointed", _STARCODER, "--train --batch 4 --tokens 96 --checkpointing full"),
+    Case("qwen3, serving", _QWEN, "--serve --batch 2 --tokens 288"),
+    Case("olmo2, serving", _OLMO, "--serve --batch 12 --tokens 96"),
+)
 
 
 class ParallelBlock(nn.Module):
@@ -88,6 +99,37 @@ class GatedMlp(nn.Module):
         return self.down(gate.sigmoid() * value)
 
 
+class RoutedBlock(nn.Module):
+    """Attention and then a mixture, which loops over its experts."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention, self.mixture = Attention(width), Mixture(width, 5)
+        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+
+    def forward(self, stream: Tensor) -> Tensor:
+        stream = stream + self.attention(self.first_norm(stream))
+        return stream + self.mixture(self.second_norm(stream))
+
+
+class Mixture(nn.Module):
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, count, bias=False)
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, 2 * width), nn.SiLU(), nn.Linear(2 * width, width)) for _ in range(count)
+        )
+
+    def forward(self, stream: Tensor) -> Tensor:
+        rows = stream.flatten(0, 1)
+        scores, picked = self.router(rows).topk(2)
+        weights, total = scores.softmax(1), torch.zeros_like(rows)
+        for expert, mask in zip(self.experts, functional.one_hot(picked, len(self.experts)).unbind(2), strict=True):
+            tokens, slots = mask.nonzero(as_tuple=True)
+            total.index_add_(0, tokens, expert(rows[tokens]) * weights[tokens, slots, None])
+        return total.view_as(stream)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -124,3 +166,7 @@ def parallel_blocks() -> tuple[nn.Module, dict[str, Tensor]]:
 
 def gated_blocks() -> tuple[nn.Module, dict[str, Tensor]]:
     return _with_example(Language(GatedBlock, 320, 4, 4500))
+
+
+def routed_blocks() -> tuple[nn.Module, dict[str, Tensor]]:
+    return _with_example(Language(RoutedBlock, 256, 4, 3300))

@@ -18,6 +18,7 @@ PP = "pp"
 # Those on which a tensor has a placement. Stages hold whole modules, with whatever these axes do inside them.
 AXES = tuple(axis for axis in PARALLELISM if axis != PP)
 MAX_RANKS = 4096
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 Axis = NewType("Axis", str)
 Pattern = NewType("Pattern", str)

@@ -7,6 +7,7 @@ from codegen.check.soundness.subject import Subject
 from codegen.plan.contracts import Site
 from codegen.plan.errors import PlanError
 from codegen.plan.experts import DENSE, EP, ROUTED, kind_of, settings_of
+from codegen.plan.records import ITEM_BYTES
 
 # What transformers' configs call the number of experts of one token.
 _SLOTS = ("num_experts_per_tok", "moe_topk", "moe_top_k", "top_k_experts", "num_selected_experts", "moe_k")
@@ -24,7 +25,7 @@ def exchange_bytes(subject: Subject, site: Site) -> int | None:
         return 0
     slots = experts if kind == DENSE else sizes.setting(subject, *_SLOTS)
     given, made = settings.widths or (sizes.stream_width(subject, site),) * 2
-    item = sizes.ITEM_BYTES[sizes.dtype_of(subject)]
+    item = ITEM_BYTES[sizes.dtype_of(subject)]
     if not (slots and given and made) or slots > min(experts, 2**12) or not 0 < given + made < 2**53:
         return None
     if kind == ROUTED:  # a token goes once to each rank that has any of its experts

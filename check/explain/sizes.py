@@ -10,6 +10,7 @@ from codegen.plan.contracts import Port, Site
 from codegen.plan.errors import PlanError
 from codegen.plan.experts import EP, LISTED, is_offloaded, kind_of
 from codegen.plan.placement import P, Partial, R, Sharded, length
+from codegen.plan.records import ITEM_BYTES
 from codegen.plan.transitions import collective
 
 METHOD = (
@@ -19,7 +20,6 @@ METHOD = (
     "to the tensor. Experts count their dispatch, combine and all_gather, for a router that picks evenly. Gradient "
     "sums and outputs gathered on request are not counted. A dash means unknown."
 )
-ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 
 def dtype_of(subject: Subject) -> str:

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from codegen.check.layouts import host
 from codegen.check.layouts.devices import FUSED_OVERLAP
-from codegen.check.layouts.job import DTYPES, Job, Sharding
+from codegen.check.layouts.job import Job, Sharding
 from codegen.check.layouts.machine import Machine
 from codegen.check.layouts.steps import Step
 from codegen.check.layouts.tape import Operator, Pass
+from codegen.plan.records import ITEM_BYTES
 
 Array = NDArray[Any]
 _FUSED = 4  # elementwise operators to one compiled kernel
@@ -55,7 +56,7 @@ class Costs:
 
 def quantized_bytes(job: Job) -> float:
     """Of one element, with its share of a scale."""
-    return job.bits / 8 + DTYPES[job.dtype] / _GROUP if job.bits else DTYPES[job.dtype]
+    return job.bits / 8 + ITEM_BYTES[job.dtype] / _GROUP if job.bits else ITEM_BYTES[job.dtype]
 
 
 def costs_of(step: Step, job: Job, machine: Machine, sharding: Sharding, saving: str, batch: int) -> Costs:
@@ -74,7 +75,7 @@ def costs_of(step: Step, job: Job, machine: Machine, sharding: Sharding, saving:
         rate *= rates.attention / rates.matmuls if operator.is_attention else 1
         read, widening = float(operator.bytes), 0.0
         if job.bits:
-            codes = operator.matrix_bytes * quantized_bytes(job) / DTYPES[job.dtype]
+            codes = operator.matrix_bytes * quantized_bytes(job) / ITEM_BYTES[job.dtype]
             if not job.trains and batch <= _FEW_SEQUENCES and (compiled or not machine.is_gpu):
                 read += codes - operator.matrix_bytes
             else:

@@ -6,8 +6,8 @@ These were timed on CPU ranks with models of two depths that are too narrow for 
 COLLECTIVE = 20
 # For each operator of a layer, in the forward pass and again when it is recomputed.
 CHECKPOINTING = {"none": 0, "full": 1, "selective": 4}
-# For each parameter: FSDP2's hooks in each pass, torch's loop of an optimizer, and that loop on FSDP2's DTensors.
-FSDP_HOOKS, OPTIMIZER, FSDP_OPTIMIZER = 15, 10, 65
+# For each parameter: FSDP2's hooks in a micro-batch, torch's loop of an optimizer, and that loop on FSDP2's DTensors.
+FSDP_HOOKS, OPTIMIZER, FSDP_OPTIMIZER = 45, 10, 65
 
 
 def staged_call(segments: int) -> int:

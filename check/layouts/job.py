@@ -9,7 +9,6 @@ from codegen.plan.errors import PlanError
 
 CHECKPOINTING = ("none", "selective", "full")
 SCHEDULES = ("1f1b", "interleaved", "gpipe", "zero_bubble")
-DTYPES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 
 @attrs.frozen

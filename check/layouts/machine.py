@@ -12,9 +12,9 @@ import numpy as np
 from codegen.check.estimate import call_seconds, closest_run
 from codegen.check.layouts import devices
 from codegen.check.layouts.devices import DEVICES, Device
-from codegen.check.layouts.job import DTYPES
 from codegen.check.workload import Call
 from codegen.plan.errors import PlanError
+from codegen.plan.records import ITEM_BYTES
 from codegen.runtime.transport.profile.decisions import overlap_gain
 from codegen.runtime.transport.profile.records import Run
 
@@ -51,7 +51,9 @@ class Rates:
         attention, operator = flops * like.attention / like.matmuls, run.compute.operator_seconds or devices.OPERATOR
         if run.setup.device_type == "cpu":
             measured = [(1, 1.0), *map(attrs.astuple, run.compute.few_tokens)]
-            few = tuple((2 * tokens / DTYPES[run.dtype], slowdown / stream) for tokens, slowdown in sorted(measured))
+            few = tuple(
+                (2 * tokens / ITEM_BYTES[run.dtype], slowdown / stream) for tokens, slowdown in sorted(measured)
+            )
             return cls(flops, flops, attention, stream, stream, 0.0, operator, few)
         elementwise = stream * devices.ELEMENTWISE / devices.STREAMING
         return cls(flops, flops, attention, stream, elementwise, devices.KERNEL, operator)

@@ -5,8 +5,9 @@ import numpy as np
 
 from codegen.check.layouts import host
 from codegen.check.layouts.costs import Array, quantized_bytes
-from codegen.check.layouts.job import DTYPES, OPTIMIZERS, Job, Layout
+from codegen.check.layouts.job import OPTIMIZERS, Job, Layout
 from codegen.check.layouts.steps import Step
+from codegen.plan.records import ITEM_BYTES
 
 
 @attrs.frozen(eq=False)
@@ -37,7 +38,7 @@ def state_of(step: Step, job: Job, layout: Layout) -> State:
     def by_segment(values: Array) -> Array:
         return np.bincount(places, values, len(step.order))
 
-    size, optimizer = DTYPES[job.dtype], OPTIMIZERS[job.optimizer]
+    size, optimizer = ITEM_BYTES[job.dtype], OPTIMIZERS[job.optimizer]
     is_quantized, is_master = is_matrix & bool(job.bits), is_trained & (job.master_weights and size < 4)
     stored = elements * np.where(is_quantized, quantized_bytes(job), np.where(is_master, 4, size))
     is_managed = ~is_quantized & ~(is_expert & (layout.sharding.spans["dp"] > 1))

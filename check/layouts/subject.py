@@ -13,12 +13,12 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from codegen.check.layouts.job import DTYPES, Sharding
+from codegen.check.layouts.job import Sharding
+from codegen.check.layouts.routing import RoutedRun
 from codegen.check.layouts.stacks import Chains, Stack, shallow_copy, units
 from codegen.check.verify.subject import emit_unchecked
 from codegen.harness import examples
 from codegen.harness.examples import Inputs
-from codegen.harness.meta import MetaRun
 from codegen.harness.models import Built, without_warnings
 from codegen.harness.simulation import twin
 from codegen.plan import Plan, stages
@@ -26,6 +26,7 @@ from codegen.plan.contracts import resolve
 from codegen.plan.errors import CodegenError, PlanError, first_line
 from codegen.plan.experts import LISTED, kind_of, settings_of
 from codegen.plan.placement import R
+from codegen.plan.records import ITEM_BYTES
 from codegen.runtime.install.validation import Prepared, prepare
 from codegen.runtime.sharding.modules import is_transformer, log_level
 
@@ -55,7 +56,7 @@ class Subject:
     def dtype(self) -> str:
         """That of its largest parameter."""
         name = str(max(self.model.parameters(), key=Tensor.numel).dtype).removeprefix("torch.")
-        return name if name in DTYPES else "bfloat16"
+        return name if name in ITEM_BYTES else "bfloat16"
 
     @property
     def bits(self) -> int | None:
@@ -124,7 +125,7 @@ class Subject:
         return twin(self.model), []
 
     def _run(self, model: nn.Module) -> None:
-        with without_warnings(), MetaRun(self.known), torch.enable_grad():
+        with without_warnings(), RoutedRun(self.known), torch.enable_grad():
             examples.call(model.eval(), examples.fitted(self._example, model) | self.without_cache)
 
     @functools.cached_property

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from codegen.check.layouts.routing import RoutedRun
 from codegen.check.workload import ATTENTION, ATTENTION_BACKWARD, Call, Workload, share_of_experts, work_of
-from codegen.harness.meta import MetaRun
 from codegen.runtime.collectives.containers import tensors_in
 
 aten = torch.ops.aten
@@ -62,7 +62,7 @@ class Segment:
     backward: Pass = attrs.field(factory=Pass)
 
 
-class Tape(MetaRun):
+class Tape(RoutedRun):
     def __init__(self, known: dict[object, Any]) -> None:
         super().__init__(known)
         self.workload = Workload(received=self._follow)

@@ -30,9 +30,8 @@ class Training:
 
         self._gathers, self._scatters = each("all_gather", state.gathered), each("reduce_scatter", state.scattered)
         # FSDP2 copies into one buffer for each collective, and out of it.
-        hooks = state.sharded * host.FSDP_HOOKS * machine.rates.operator * (not machine.is_gpu)
-        self._gather_copies = 2 * state.gathered * (1 + 1 / layout.dp) / stream + hooks
-        self._scatter_copies = (state.unsharded_gradients + state.scattered) / stream + hooks
+        self._gather_copies = 2 * state.gathered * (1 + 1 / layout.dp) / stream
+        self._scatter_copies = (state.unsharded_gradients + state.scattered) / stream
         buckets = np.maximum(1, state.replicated // max(_BUCKET, state.largest))
         self._sums = buckets * each("all_reduce", state.replicated / buckets)
         self._tied = each("all_reduce", state.tied, 2, job.ranks // 2).sum() if layout.pp > 1 else 0.0
@@ -58,14 +57,15 @@ class Training:
         # Each stage runs the code between all layers for each micro-batch, and so does the plan of a step.
         replay = host.replay(len(stages.of)) * operator * (layout.pp > 1)
         ahead = loads - stages.by_rank(costs.forward.host + costs.backward.host) if machine.is_gpu else 0 * loads
-        replays = np.maximum(0, replay * layout.stages / layout.pp - ahead)
-        loads = loads + replays
+        hooks = state.sharded.sum() * host.FSDP_HOOKS * operator * (layout.pp == 1)
+        behind = np.maximum(0, replay * layout.stages / layout.pp + hooks - ahead)
+        loads = loads + behind
         sends = stages.send_seconds(costs.arriving, machine, self._job.ranks)
         sends = (sends + np.roll(sends, -1)).reshape(-1, layout.pp).sum(0)  # an activation, and a gradient
         own = stages.rank_of == (busiest := (loads + sends).argmax())
         seconds = {name: count * float(values[own].sum()) for name, values in parts.items()}
         seconds["compute"] *= 1 + machine.straggling(self._job.ranks)
-        seconds["host"] += count * (float(replays[busiest]) + replay)
+        seconds["host"] += count * (float(behind[busiest]) + replay)
         seconds["pp"] = count * float(sends[busiest]) + idle_seconds(layout, loads + sends) + float(self._tied)
         seconds["dp"] = self._data_parallel_seconds(layout, costs)
         held, optimizer = stages.by_rank(state.gradients).max(), OPTIMIZERS[self._job.optimizer]

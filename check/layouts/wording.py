@@ -10,7 +10,7 @@ from codegen.check.layouts.machine import Machine
 
 _CAUSES = {
     "compute": "compute",
-    "host": "waiting for the host",
+    "host": "the host's work",
     "tp": "tp collectives",
     "cp": "cp collectives",
     "ep": "the experts' exchange",

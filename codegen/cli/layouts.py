@@ -12,13 +12,13 @@ import attrs
 
 import codegen
 from codegen.check.layouts.devices import DEVICES, GB, TERA
-from codegen.check.layouts.job import CHECKPOINTING, DTYPES, OPTIMIZERS, SCHEDULES, Job, Layout, Wishes
+from codegen.check.layouts.job import CHECKPOINTING, OPTIMIZERS, SCHEDULES, Job, Layout, Wishes
 from codegen.cli.terminal import progress_line
 from codegen.plan import save
 from codegen.plan.errors import PlanError
 from codegen.plan.files import layout_digest
 from codegen.plan.findings import printable
-from codegen.plan.records import PARALLELISM, Estimated
+from codegen.plan.records import ITEM_BYTES, PARALLELISM, Estimated
 
 if TYPE_CHECKING:
     from codegen.check.layouts.estimator import Estimator
@@ -73,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--ranks-per-host", type=_count, metavar="N", help="default: 8 GPUs")
 
     group = parser.add_argument_group("the job")
-    group.add_argument("--dtype", choices=DTYPES, help="to compute in (default: the model's, and on GPUs half)")
+    group.add_argument("--dtype", choices=ITEM_BYTES, help="to compute in (default: the model's, and on GPUs half)")
     group.add_argument("--master-weights", action=switch, help="train fp32 copies (default: on GPUs)")
     group.add_argument("--optimizer", choices=OPTIMIZERS, help="default: adamw")
     group.add_argument("--lora", type=_count, metavar="RANK", help="train only adapters on the layers' linear modules")
@@ -174,7 +174,7 @@ def estimator_for(args: argparse.Namespace) -> "Estimator":
 
     is_gpu = not runs or any(run.setup.device_type != "cpu" for run in runs)
     is_half = is_gpu and (not runs or any(run.dtype == "bfloat16" for run in runs))
-    dtype = args.dtype or ("bfloat16" if is_half and DTYPES[subject.dtype] > 2 else subject.dtype)
+    dtype = args.dtype or ("bfloat16" if is_half and ITEM_BYTES[subject.dtype] > 2 else subject.dtype)
     changes = {field: given * unit for name, (field, unit, _) in _FIGURES.items() if (given := getattr(args, name))}
     changes |= {"ranks_per_host": args.ranks_per_host} if args.ranks_per_host else {}
     machine = profiled(runs, dtype, args.ranks, changes) if runs else published(args.hardware or "h100", changes)
@@ -185,7 +185,7 @@ def estimator_for(args: argparse.Namespace) -> "Estimator":
         _batch(args),
         args.tokens or subject.tokens,
         dtype,
-        master_weights=args.train and master and DTYPES[dtype] < 4,
+        master_weights=args.train and master and ITEM_BYTES[dtype] < 4,
         optimizer=args.optimizer or "adamw",
         lora=args.lora,
         bits=bits,

@@ -19,7 +19,9 @@ def test_freezes_that_share_their_work_give_the_same_plans():
     layouts = [
         {"tp": 2, "ep": 2, "sequence_parallel": True, "loss_parallel": True},
         {"tp": 3, "ep": 2, "sequence_parallel": True},
+        {"tp": 2, "loss_parallel": True},
         {"tp": 2, "cp": 2},
+        {"tp": 2, "ep": 2},
         {"tp": 4, "ep": 2},
         {"cp": 4, "ep": 4},
     ]

@@ -33,6 +33,7 @@ ARITHMETIC = frozenset(
     __imul__ __truediv__ __itruediv__ __rdiv__ __rtruediv__ __pow__ add_ sub_ mul_ div_""".split()
 )
 _MASKING = ("__getitem__", "masked_select")
+_LET_GO: Any = None
 Change = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -131,7 +132,7 @@ class Rehearsal(Joint):
         self.transcript.events.append(event)
         self.transcript.signatures.append(_signature(event))
         if event.call:  # its arguments would keep every result alive, such as each step from the logits to the loss
-            event.call = map_tensors(lambda tensor: None if isinstance(tensor, Staged) else tensor, event.call)
+            event.call = map_tensors(lambda tensor: _LET_GO if isinstance(tensor, Staged) else tensor, event.call)
         return super().begins(event, function)
 
     def make(self, event: Event, form: Form, value: Tensor | None) -> Staged:

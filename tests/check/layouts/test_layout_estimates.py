@@ -5,9 +5,13 @@ from layouts import DEPTH, WEIGHTS, WIDTH, blocks, estimator, subject
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.utils.flop_counter import FlopCounterMode
 
+import codegen
+from benchmarks.layouts_cases import gated_blocks
 from codegen.check.layouts.job import Layout, Sharding
 from codegen.check.layouts.machine import published
 from codegen.check.layouts.steps import trace_step
+from codegen.check.layouts.subject import Subject
+from codegen.harness.models import Built
 
 WHOLE = Layout(Sharding(), micro_batch=4)
 
@@ -57,6 +61,18 @@ def test_checkpointing_trades_time_for_memory():
     plain, saving = (job.estimate(attrs.evolve(WHOLE, checkpointing=kind)) for kind in ("none", "full"))
     assert saving.memory.total < plain.memory.total
     assert saving.seconds["compute"] > plain.seconds["compute"]
+
+
+@pytest.mark.slow
+def test_a_cpu_rank_keeps_its_buffers_for_logits_through_the_update():
+    with torch.device("meta"):
+        model, example = gated_blocks()
+    job, sharding = estimator(tokens=128).job, Sharding(tp=2)
+    for device, kept in (("cpu", 4 * 128 * 4500 * 4), ("cuda", 0)):
+        head = trace_step(
+            Subject(Built(model, example_inputs=example), codegen.freeze), job, device, sharding, "none", 4
+        )
+        assert head.segments[-1].forward.recycled == head.segments[-1].backward.recycled == kept
 
 
 def test_an_axis_between_hosts_is_slower():

@@ -1,6 +1,7 @@
 """`codegen.pipeline` against one step of one process on the whole batch."""
 
 import os
+import weakref
 
 import pytest
 import torch
@@ -55,6 +56,25 @@ def _dropout(folder):
 def test_dropout_is_new_in_each_step_and_the_same_when_recomputed(ranks, tmp_path):
     first, second = ranks(2).run(_dropout, tmp_path)
     assert first == second
+
+
+def _first_step(folder):
+    parallel, kept = staged(tiny("llama"), folder), []
+
+    def loss(model, input_ids, **_):
+        doubled = model(input_ids, use_cache=False).logits * 2
+        earlier, capped = weakref.ref(doubled), doubled.tanh()
+        del doubled
+        kept.append(earlier() is not None and earlier().value is not None)
+        return capped.mean()
+
+    codegen.pipeline(parallel, 2, loss=loss)(**labelled(4, 5))
+    assert kept
+    assert not any(kept)
+
+
+def test_planning_keeps_no_result_that_the_loss_has_let_go(ranks, tmp_path):
+    ranks(2).run(_first_step, tmp_path)
 
 
 def _errors(folder, **layout):

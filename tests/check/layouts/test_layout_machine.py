@@ -1,0 +1,30 @@
+import attrs
+import pytest
+from profiles import run_of
+
+from codegen.check.layouts.machine import profiled
+from codegen.check.workload import Call
+from codegen.runtime.transport.profile.records import Compute, FewTokens, Pair, Sample
+
+MIB = 1 << 20
+
+
+def machine(*runs):
+    return profiled(runs, "float32", 2, {})
+
+
+def test_a_matmul_of_few_tokens_takes_its_measured_time():
+    compute = Compute(1e10, 5e10, 64 << 20, 1, few_tokens=(FewTokens(2, 1.8), FewTokens(8, 2.4)))
+    rates = machine(run_of()).rates, machine(attrs.evolve(run_of(), compute=compute)).rates
+    plain, measured = ([each.on_a_core(tokens * 5e9, 1e10, 5e10) for tokens in (1, 2, 5, 18)] for each in rates)
+    assert plain == pytest.approx([1, 1.1, 1.4, 2.7])
+    assert measured == pytest.approx([1, 1.8, 2.1, 3.4])
+
+
+@pytest.mark.parametrize(("contended", "exposed"), [(Pair(5e7, 5e9), 1), (Pair(1e8, 1e10), 0)])
+def test_data_parallelism_has_the_backends_own_algorithm_and_the_measured_overlap(contended, exposed):
+    samples = Sample("all_reduce", "all_reduce", MIB, 1e8, contended), Sample("all_reduce", "a+b", MIB, 4e8)
+    found = machine(run_of(transport="gloo", samples=samples))
+    tp, dp = (found.seconds(Call("all_reduce", 2, MIB, 1, axis), 1, 2) for axis in ("tp", "dp"))
+    assert (tp, dp) == pytest.approx((MIB / 4e8, MIB / 1e8))
+    assert found.exposed(1, 10) == pytest.approx(exposed, abs=0.01)
