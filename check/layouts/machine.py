@@ -88,12 +88,12 @@ class Machine:
 
     @functools.cached_property
     def _hidden(self) -> float:
-        """On CPUs, by the profile's largest sum beside compute. Ranks that occupy all cores hide nothing."""
+        """On CPUs, the least that a run's largest sum has gained. Ranks that occupy all cores hide nothing."""
         if self.is_gpu:
             return 1 - devices.CONTENTION
-        sums = [(run, each) for run in self._of_torch for each in run.samples if each.collective == "all_reduce"]
-        gain = overlap_gain(*max(sums, key=lambda pair: pair[1].bytes)) if sums else None
-        return min(max((gain or 1) - 1, 0), 1)
+        sums = {run: [each for each in run.samples if each.collective == "all_reduce"] for run in self._of_torch}
+        gains = (overlap_gain(run, max(own, key=lambda each: each.bytes)) or 1 for run, own in sums.items() if own)
+        return min(max(min(gains, default=1) - 1, 0), 1)
 
     @functools.cached_property
     def _of_torch(self) -> list[Run]:
@@ -160,11 +160,14 @@ def published(name: str, changes: Mapping[str, float]) -> Machine:
 
 
 def profiled(runs: Sequence[Run], dtype: str, ranks: int, changes: Mapping[str, float]) -> Machine:
-    """A profile holds no size of memory. That is the table's for a GPU, and a share of this machine's for a CPU."""
+    """A profile holds no size of memory. A GPU has the table's or a smaller one that its name gives."""
     run = closest_run(runs, dtype, ranks)
     setup, is_gpu = run.setup, run.setup.device_type != "cpu"
     alike = tuple(each for each in runs if (each.dtype, each.setup.device_type) == (dtype, setup.device_type))
-    name = next((name for name in DEVICES if is_gpu and name in " ".join(setup.hardware).lower()), None)
+    words = re.findall(r"\w+", " ".join(setup.hardware).lower()) if is_gpu else []
+    name = next((name for name in DEVICES if name in words), None)
+    sizes = [int(found[1]) * devices.GB for word in words if (found := re.fullmatch(r"(\d+)gb", word))]
+    changes = {"memory": min([DEVICES[name].memory, *sizes]), **changes} if name else changes
     device = attrs.evolve(DEVICES[name], **changes) if name else None  # type: ignore[arg-type]
     spread = [each.setup.group_size // each.setup.hosts for each in alike if each.setup.hosts > 1]
     per_host = int(changes.get("ranks_per_host", max(spread, default=device.ranks_per_host if device else 0))) or None
@@ -174,6 +177,7 @@ def profiled(runs: Sequence[Run], dtype: str, ranks: int, changes: Mapping[str, 
         raise PlanError("--network-bandwidth needs a GPU of the table; measure yours with bench-bw on several hosts")
     if not device and not spread and ranks > (per_host or ranks):
         raise PlanError("the profile is of one host; measure the network by running bench-bw on several")
+    # A CPU rank has a share of this machine's.
     own = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // min(ranks, per_host or ranks)
     memory = int(changes.get("memory", device.memory if device else own))
     return Machine("; ".join(setup.hardware), setup.device_type, memory, per_host, Rates.measured(run), device, alike)

@@ -123,5 +123,7 @@ def idle_seconds(layout: Layout, loads: Array) -> float:
     """The busiest rank's wait for the pipeline to fill and drain. `loads` has each rank's time for one micro-batch."""
     others, chunks = float(loads.sum() - loads.max()), layout.stages // layout.pp
     # With too few micro-batches, the first has not come round when the last has left.
-    starved = max(0.0, float(loads.sum() - layout.micro_batches * loads.max())) * (chunks - 1) / chunks
-    return others / chunks / (3 if layout.schedule == "zero_bubble" else 1) + starved
+    starved = max(0.0, float(loads.sum() - layout.micro_batches * loads.max()))
+    if layout.schedule == "zero_bubble":
+        return others / chunks / 3 + starved * max((chunks - 1) / chunks, 1 / 3)
+    return others / chunks + starved * (chunks - 1) / chunks

@@ -1,12 +1,13 @@
 """Runs a router on meta tensors as if it picked at random, so that each expert gets its share of the tokens.
 
-A choice such as a top-k is made among random scores. Its result, and whatever follows from such results and constants
-alone, has values beside its meta tensor. They are computed only if a shape or a branch depends on them.
+A choice such as a top-k is made among random scores. Its result, and whatever follows from such results, the scores and
+constants alone, has values beside its meta tensor. They are computed only if a shape or a branch depends on them.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import torch
@@ -18,13 +19,17 @@ from codegen.harness.meta import META, MetaRun, on_meta
 aten = torch.ops.aten
 _CHOICES = {aten.topk, aten.argmax, aten.argmin, aten.sort, aten.max, aten.min, aten.multinomial}
 _CONSTANTS = {aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full}
+_numbers = itertools.count()
 
 
-class _Values(NamedTuple):
+@attrs.frozen(eq=False)
+class _Values:
     """Of a meta storage, whose views so share them. `is_chosen` if a choice has gone into them."""
 
     storage: Callable[[], UntypedStorage]
+    sources: Sequence["_Values"]
     is_chosen: bool
+    number: int = attrs.field(factory=_numbers.__next__)
 
 
 @attrs.frozen
@@ -52,28 +57,37 @@ class _Operand:
 
 
 class RoutedRun(MetaRun):
+    def __init__(self, known: dict[object, Any] | None = None) -> None:
+        super().__init__(known)
+        self._scores = set[torch.Size]()  # the shapes that choices were made among
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is aten.masked_select.default:
-            func, args = aten.index.Tensor, (args[0], [args[1].expand_as(args[0])])
-        if func is aten.index.Tensor and args[0].is_meta:
-            return super().__torch_dispatch__(func, types, (args[0], self._without_masks(args[1])))
-        if func.is_view:
+        if func.is_view or torch.Tag.inplace_view in func.tags:
             return super().__torch_dispatch__(func, types, args, kwargs)
-        kind, given = func.overloadpacket, _meta_tensors((*args, *kwargs.values()))
-        values = [] if kind in _CONSTANTS else [*map(_values_of, given)]
-        is_known, is_chosen = all(values), any(each and each.is_chosen for each in values)
+        if func is aten.masked_select.default:
+            selected, mask = torch.broadcast_tensors(*args)
+            func, args = aten.index.Tensor, (selected, [mask])
+        if func is aten.index.Tensor and args[0].is_meta:
+            args = args[0], self._without_masks(args[1])
+        kind = func.overloadpacket
+        given = [] if kind in _CONSTANTS else _meta_tensors((*args, *kwargs.values()))
+        sources, unknown = [*filter(None, map(_values_of, given))], [each for each in given if not _values_of(each)]
+        is_chosen = any(each.is_chosen for each in sources)
+        # A router may go back to its scores, as to mask its first choice and make a second.
+        is_known = all(is_chosen and each.is_floating_point() and each.shape in self._scores for each in unknown)
         if is_known and is_chosen and _reads_values(func, kwargs):
+            _compute(sources)
             real = _deferred(func, args, kwargs)()
             if kind is aten._to_copy or not isinstance(real, Tensor | tuple):
                 return real
-            result = on_meta(real)
-            _note(result, lambda: real, True)
+            _note(result := on_meta(real), lambda: real, (), True)
             return result
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        chooses = not is_known and kind in _CHOICES and _is_among_scores(given, result)
+        if chooses := bool(unknown) and kind in _CHOICES and _is_among_scores(given, result):
+            self._scores.add(given[0].shape)
         if is_known or chooses:
-            _note(result, _deferred(func, args, kwargs), is_chosen or chooses)
+            _note(result, _deferred(func, args, kwargs), sources, is_chosen or chooses)
         elif func._schema.is_mutable:
             for tensor in _meta_tensors([result]):
                 vars(tensor.untyped_storage()).pop("values", None)
@@ -82,11 +96,21 @@ class RoutedRun(MetaRun):
     def _without_masks(self, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
         found: list[Tensor | None] = []
         for index in indices:
-            if index is not None and index.is_meta and index.dtype == torch.bool:
+            if index is not None and index.dtype == torch.bool:
                 found += RoutedRun.__torch_dispatch__(self, aten.nonzero.default, (), (index,)).unbind(1)
             else:
                 found.append(index)
         return found
+
+
+def _compute(wanted: Sequence[_Values]) -> None:
+    """The oldest first, since a loop over experts can make a chain that is too long for recursion."""
+    found, seen = list(wanted), set(wanted)
+    for values in found:
+        found += (new := set(values.sources) - seen)
+        seen |= new
+    for values in sorted(found, key=lambda each: each.number):
+        values.storage()
 
 
 def _values_of(tensor: Tensor) -> _Values | None:
@@ -104,6 +128,8 @@ def _is_among_scores(given: Sequence[Tensor], result: Any) -> bool:
 
 
 def _reads_values(func: Any, kwargs: dict[str, Any]) -> bool:
+    if func is aten.index.Tensor:  # which has no masks by now
+        return False
     is_tagged = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
     return is_tagged or (func is aten._to_copy.default and kwargs.get("device", META) != META)
 
@@ -121,12 +147,14 @@ def _deferred(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callabl
     @functools.cache
     def run() -> Any:
         real_args, real_kwargs = tree_map(real, operands)
+        if func is aten.histc.default:  # only a GPU's takes integers
+            return func(real_args[0].double(), *real_args[1:], **real_kwargs).to(real_args[0].dtype)
         return func(*real_args, **real_kwargs)
 
     return run
 
 
-def _note(result: Any, compute: Callable[[], Any], is_chosen: bool) -> None:
+def _note(result: Any, compute: Callable[[], Any], sources: Sequence[_Values], is_chosen: bool) -> None:
     def storage(at: int, operand: _Operand) -> UntypedStorage:
         real = tree_leaves(compute())[at]
         if (real.storage_offset(), real.shape, real.stride()) != operand.layout:
@@ -135,4 +163,4 @@ def _note(result: Any, compute: Callable[[], Any], is_chosen: bool) -> None:
 
     for at, tensor in enumerate(_meta_tensors([result])):
         stored = functools.cache(functools.partial(storage, at, _Operand.of(tensor)))
-        vars(tensor.untyped_storage())["values"] = _Values(stored, is_chosen)
+        vars(tensor.untyped_storage())["values"] = _Values(stored, sources, is_chosen)

@@ -29,9 +29,10 @@ def estimate_serving(
     passing = np.maximum(reading, decoding)
     at = (weights + cache + passing).argmax()
     logits = passing[at] * (at == len(rank) - 1 and not state.is_layer[at])
-    memory = Memory(*map(math.ceil, (weights[at], 0, 0, passing[at] - logits, logits, cache[at], state.buffers)))
+    buffers = state.buffers + np.maximum(token.forward.recycled, token.prompt.recycled).sum()
+    memory = Memory(*map(math.ceil, (weights[at], 0, 0, passing[at] - logits, logits, cache[at], buffers)))
 
-    room = np.maximum(0, machine.memory - weights - state.buffers)
+    room = np.maximum(0, machine.memory - weights - buffers)
     with np.errstate(divide="ignore", invalid="ignore"):
         beside_a_prompt = np.where(room >= reading, (room - reading) / cache if cache.any() else np.inf, 0)
         most = np.fmin(beside_a_prompt, room / (cache + decoding)) * sequences

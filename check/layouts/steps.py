@@ -31,6 +31,7 @@ from codegen.plan.context import kind_of
 from codegen.plan.errors import PlanError, first_line
 from codegen.runtime.collectives.containers import items_of, tensors_in
 from codegen.runtime.kernels.devices import meta_acting_as
+from codegen.runtime.parallel.context.decode.arenas import Arenas
 from codegen.runtime.parallel.experts.folding import Fold
 from codegen.runtime.sharding.modules import is_transformer
 from codegen.runtime.transport.buffers import Recycler
@@ -62,14 +63,6 @@ def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding,
         axes["ep"] = attrs.evolve(axes["ep"], folded=True, fold=fold)
     found, prompt = dict(units(model)), list[Segment]()
     layers = [model.get_submodule(path) for path, is_layer in found.items() if is_layer]
-    used = set[Recycler]()
-
-    def empty(recycler: Recycler, like: Tensor, shape: Sequence[int]) -> Tensor:
-        if device_type != "cpu" or recycler in used or math.prod(shape) * like.itemsize not in Recycler.SIZES:
-            return like.new_empty(shape)
-        used.add(recycler)
-        return tape.recycled(like, shape)
-
     with _explained(), without_warnings(), warnings.catch_warnings(action="ignore"), meta_acting_as(device_type):
         parallelize(model, prepared, axes)
         model.register_forward_pre_hook(tape.workload.model_input, with_kwargs=True)
@@ -81,10 +74,11 @@ def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding,
         tape.watch(model, found, matrices)
         inputs = subject.inputs(model, batch, job.tokens)
         if job.trains:
-            with mock.patch.object(Recycler, "empty", empty):
+            with _recycling_logits(tape, device_type):
                 segments = _train(subject, model, inputs, tape)
         else:
-            prompt, segments = _serve(subject, model, inputs, tape)
+            with _recycling_arenas(tape):
+                prompt, segments = _serve(subject, model, inputs, tape)
     unused = [Segment(path) for path in found if all(path != segment.path for segment in segments)]
     segments[1:1] = unused
     names, earlier = [segment.path for segment in segments], {segment.path: segment.forward for segment in prompt}
@@ -96,6 +90,31 @@ def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding,
         any(kind_of(rule) in ("ring", "all_gather") for rule in plan.injections),
         [earlier.get(name, Pass()) for name in names],
     )
+
+
+def _recycling_logits(tape: Tape, device_type: str) -> contextlib.AbstractContextManager[object]:
+    used = set[Recycler]()
+
+    def empty(recycler: Recycler, like: Tensor, shape: Sequence[int]) -> Tensor:
+        if device_type != "cpu" or recycler in used or math.prod(shape) * like.itemsize not in Recycler.SIZES:
+            return like.new_empty(shape)
+        used.add(recycler)
+        return tape.recycle(torch.empty(shape, dtype=like.dtype, device=like.device))
+
+    return mock.patch.object(Recycler, "empty", empty)
+
+
+def _recycling_arenas(tape: Tape) -> contextlib.AbstractContextManager[object]:
+    """Their size hardly grows with the batch, so they must not pass for a part of the cache."""
+    original = Arenas.carve
+
+    def carve(arenas: Arenas, *args: Any) -> dict[str, Tensor]:
+        carved = original(arenas, *args)
+        for memory in arenas.memory.values():
+            tape.recycle(memory)
+        return carved
+
+    return mock.patch.object(Arenas, "carve", carve)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from codegen.check.layouts.routing import RoutedRun
@@ -100,13 +99,12 @@ class Tape(RoutedRun):
         self._switch(self.segments[-1])
         loss.backward()
 
-    def recycled(self, like: Tensor, shape: Sequence[int]) -> Tensor:
-        """A new tensor in memory that a CPU rank keeps between steps."""
-        self._locate()
-        with _disable_current_modes():
-            tensor = like.new_empty(shape)
-        self._storages[tensor.untyped_storage()._cdata] = tensor
-        self._pass.recycled += tensor.nbytes
+    def recycle(self, tensor: Tensor) -> Tensor:
+        """For a result of `torch.empty` whose memory the runtime keeps between steps."""
+        if (key := tensor.untyped_storage()._cdata) not in self._storages:
+            self._locate()
+            self._storages[key] = tensor
+            self._pass.recycled += tensor.nbytes
         return tensor
 
     def _begin(self, path: str, inputs: Any) -> None:

@@ -106,6 +106,14 @@ def test_the_cache_and_the_sequences_that_fit(run):
     assert run(f"{options} --batch {round(1.05 * best['max_sequences'])}", "model")[0] == 1
 
 
+@pytest.mark.slow
+def test_the_sequences_that_fit_under_cp_do_not_depend_on_the_batch(run):
+    tiny("llama").config.save_pretrained("model")
+    options = "--ranks 2 --cp 2 --serve --tokens 512 --memory 1 --json --batch"
+    few, many = (json.loads(run(f"{options} {batch}", "model")[1])[0]["max_sequences"] for batch in (1, 64))
+    assert few == pytest.approx(many, rel=0.05)
+
+
 def installs(name, folder, axes):
     model, parallel = tiny(name), tiny(name)
     codegen.install(parallel, folder, init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes)))

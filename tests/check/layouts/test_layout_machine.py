@@ -4,7 +4,8 @@ from profiles import run_of
 
 from codegen.check.layouts.machine import profiled
 from codegen.check.workload import Call
-from codegen.runtime.transport.profile.records import Compute, FewTokens, Pair, Sample
+from codegen.plan.errors import PlanError
+from codegen.runtime.transport.profile.records import Compute, FewTokens, Pair, Sample, Setup
 
 MIB = 1 << 20
 
@@ -28,3 +29,15 @@ def test_data_parallelism_has_the_backends_own_algorithm_and_the_measured_overla
     tp, dp = (found.seconds(Call("all_reduce", 2, MIB, 1, axis), 1, 2) for axis in ("tp", "dp"))
     assert (tp, dp) == pytest.approx((MIB / 4e8, MIB / 1e8))
     assert found.exposed(1, 10) == pytest.approx(exposed, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("card", "memory"), [("NVIDIA A100-SXM4-40GB", 40e9), ("NVIDIA H200", 141e9), ("NVIDIA RTX A1000", None)]
+)
+def test_a_cards_memory_follows_from_its_name(card, memory):
+    run = run_of(setup=Setup((card,), 1, "cuda", "nccl", 2))
+    if memory:
+        assert machine(run).memory == memory
+    else:
+        with pytest.raises(PlanError, match="--memory"):
+            machine(run)

@@ -38,6 +38,10 @@ def test_one_micro_batch_gains_nothing_from_interleaving():
     assert idle_seconds(layout("interleaved", 8, 1), np.ones(4)) == 3
 
 
+def test_one_micro_batch_under_zero_bubble_waits_for_all_but_the_weights_gradients():
+    assert idle_seconds(layout("zero_bubble", 4, 1), np.ones(4)) == 2
+
+
 def test_schedules_that_torch_refuses():
     assert can_run("1f1b", 4, 4, 4)
     assert not can_run("1f1b", 4, 4, 3)

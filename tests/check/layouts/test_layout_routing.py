@@ -25,7 +25,36 @@ def by_counts(rows, picked):
     return [int(count) for count in picked.flatten().bincount(minlength=EXPERTS)]
 
 
-@pytest.mark.parametrize("loads_of", [by_where, by_mask, by_sizes, by_counts])
+def by_two_maxima(rows, _):
+    first = rows.argmax(1)
+    second = rows.masked_fill(functional.one_hot(first, EXPERTS).bool(), -1).argmax(1)
+    return by_mask(rows, torch.cat([first.unsqueeze_(1), second[:, None]], 1))
+
+
+def by_threshold(rows, _):
+    return [len(rows[mask]) for mask in (rows >= rows.topk(2).values[:, -1:]).T]
+
+
+def by_gates(rows, picked):
+    return (torch.zeros_like(rows).scatter(1, picked, rows.gather(1, picked)) > 0).sum(0).tolist()
+
+
+def on_the_host(rows, picked):
+    return by_mask(rows, picked.cpu())
+
+
+def after_many_writes(rows, picked):
+    counts, ids = picked.new_zeros(EXPERTS), picked.flatten()
+    loads = ids[ids.argsort()].histc(EXPERTS, 0, EXPERTS - 1)
+    for expert in [*range(EXPERTS)] * 25:
+        counts[expert] = loads[expert]
+    return counts.tolist()
+
+
+@pytest.mark.parametrize(
+    "loads_of",
+    [by_where, by_mask, by_sizes, by_counts, by_two_maxima, by_threshold, by_gates, on_the_host, after_many_writes],
+)
 def test_each_expert_gets_its_share_and_the_same_when_recomputed(loads_of):
     rows = torch.empty(TOKENS, EXPERTS, device="meta")
     with RoutedRun():
