@@ -31,7 +31,8 @@ def remedies(estimator: Estimator, ranking: Ranking) -> Iterator[tuple[str, Cand
         larger = attrs.evolve(job, ranks=ranks, batch=batch, wishes=attrs.evolve(job.wishes, dp=None))
         # Up to a host's worth, more ranks allow shardings that have not been tried.
         if best := fitting(larger, widely=ranks <= (estimator.machine.ranks_per_host or 8)):
-            yield f"--ranks {ranks}" + f" --batch {batch}" * (batch != job.batch and best.layout.dp > job.batch), best
+            others = f" --batch {batch}" * (batch != job.batch) + f" --dp {best.layout.dp}" * bool(job.wishes.dp)
+            yield f"--ranks {ranks}{others}", best
             break
         if ranks <= (estimator.machine.ranks_per_host or 8):
             nearest = list(dict.fromkeys(key[0] for key in reversed(estimator.steps)))[: 2 * _SHARDINGS]

@@ -66,19 +66,23 @@ class Estimator:
         if (key, compiled) not in self._costs:
             largest = self.largest_batch(sharding)
             if not (exact or key in self.steps) and 1 < batch < largest:
-                least, most = (self._costs_at((sharding, saving, size), compiled, True) for size in (1, largest))
-                return least.towards(most, (batch - 1) / (largest - 1))
+                least = 1 if self._runs((sharding, saving, 1)) else 2  # a batch norm needs two
+                ends = [self._costs_at((sharding, saving, size), compiled, True) for size in (least, largest)]
+                return ends[0].towards(ends[1], (batch - least) / (largest - least))
             job = attrs.evolve(self.job, compiled=compiled)
             self._costs[key, compiled] = costs_of(self._traced(key), job, self.machine, *key)
         return self._costs[key, compiled]
 
-    def _traced(self, key: Key) -> Step:
+    def _runs(self, key: Key) -> bool:
         if key not in self.steps and key not in self._failures:
             try:
                 self.steps[key] = trace_step(self.subject, self.job, self.machine.device_type, *key)
             except PlanError as error:
                 self._failures[key] = str(error)
-        if key in self._failures:
+        return key in self.steps
+
+    def _traced(self, key: Key) -> Step:
+        if not self._runs(key):
             raise PlanError(self._failures[key])
         return self.steps[key]
 

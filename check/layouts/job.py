@@ -56,7 +56,8 @@ class Wishes:
             raise PlanError(f"{given} does not fit --ranks {ranks}, which must be dp * pp * cp * tp")
         if self.ep and ranks // (self.pp or 1) % self.ep:
             raise PlanError(f"--ep {self.ep} must divide the {ranks // (self.pp or 1)} ranks of a stage")
-        if self.stages and (self.pp == 1 or self.stages % (self.pp or 1)):
+        pp = self.pp or (ranks // product if len(sizes) == 3 else None)
+        if self.stages and (pp == 1 or self.stages % (pp or 1)):
             raise PlanError(f"--stages {self.stages} must be a multiple of --pp, which must be above 1")
         if trains and (self.dp or 1) * (self.micro_batch or 1) > batch:
             raise PlanError(f"--batch {batch} counts the sequences of all ranks, and is less than dp * micro-batch")

@@ -144,12 +144,12 @@ def _candidates(estimator: Estimator, mesh: Layout) -> list[Candidate]:
 
 
 def _estimated(estimator: Estimator, layouts: Iterable[Layout]) -> list[Candidate]:
-    """A number of stages that cannot be estimated leaves the others."""
+    """A number of stages or a batch size that cannot be estimated leaves the others."""
     found, errors = [], []
     for layout in layouts:
         try:
             found.append(estimator.estimate(layout))
-        except StageError as error:
+        except PlanError as error:
             errors.append(error)
     if not found:
         raise errors[0]

@@ -48,8 +48,9 @@ class Chains:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._order = model, list[str]()
+        self._order = list[str]()
         self._broken, self._made = set[str](), dict[str, set[Any]]()
+        self._shapes: dict[str, object] = {}
         for path in (path for path, is_layer in units(model) if is_layer):
             layer = model.get_submodule(path)
             layer.register_forward_pre_hook(lambda _, a, k, path=path: self._enter(path, (a, k)), with_kwargs=True)
@@ -57,6 +58,7 @@ class Chains:
 
     def _enter(self, path: str, inputs: Any) -> None:
         self._order.append(path)
+        self._shapes[path] = [tensor.shape for _, tensor in tensors_in(inputs)]
         stack = path.rpartition(".")[0]
         if stack in self._made and not _follows(_nodes(inputs), self._made[stack]):
             self._broken.add(stack)
@@ -64,14 +66,16 @@ class Chains:
     def _leave(self, path: str, result: Any) -> None:
         self._made[path.rpartition(".")[0]] = _nodes(result)
 
-    def stacks(self) -> list[Stack]:
+    def stacks(self, original: nn.Module) -> list[Stack]:
+        """`original` says which parameters are trained, as all of the watched copy's are."""
         runs = [(stack, list(run)) for stack, run in itertools.groupby(self._order, lambda at: at.rpartition(".")[0])]
         found = []
         for stack, run in runs:
-            layers = list(self._model.get_submodule(stack).children())
+            layers = list(original.get_submodule(stack).children())
             is_whole = run == [paths.join(stack, str(at)) for at in range(len(layers))]
             if is_whole and stack not in self._broken and sum(stack == other for other, _ in runs) == 1:
-                found.append(Stack(stack, _stand_ins(_kinds(self._model, layers))))
+                kinds = zip(_kinds(original, layers), map(self._shapes.get, run), strict=True)
+                found.append(Stack(stack, _stand_ins([*kinds])))
         return found
 
 
@@ -96,10 +100,13 @@ def _kinds(model: nn.Module, layers: Sequence[nn.Module]) -> list[object]:
 
     def described(name: str, module: nn.Module) -> object:
         flags = {key: value for key, value in vars(module).items() if isinstance(value, bool | str | None)}
-        return name, type(module), [each.shape for each in module.parameters(recurse=False)], flags
+        held = [(each.shape, each.requires_grad) for each in module.parameters(recurse=False)]
+        return name, type(module), held, flags
 
+    # The first layer that is trained may have no gradient to pass on.
+    trained = [any(each.requires_grad for each in layer.parameters()) for layer in layers]
     return [
-        ([values[at] for values in listed], list(itertools.starmap(described, layer.named_modules())))
+        ([values[at] for values in listed], any(trained[:at]), [*itertools.starmap(described, layer.named_modules())])
         for at, layer in enumerate(layers)
     ]
 

@@ -67,17 +67,32 @@ class Subject:
         groups = (found.get("config_groups") or {}).values()
         widths = [found.get("bits"), *((group.get("weights") or {}).get("num_bits") for group in groups)]
         is_narrow = found.get("load_in_4bit") or "fp4" in str(found.get("quant_method"))
-        return next((width for width in widths if width in (4, 8)), 4 if is_narrow else 8)
+        return next((width for width in widths if width in range(1, 9)), 4 if is_narrow else 8)
 
-    @property
+    @functools.cached_property
     def tokens(self) -> int | None:
         """The length to assume: that of a factory's example, or else a usual one that the model takes."""
-        lengths = [value.shape[1] for value in self._example.values() if self._is_sequence(value)]
-        if not lengths or self._given is not None or not is_transformer(self.model):
-            return max(lengths, default=None)
-        config: Any = self.model.config
-        limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-        return min(_USUAL_TOKENS, limit) if type(limit) is int and limit > 0 else _USUAL_TOKENS
+        length = max((value.shape[1] for value in self._example.values() if self._is_sequence(value)), default=0)
+        if not length:
+            return None
+        if self._given is None:
+            return min(_USUAL_TOKENS, self.positions or _USUAL_TOKENS)
+        # What looks like a length may count channels.
+        return length if any(map(self._takes_length, (2 * length, -(-length // 2)))) else None
+
+    def _takes_length(self, tokens: int) -> bool:
+        with contextlib.suppress(Exception):  # a model may fail in any way
+            self._run(model := twin(self.shallow), self.inputs(model, 2, tokens))
+            return True
+        return False
+
+    @property
+    def positions(self) -> int | None:
+        """How many its config says that it takes."""
+        model: Any = self.model
+        config = model.config.get_text_config() if is_transformer(model) else None
+        limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
+        return next((limit for limit in limits if type(limit) is int and limit > 0), None)
 
     def _is_sequence(self, value: Any) -> bool:
         """Ids, masks, or features with a token in each row. transformers' floats are images and sound."""
@@ -120,13 +135,13 @@ class Subject:
         except Exception as error:
             raise PlanError(f"the model does not run on meta tensors: {first_line(error)}") from error
         with contextlib.suppress(Exception):  # a model that counts on its depth is traced in full
-            self._run(twin(copy := shallow_copy(self.model, found := chains.stacks())))
+            self._run(twin(copy := shallow_copy(self.model, found := chains.stacks(self.model))))
             return copy, found
         return twin(self.model), []
 
-    def _run(self, model: nn.Module) -> None:
+    def _run(self, model: nn.Module, inputs: Inputs | None = None) -> None:
         with without_warnings(), RoutedRun(self.known), torch.enable_grad():
-            examples.call(model.eval(), examples.fitted(self._example, model) | self.without_cache)
+            examples.call(model.eval(), (inputs or examples.fitted(self._example, model)) | self.without_cache)
 
     @functools.cached_property
     def depth(self) -> int:

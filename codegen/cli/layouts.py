@@ -59,7 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument("--train", action="store_true", help="a step is forward, backward and the optimizer")
     mode.add_argument("--serve", action="store_true", help="a step is one token of every sequence")
     parser.add_argument("--batch", type=_count, metavar="N", help="sequences of all ranks (default: N ranks, or 1)")
-    parser.add_argument("--tokens", type=_count, metavar="N", help="in each sequence (default: 4096)")
+    parser.add_argument(
+        "--tokens", type=_count, metavar="N", help="in each sequence (default: the example's, or up to 4096)"
+    )
     parser.add_argument("--top", type=_count, default=15, metavar="N", help="rows of the table (default: 15)")
     parser.add_argument("--json", action="store_true", help="print all candidates as a JSON list, best first")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the winner's plan")
@@ -108,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
         if not ranking.candidates:
             causes = [f"\n  {'; '.join(names)}: {reason}" for reason, names in ranking.left_out.items()]
             hint = "".join(causes) or "; try a larger --batch, other --ranks, or fewer options that fix the layout"
-            raise PlanError(f"no layout of {job.ranks} ranks can run this job{hint}")
+            raise PlanError(f"--ranks {job.ranks} has no layout for {wording.job_text(job)}{hint}")
         best = ranking.candidates[0]
         say("looking for what would fit")
         advice = [] if best.fits else remedy_lines(list(remedies(estimator, ranking)), job)
@@ -121,6 +123,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         print_ranking(estimator, ranking, args.top, command(best.layout))
     notes = sys.stderr if args.json else sys.stdout
+    if (job.tokens or 0) > (positions := estimator.subject.positions or math.inf):
+        print(f"The model's config has only {positions:,} positions, so it may not take these --tokens.", file=notes)
     for line in advice:
         print(line, file=notes)
     if best.fits and args.output:

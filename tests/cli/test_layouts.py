@@ -61,6 +61,7 @@ def test_the_table_gives_reasons_and_the_mesh(run):
         ("--ranks 2 --train --memory nan", "must be a number"),
         ("--ranks 4 --train --tp 3", "--tp 3 does not fit --ranks 4"),
         ("--ranks 4 --train --pp 2 --stages 3", "multiple of --pp"),
+        ("--ranks 4 --train --dp 1 --cp 1 --tp 1 --stages 6", "multiple of --pp"),
         ("--ranks 2 --serve --lora 8", "--lora is an option of --train"),
         ("--ranks 2 --train --profile absent.json", "does not exist"),
         ("--ranks 2 --train -o .", "cannot write the plan"),
@@ -101,7 +102,7 @@ def test_the_cache_and_the_sequences_that_fit(run):
     options = "--ranks 1 --serve --tokens 100 --memory 0.01 --json"
     (best,) = json.loads(run(f"{options} --batch 3", "model")[1])
     one_token = config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 2
-    assert best["memory"]["cache"] == pytest.approx(3 * 101 * one_token, rel=0.02)
+    assert best["memory"]["cache"] == pytest.approx(3 * 100 * one_token, rel=0.02)
     assert run(f"{options} --batch {best['max_sequences']}", "model")[0] == 0
     assert run(f"{options} --batch {round(1.05 * best['max_sequences'])}", "model")[0] == 1
 

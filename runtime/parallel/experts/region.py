@@ -290,7 +290,8 @@ class _Listed(Routing):
         width = (region.settings.widths or given[0].shape[-1:])[0]
         self._rows = torch.cat(parts) if parts else given[0].new_zeros(0, width)
         sizes = [sum(len(_matrix(rows)) for rows in calls) for calls in self._calls]
-        index, asked = _index_of(sizes, len(self._rows), self._rows.device), [bool(calls) for calls in self._calls]
+        index = _index_of(sizes, len(self._rows), self._rows.device)
+        asked = [bool(calls) or index.is_meta for calls in self._calls]  # a trace makes up the loads of all experts
         form = [self._rows.requires_grad, *(bool(parts) and self._rows.dtype == dtype for dtype in _DTYPES)]
         super().__init__(region, self._rows, index, len(_matrix(given[0])), asked, form)
         if not parts:  # only the other ranks can tell the rows' dtype, and whether gradients travel back

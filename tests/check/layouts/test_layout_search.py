@@ -34,5 +34,5 @@ def test_each_remedy_fits():
     ranking = search(job)
     assert not ranking.candidates[0].fits
     found = dict(remedies(job, ranking))
-    assert {"--ranks 2", "--lora 16"} <= found.keys()
+    assert {"--ranks 2 --batch 2", "--lora 16"} <= found.keys()
     assert all(each.memory.total <= 2.2e6 for each in found.values())
