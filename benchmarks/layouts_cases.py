@@ -34,6 +34,8 @@ _PHI = config_of("phi3", 512, 8, 8, 8, intermediate_size=1024, vocab_size=6000, 
 _OLMOE = config_of("olmoe", 320, 4, 5, 5, intermediate_size=320, vocab_size=3500, num_experts=6, num_experts_per_tok=2)
 _GEMMA = config_of("gemma2", 384, 4, 6, 3, intermediate_size=1280, vocab_size=7000)
 _MISTRAL = config_of("mistral", 640, 6, 10, 2, intermediate_size=1792, vocab_size=5000)
+_QWEN = config_of("qwen3", 576, 7, 9, 3, intermediate_size=1536, vocab_size=7500)
+_OLMO = config_of("olmo2", 768, 5, 12, 4, intermediate_size=2048, vocab_size=4000, eos_token_id=1)
 TUNING = (
     Case("llama", _LLAMA, "--train --batch 4 --tokens 192"),
     Case("llama, selective", _LLAMA, "--train --batch 4 --tokens 128 --checkpointing selective --micro-batch 1"),
@@ -48,18 +50,22 @@ TUNING = (
     Case("gated blocks", "benchmarks.layouts_cases:gated_blocks", "--train --batch 6 --tokens 128"),
     Case("gemma2, checkpointed", _GEMMA, "--train --batch 2 --tokens 224 --checkpointing full --no-sequence-parallel"),
     Case("mistral, serving", _MISTRAL, "--serve --batch 2 --tokens 320"),
+    Case("qwen3, serving", _QWEN, "--serve --batch 2 --tokens 288"),
+    Case("olmo2, serving", _OLMO, "--serve --batch 12 --tokens 96"),
 )
 
 _GRANITE = config_of("granitemoe", 352, 4, 4, 2, intermediate_size=384, vocab_size=4200, num_local_experts=6)
 _STARCODER = config_of("starcoder2", 416, 5, 8, 2, intermediate_size=1664, vocab_size=9000, eos_token_id=1)
-_QWEN = config_of("qwen3", 576, 7, 9, 3, intermediate_size=1536, vocab_size=7500)
-_OLMO = config_of("olmo2", 768, 5, 12, 4, intermediate_size=2048, vocab_size=4000, eos_token_id=1)
+_COHERE = config_of("cohere", 704, 6, 11, 11, intermediate_size=1920, vocab_size=6500, eos_token_id=1)
+_HELIUM = config_of("helium", 896, 4, 14, 2, intermediate_size=2560, vocab_size=5500)
+_ARCEE = config_of("arcee", 320, 9, 4, 2, intermediate_size=1280, vocab_size=3000, bos_token_id=0, eos_token_id=1)
 HELD_OUT = (
     Case("granitemoe", _GRANITE, "--train --batch 6 --tokens 112 --no-sequence-parallel"),
     Case("our own mixture", "benchmarks.layouts_cases:routed_blocks", "--train --batch 4 --tokens 208 --loss-parallel"),
     Case("starcoder2, checkpointed", _STARCODER, "--train --batch 4 --tokens 96 --checkpointing full"),
-    Case("qwen3, serving", _QWEN, "--serve --batch 2 --tokens 288"),
-    Case("olmo2, serving", _OLMO, "--serve --batch 12 --tokens 96"),
+    Case("cohere, serving", _COHERE, "--serve --batch 2 --tokens 160"),
+    Case("helium, serving", _HELIUM, "--serve --batch 10 --tokens 80"),
+    Case("arcee, serving", _ARCEE, "--serve --batch 6 --tokens 200"),
 )
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -19,14 +20,14 @@ from codegen.runtime.transport.profile.decisions import overlap_gain
 from codegen.runtime.transport.profile.records import Run
 
 # Seconds: the variance of CPU ranks' times for each second of compute. From the tuning cases of benchmarks/layouts.py.
-_CPU_DRIFT = 1e-4
+_CPU_DRIFT = 5e-5
 
 
 @attrs.frozen
 class Rates:
     """What one rank sustains, in FLOP/s and bytes a second. `kernel` and `operator` are seconds, as in `devices`.
 
-    `few_tokens` pairs a matmul's FLOPs for each byte with its seconds for each byte, where a profile has them.
+    On CPUs, `few_tokens` has for each size of matrix pairs of a matmul's FLOPs and seconds, both for one byte.
     """
 
     matmuls: float
@@ -36,7 +37,7 @@ class Rates:
     elementwise: float
     kernel: float
     operator: float
-    few_tokens: tuple[tuple[float, float], ...] = ()
+    few_tokens: Mapping[int, Sequence[tuple[float, float]]] = attrs.field(factory=dict)
 
     @classmethod
     def published(cls, device: Device) -> "Rates":
@@ -50,19 +51,21 @@ class Rates:
         flops, stream, like = run.compute.flops_per_second, run.compute.bytes_per_second, DEVICES["h100"]
         attention, operator = flops * like.attention / like.matmuls, run.compute.operator_seconds or devices.OPERATOR
         if run.setup.device_type == "cpu":
-            measured = [(1, 1.0), *map(attrs.astuple, run.compute.few_tokens)]
-            few = tuple(
-                (2 * tokens / ITEM_BYTES[run.dtype], slowdown / stream) for tokens, slowdown in sorted(measured)
-            )
+            few = defaultdict[int, list[tuple[float, float]]](list)
+            for size, tokens, rate in sorted(map(attrs.astuple, run.compute.few_tokens)) or [(1, 1, stream)]:
+                few[size].append((2 * tokens / ITEM_BYTES[run.dtype], 1 / rate))
             return cls(flops, flops, attention, stream, stream, 0.0, operator, few)
         elementwise = stream * devices.ELEMENTWISE / devices.STREAMING
         return cls(flops, flops, attention, stream, elementwise, devices.KERNEL, operator)
 
     def on_a_core(self, flops: float, nbytes: float, rate: float) -> float:
         """A matmul's seconds. A core waits for its loads, so FLOPs beyond those that were measured add their time."""
-        intensities, seconds = zip(*self.few_tokens, strict=True)
-        beyond = max(0.0, flops - intensities[-1] * nbytes) / rate
-        return nbytes * float(np.interp(flops / nbytes, intensities, seconds)) + beyond
+        times = []
+        for measured in self.few_tokens.values():
+            intensities, seconds = zip(*measured, strict=True)
+            beyond = max(0.0, flops - intensities[-1] * nbytes) / rate
+            times.append(nbytes * np.interp(flops / nbytes, intensities, seconds) + beyond)
+        return float(np.interp(math.log(nbytes), np.log([*self.few_tokens]), times))
 
 
 @attrs.frozen

@@ -19,7 +19,7 @@ from codegen.runtime.transport.profile.records import Compute, FewTokens
 _WIDTH = 1024
 _SLICE_BYTES = 2 << 20  # for each thread: short enough to stop soon after the link does
 _PASS_SECONDS = 0.1
-_FEW_TOKENS = (2, 4, 8, 16, 64)
+_FEW_TOKENS, _MATRIX_BYTES = (1, 2, 4, 16, 64), (_SLICE_BYTES, 8 * _SLICE_BYTES)
 _OPERATORS = 12  # in `_small_operators`
 
 
@@ -32,14 +32,14 @@ def streamed_bytes(device: torch.device) -> int:
 
 def streaming(device: torch.device, dtype: torch.dtype, start: Callable[[], object]) -> Side:
     """One token through weights, slice after slice."""
-    return _streaming(device, dtype, start, [1])[0]
+    return _streaming(device, dtype, start, _SLICE_BYTES, [1])[0]
 
 
 def _streaming(
-    device: torch.device, dtype: torch.dtype, start: Callable[[], object], tokens: Sequence[int]
+    device: torch.device, dtype: torch.dtype, start: Callable[[], object], slice_bytes: int, tokens: Sequence[int]
 ) -> list[Side]:
     total, row_bytes = streamed_bytes(device), _WIDTH * dtype.itemsize
-    rows = (total if device.type == "cuda" else min(total, _SLICE_BYTES * torch.get_num_threads())) // row_bytes
+    rows = (total if device.type == "cuda" else min(total, slice_bytes * torch.get_num_threads())) // row_bytes
     count = -(-total // (rows * row_bytes))
     slices = itertools.cycle((weights := filled((count, rows, _WIDTH), dtype, device)).unbind())
 
@@ -51,9 +51,11 @@ def _streaming(
 
 
 def _few_tokens(passes: Passes, stream: Side, device: torch.device, dtype: torch.dtype) -> tuple[FewTokens, ...]:
-    """A CPU's BLAS changes kernels between one token and two, and may then read weights at half the rate."""
-    one, *rates = passes.alone(_streaming(device, dtype, stream.start, (1, *_FEW_TOKENS)), _PASS_SECONDS / 4)
-    return tuple(FewTokens(tokens, one / rate) for tokens, rate in zip(_FEW_TOKENS, rates, strict=True))
+    """A CPU's BLAS changes kernels between one token and two, and may then read weights at half the rate, or at a
+    third if the matrix is large."""
+    sides = [it for size in _MATRIX_BYTES for it in _streaming(device, dtype, stream.start, size, _FEW_TOKENS)]
+    rates = passes.usual(sides, _PASS_SECONDS / 5)
+    return tuple(map(FewTokens, (side.bytes for side in sides), itertools.cycle(_FEW_TOKENS), rates))
 
 
 def measure_compute(passes: Passes, stream: Side, device: torch.device, dtype: torch.dtype) -> Compute:

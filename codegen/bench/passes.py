@@ -1,6 +1,7 @@
 """Repeats a measurement on all ranks at once. A pass is as slow as its slowest rank, and the best pass counts."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
@@ -28,6 +29,11 @@ class Passes:
     def alone(self, sides: Sequence[Side], seconds: float = _ALONE_SECONDS) -> list[float]:
         """Bytes a second."""
         return [max(one.rate for one in passes) for passes in self._repeat(timing.alone, sides, seconds)]
+
+    def usual(self, sides: Sequence[Side], seconds: float) -> list[float]:
+        """As `alone`, but the median of three times as many passes, which is what a long job sustains."""
+        repeated = attrs.evolve(self, reps=3 * self.reps)._repeat(timing.alone, sides, seconds)
+        return [statistics.median(one.rate for one in passes) for passes in repeated]
 
     def contended(self, links: Sequence[Side], compute: Side) -> list[Pair | None]:
         """Both sides of a pair come from one pass: that with the largest link * compute, so neither was starved."""

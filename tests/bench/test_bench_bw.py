@@ -212,7 +212,7 @@ def test_every_algorithm_of_both_transports_is_measured(ranks, tmp_path):
         (HERE, "bfloat16", "shared_memory", 7),
         (HERE, "bfloat16", "gloo", 9),
     ]
-    assert [each.tokens for each in profile.runs[0].compute.few_tokens] == [2, 4, 8, 16, 64]
+    assert [each.tokens for each in profile.runs[0].compute.few_tokens] == [1, 2, 4, 16, 64] * 2
     assert files.read(saved(tmp_path / "profile.json", *profile.runs)) == profile
 
 

@@ -62,10 +62,11 @@ class Sample:
 
 @attrs.frozen
 class FewTokens:
-    """A matmul of so many `tokens` over weights that are not in the cache takes `slowdown` times as long as of one."""
+    """A matmul of so many `tokens` usually reads a matrix of `bytes` that is not in the cache at this rate."""
 
+    bytes: int = attrs.field(validator=_positive)
     tokens: int = attrs.field(validator=_positive)
-    slowdown: float = attrs.field(validator=_positive)
+    bytes_per_second: float = attrs.field(validator=_positive)
 
 
 @attrs.frozen

@@ -15,11 +15,14 @@ def machine(*runs):
 
 
 def test_a_matmul_of_few_tokens_takes_its_measured_time():
-    compute = Compute(1e10, 5e10, 64 << 20, 1, few_tokens=(FewTokens(2, 1.8), FewTokens(8, 2.4)))
+    slowdowns = (MIB, 1, 1), (MIB, 2, 1.2), (16 * MIB, 1, 1), (16 * MIB, 2, 1.8), (16 * MIB, 8, 2.4)
+    few = tuple(FewTokens(size, tokens, 1e10 / slowdown) for size, tokens, slowdown in slowdowns)
+    compute = Compute(1e10, 5e10, 64 << 20, 1, few_tokens=few)
     rates = machine(run_of()).rates, machine(attrs.evolve(run_of(), compute=compute)).rates
     plain, measured = ([each.on_a_core(tokens * 5e9, 1e10, 5e10) for tokens in (1, 2, 5, 18)] for each in rates)
     assert plain == pytest.approx([1, 1.1, 1.4, 2.7])
     assert measured == pytest.approx([1, 1.8, 2.1, 3.4])
+    assert rates[1].on_a_core(4 * MIB, 4 * MIB, 5e10) == pytest.approx(1.5 * 4 * MIB / 1e10)
 
 
 @pytest.mark.parametrize(("contended", "exposed"), [(Pair(5e7, 5e9), 1), (Pair(1e8, 1e10), 0)])
