@@ -21,10 +21,10 @@ _UNFIT_ROWS = 3
 _WIDE = 130
 # The median and the largest, from layouts.json and layouts_published.json in benchmarks/results. A test compares them.
 MEASURED_ERRORS = {
-    "memory on CPUs": (0.013, 0.13),
-    "a training step on CPUs": (0.144, 0.37),
-    "a training step on GPUs": (0.11, 1.05),
-    "a token on CPUs": (0.437, 0.63),
+    "memory on CPUs": (0.005, 0.03),
+    "a training step on CPUs": (0.142, 0.27),
+    "a training step on GPUs": (0.179, 1.1),
+    "a token on CPUs": (0.238, 0.46),
     "a token on GPUs": (0.429, 0.5),
 }
 
