@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import codegen
+from benchmarks.load import reset_peak, resident
 from codegen.check.layouts.checkpointing import selective_contexts
 from codegen.check.layouts.job import Job, Layout
 from codegen.check.layouts.stacks import units
@@ -132,11 +133,6 @@ def times(name: str, job: Job, layouts: Sequence[tuple[Layout, Path]], rounds: i
     return list(zip(*taken[_FIRST_STEPS:], strict=True))
 
 
-def _resident(*fields: str) -> int:
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return sum(int(status[field].split()[0]) << 10 for field in fields)
-
-
 def peak_bytes(name: str, job: Job, layout: Layout, folder: Path) -> int:
     """The most private memory that the kernel sees in the first steps, above what the rank held without the model.
 
@@ -151,11 +147,11 @@ def peak_bytes(name: str, job: Job, layout: Layout, folder: Path) -> int:
             recycler._kept = None  # or the layout would take over that one's buffer, and not count it
         gc.collect()
         trim(0)
-        before = _resident("RssAnon")
+        before = resident("RssAnon")
         step = _built(name, job, layout, folder)
         gc.collect()
         trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        reset_peak()
         for _ in range(_FIRST_STEPS + 1):
             step()
-    return _resident("VmHWM") - _resident("RssFile", "RssShmem") - before
+    return resident("VmHWM") - resident("RssFile") - resident("RssShmem") - before

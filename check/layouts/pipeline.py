@@ -60,6 +60,10 @@ class Stages:
         """The bytes of one micro-batch that each stage receives."""
         return arriving[self.starts] * (np.arange(self.count) > 0)
 
+    def both_ways(self, values: Array) -> Array:
+        """For each rank, from what each stage receives: a stage also gets the gradient of what the next one does."""
+        return (values + np.roll(values, -1)).reshape(-1, self.ranks).sum(0)
+
     def send_seconds(self, arriving: Array, machine: Machine, ranks: int) -> Array:
         """For each stage, of what it receives."""
         sizes, stride = self.crossing(arriving).round().astype(int).tolist(), ranks // self.ranks

@@ -72,7 +72,7 @@ def trace_step(subject: Subject, job: Job, device_type: str, sharding: Sharding,
         for layer in layers if saving != "none" else ():
             layer.forward = functools.partial(checkpointed, layer.forward, saving)
         tape.watch(model, found, matrices)
-        is_decoded = bool(job.tokens) and not job.trains and subject.generates  # the last of a sequence's tokens
+        is_decoded = not job.trains and subject.generates  # the last of a sequence's tokens
         inputs = subject.inputs(model, batch, job.tokens and max(1, job.tokens - is_decoded))
         if job.trains:
             with _recycling_logits(tape, device_type):

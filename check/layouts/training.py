@@ -60,8 +60,7 @@ class Training:
         hooks = state.sharded.sum() * host.FSDP_HOOKS * operator * (layout.pp == 1)
         behind = np.maximum(0, replay * layout.stages / layout.pp + hooks - ahead)
         loads = loads + behind
-        sends = stages.send_seconds(costs.arriving, machine, self._job.ranks)
-        sends = (sends + np.roll(sends, -1)).reshape(-1, layout.pp).sum(0)  # an activation, and a gradient
+        sends = stages.both_ways(stages.send_seconds(costs.arriving, machine, self._job.ranks))
         own = stages.rank_of == (busiest := (loads + sends).argmax())
         seconds = {name: count * float(values[own].sum()) for name, values in parts.items()}
         seconds["compute"] *= 1 + machine.straggling(self._job.ranks)

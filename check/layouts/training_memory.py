@@ -39,8 +39,7 @@ def peak_memory(job: Job, is_gpu: bool, layout: Layout, state: State, stages: St
 
     fixed, moving, ending = held(state.casts + state.replicated) + state.buffers, (nothing, nothing), nothing
     if layout.pp > 1:
-        crossing = stages.crossing(costs.arriving)
-        received = (crossing + np.roll(crossing, -1)).reshape(-1, layout.pp).sum(0) * layout.micro_batches
+        received = stages.both_ways(stages.crossing(costs.arriving)) * layout.micro_batches
         fixed = fixed + received[rank]
         moving, ending = (held(state.gathered),) * 2, held(summed - state.gradients + state.gathered)
     elif layout.fsdp:
